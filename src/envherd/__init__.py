@@ -1,0 +1,39 @@
+"""Parallel workers for reinforcement learning that start from any script and say what went wrong."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from envherd.errors import RemoteError, ResourceLimitError, WorkerCrashed, WorkerError, WorkerTimeout
+
+if TYPE_CHECKING:
+    from envherd._runtime.identity import worker_info
+    from envherd._vector.gym_env import VectorEnv
+    from envherd._vector.make import make_vec
+
+__all__ = [
+    "RemoteError",
+    "ResourceLimitError",
+    "VectorEnv",
+    "WorkerCrashed",
+    "WorkerError",
+    "WorkerTimeout",
+    "make_vec",
+    "worker_info",
+]
+
+# Loaded on first use: the keeper imports this package, and must stay small and free of NumPy's threads.
+_HOMES = {
+    "VectorEnv": "envherd._vector.gym_env",
+    "make_vec": "envherd._vector.make",
+    "worker_info": "envherd._runtime.identity",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'envherd' has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

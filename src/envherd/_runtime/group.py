@@ -1,0 +1,384 @@
+"""A supervised group of workers: what every front end is built on."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import mmap
+import os
+import pickle
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from time import monotonic
+from typing import Any, NoReturn
+
+from envherd._runtime import output, pickling, preload, restarts
+from envherd._runtime.channel import CALL, RAW, READY, REPLY, SETUP, START_FAILED, WARNING, Payload
+from envherd._runtime.context import Context
+from envherd._runtime.host import Death, Host
+from envherd._runtime.interrupts import uninterrupted
+from envherd._runtime.local import LocalHost
+from envherd._runtime.memory import Block
+from envherd._runtime.options import Options
+from envherd._runtime.reports import Failure
+from envherd._runtime.stats import Stats, WorkerStats
+from envherd._runtime.status import BUSY_NS, STEPS
+from envherd._runtime.throttle import Throttle
+from envherd._runtime.watchdog import Watchdog
+from envherd._runtime.worker import Worker
+from envherd.errors import WorkerError
+
+log = logging.getLogger("envherd")
+
+# Seconds for workers to close by themselves. With the escalation that follows, closing takes under 10.
+CLOSE_GRACE = 5.0
+_RESTART_GRACE = 2.0
+# After one failure, how long to listen for the next, so that they are reported together.
+_ECHO_RUNNING, _ECHO_STARTING = 0.02, 2.0
+
+# Called before a restart. Returns the recipe for the worker's new service.
+Revive = Callable[[Worker], bytes]
+
+
+def recipe(build: Callable[..., object], *arguments: object) -> bytes:
+    """Describes a worker's service: the worker calls `build(*arguments)` and gets a `serving.Service`."""
+    return pickling.dumps((build, arguments), "the worker's set-up")
+
+
+class Group:
+    """Workers that are started, watched, restarted and closed together. For one thread at a time, but see `wake`.
+
+    Supervision happens while the caller waits: there is no thread but the one that passes on output.
+    """
+
+    def __init__(self, options: Options, code: Iterable[pickling.Parcel], ring_size: int = 1 << 16) -> None:
+        """`code` is what the workers will run, from which the modules to preload are chosen."""
+        self.options = options
+        self.workers: list[Worker] = []
+        self.new_tag = itertools.count(1).__next__
+        self._context = pickle.dumps(Context.capture(options.initializer))
+        # The initializer comes before the user's imports, because it may prepare for them.
+        modules = [] if options.initializer else preload.modules_for(code)
+        self._host: Host = LocalHost(options, ["gymnasium", *modules], ring_size)
+        self._news = self._host.news
+        self._watchdog = Watchdog(self._host, options)
+        self._throttle: Throttle | None = None
+        self._next_look = 0.0
+        self._warned: dict[Any, Any] = {}
+        self._owner = os.getpid()
+        self._closed_at: float | None = None
+        self._finalizer = weakref.finalize(self, self._host.close, CLOSE_GRACE)
+
+    @property
+    def shares_memory(self) -> bool:
+        return self._host.shares_memory
+
+    def cores(self) -> int:
+        """How many workers can compute at once."""
+        return self._host.cores()
+
+    def share(self, size: int) -> tuple[Block, mmap.mmap]:
+        """A zeroed block of memory that every worker can open, and the caller's map of it."""
+        return self._host.share(size)
+
+    def limit_busy(self, most: int) -> None:
+        """From now on, let at most `most` workers work on requests at once."""
+        self._throttle = Throttle(most, self.workers)
+
+    def pin(self) -> None:
+        """Give each worker a core of its own, if there is exactly one for each."""
+        if self.options.threads_per_worker == 1:
+            for worker in self.workers:
+                self._host.pin(worker.process, worker.index, len(self.workers))
+
+    # Starting
+
+    def start(
+        self, recipes: Sequence[bytes], labels: Sequence[str] | None = None, remark: str = ""
+    ) -> list[Worker]:
+        """Add a worker for each recipe, and wait until all are ready. On any failure the group is closed."""
+        try:
+            self._host.admit(len(recipes), self.workers[0].process if self.workers else None)
+            first = len(self.workers)
+            for data, label in zip(recipes, labels or [""] * len(recipes), strict=True):
+                with uninterrupted():
+                    worker = Worker(len(self.workers), label, data)
+                    self._spawn(worker, None)
+                    self.workers.append(worker)
+            added = self.workers[first:]
+            while True:
+                if any(worker.failure for worker in added):
+                    self._raise(added, 0, None, remark)
+                starting = [worker for worker in added if not worker.ready]
+                if not starting:
+                    break
+                self.wait(starting)
+            self._host.refresh()  # the last pid
+            for worker in added:
+                worker.created = monotonic()
+        except BaseException as error:
+            self.close(1.0)
+            if type(error) in (OSError, BlockingIOError, RuntimeError) and error.__cause__ is None:
+                if limit := self._host.diagnose(str(error), False, len(recipes)):
+                    raise limit from error
+            raise
+        return added
+
+    def resume_start(self, worker: Worker, method: str, arguments: tuple[Any, ...]) -> int:
+        """Like `send_calls`, for a call that belongs to the worker's start and so falls under `start_timeout`."""
+        tag = worker.start_tag = self.send_calls([worker], method, [arguments])
+        return tag
+
+    def _spawn(self, worker: Worker, after: Any) -> None:
+        worker.process = self._host.spawn(worker.index, after)
+        worker.inbox = worker.process.inbox
+        worker.ready, worker.failure, worker.last_sent, worker.spawned = False, None, 0, monotonic()
+        worker.process.send(
+            SETUP, 0, pickle.dumps((worker.index, worker.restarts, self._context, worker.recipe))
+        )
+
+    # Requests
+
+    def send(self, worker: Worker, tag: int, payload: Payload, kind: int = RAW) -> None:
+        """Send a request without blocking. `tag` comes from `new_tag`; several workers may share one."""
+        worker.requests[tag] = kind, payload
+        if self._throttle is None:
+            worker.process.send(kind, tag, payload)
+            worker.last_sent = tag
+        else:
+            self._throttle.hold(worker, tag)
+            self._throttle.release()
+
+    def send_calls(self, workers: Sequence[Worker], method: str, arguments: Sequence[tuple[Any, ...]]) -> int:
+        """Have each worker call a method of its service. Returns the tag; the answers are pickles."""
+        payloads = [pickling.dumps((method, each), "an argument") for each in arguments]
+        tag = self.new_tag()
+        for worker, payload in zip(workers, payloads, strict=True):
+            self.send(worker, tag, payload, CALL)
+        return tag
+
+    # Waiting
+
+    def wait(self, workers: Sequence[Worker], deadline: float | None = None, polled: bool = False) -> bool:
+        """Supervise, and wait a little for one of `workers` to send something. False once `deadline` is past.
+
+        Call it in a loop, and look at each worker's `inbox` and `failure` between calls.
+        """
+        self.check_open()
+        now = monotonic()
+        if self._news or now >= self._next_look:
+            self.supervise()
+        else:
+            if self._throttle is not None:
+                workers = [*workers, *self._throttle.release()]
+            until = self._next_look if deadline is None else min(deadline, self._next_look)
+            self._host.block([worker.process for worker in workers], max(0.0, until - now), polled)
+            if self._news:
+                self._read_news()
+        return deadline is None or now < deadline
+
+    def wake(self) -> None:
+        """From any thread: end the present or next `wait`."""
+        self._host.wake()
+
+    def gather(
+        self,
+        workers: Sequence[Worker],
+        tag: int,
+        deadline: float | None = None,
+        revive: Revive | None = None,
+        fragile: bool = False,
+    ) -> list[Payload] | None:
+        """Every worker's answer to `tag`, or None at `deadline`. Failures go to `mend`."""
+        poll = self._host.poll
+        answers = []
+        for worker in workers:
+            if tag not in worker.inbox:
+                poll(worker.process)
+            kind, payload = worker.inbox.get(tag) or (None, b"")
+            if kind != REPLY:
+                return self._gather_slowly(workers, tag, deadline, revive, fragile, kind is None)
+            answers.append(payload)
+        if self._news:
+            self._read_news()
+        for worker in workers:
+            del worker.requests[tag], worker.inbox[tag]
+        return answers
+
+    def _gather_slowly(
+        self,
+        workers: Sequence[Worker],
+        tag: int,
+        deadline: float | None,
+        revive: Revive | None,
+        fragile: bool,
+        polled: bool,
+    ) -> list[Payload] | None:
+        in_time = True
+        while True:
+            owing = []
+            for worker in workers:
+                if tag not in worker.inbox:
+                    worker.process.drain()
+                if tag not in worker.inbox or worker.inbox[tag][0] != REPLY:
+                    self.mend(worker, tag, revive, fragile)
+                    owing.append(worker)
+            if not owing:
+                self._read_news()
+                return [worker.take(tag) for worker in workers]
+            if not in_time:
+                return None
+            in_time = self.wait(
+                owing[-1:], deadline, polled
+            )  # the last to be asked is likely the last to answer
+            polled = len(owing) == 1 or polled
+
+    def keep_watch(self) -> None:
+        """Supervise if it is time to. For a caller that may find its answers without ever having to `wait`."""
+        if self._news or monotonic() >= self._next_look:
+            self.supervise()
+
+    def supervise(self) -> None:
+        """Look at every worker now, without waiting."""
+        self._host.refresh()
+        self._read_news()
+        with uninterrupted():
+            slow = self._watchdog.look(self.workers, monotonic())
+        self._next_look = monotonic() + self._watchdog.interval
+        for worker in self.workers:
+            worker.drop_unwanted()
+        if slow:
+            warnings.warn(f"envherd: {slow[0].describe(slow[1:])}", RuntimeWarning, stacklevel=2)
+
+    def _read_news(self) -> None:
+        while self._news:
+            process, kind, body = self._news[0]
+            if kind == WARNING and not isinstance(body, Death):
+                self._news.popleft()
+                output.rewarn(body, self._warned)
+                continue
+            with uninterrupted():
+                self._news.popleft()
+                worker = next((each for each in self.workers if each.process is process), None)
+                if worker is None or worker.failure is not None:
+                    continue
+                if isinstance(body, Death):
+                    details = {
+                        "snapshot": body.snapshot,
+                        "advice": body.cause,
+                        "out_of_memory": body.out_of_memory,
+                    }
+                    worker.failure = worker.mishap(body.what, **details)
+                elif kind == START_FAILED:
+                    worker.failure = worker.exception(body)
+                elif kind == READY:
+                    worker.ready, worker.start_failures = True, 0
+
+    # Failures
+
+    def mend(self, worker: Worker, tag: int, revive: Revive | None = None, fragile: bool = False) -> None:
+        """If a request has failed, restart its worker and send it again, or raise.
+
+        A lost process is restarted if there is a `revive`. So is one whose request raised, if `fragile`
+        says that an exception leaves its service unfit for use.
+        """
+        failure = worker.trouble(tag)
+        if failure is None:
+            return
+        remark: str | None = ""
+        if revive is not None and (fragile or failure is worker.failure):
+            remark = self.restart(worker, failure, revive, tag)
+        if remark is not None:
+            self._raise([each for each in self.workers if tag in each.requests], tag, failure, remark)
+
+    def restart(
+        self, worker: Worker, failure: Failure, revive: Revive | None = None, tag: int = 0
+    ) -> str | None:
+        """Restart a worker if `max_restarts` allows. If not, return the remark for `failure.error`."""
+        with uninterrupted():
+            now = monotonic()
+            tries = worker.retries[1] if tag and worker.retries[0] == tag else 0
+            worker.start_failures += failure.starting
+            refusal = restarts.refusal(worker, failure, self.options, now, tries)
+            if refusal is None:
+                self.replace(worker, failure.describe(), revive)
+                worker.restart_times.append(now)
+                worker.retries = tag, tries + 1
+            return refusal
+
+    def replace(self, worker: Worker, reason: str, revive: Revive | None = None) -> None:
+        """Give a worker a new process, and send its `requests` again, without waiting or counting against it."""
+        with uninterrupted():
+            old = worker.process
+            self._host.stop(old, _RESTART_GRACE if worker.failure is not None or not worker.busy else 0.1)
+            if revive is not None:
+                worker.recipe = revive(worker)
+            worker.restarts += 1
+            self._spawn(worker, old)
+            worker.earlier = (
+                worker.earlier[0] + old.status.words[STEPS],
+                worker.earlier[1] + old.status.words[BUSY_NS],
+            )
+            for tag, (kind, payload) in list(worker.requests.items()):
+                self.send(worker, tag, payload, kind)
+            log.warning(
+                "envherd is restarting worker %d (restart %d): %s", worker.index, worker.restarts, reason
+            )
+
+    def _raise(self, workers: Sequence[Worker], tag: int, first: Failure | None, remark: str) -> NoReturn:
+        """Raise one error for all of `workers` that have failed request `tag`, or are about to."""
+        failures: list[Failure] = []
+        deadline = None
+        while True:
+            count, failures = len(failures), list(filter(None, (worker.trouble(tag) for worker in workers)))
+            if len(failures) > count or deadline is None:
+                deadline = monotonic() + (_ECHO_RUNNING if tag else _ECHO_STARTING)
+            open_cases = [worker for worker in workers if worker.busy]
+            if not open_cases or not self.wait(open_cases, deadline):
+                break
+        self._host.refresh()
+        failures = list(filter(None, (worker.trouble(tag) for worker in workers)))
+        first = first or failures[0]
+        self._host.flush_output()
+        error = first.error([failure for failure in failures if failure.index != first.index], remark)
+        if first.starting:
+            words = " ".join(f"{failure.what} {failure.snapshot.output}" for failure in failures)
+            out_of_memory = any(failure.out_of_memory for failure in failures)
+            if limit := self._host.diagnose(words, out_of_memory, len(self.workers)):
+                raise limit from error
+        raise error
+
+    # Ending
+
+    def stats(self) -> Stats:
+        """A row for each worker."""
+        closed = self._closed_at is not None
+        if not closed:
+            self.check_open()
+            self.supervise()
+        now = self._closed_at or monotonic()
+        return Stats(
+            WorkerStats.of(
+                worker,
+                now,
+                self._watchdog.stalled_for(worker, now),
+                self._host.memory(worker.process),
+                closed,
+            )
+            for worker in self.workers
+        )
+
+    def check_open(self) -> None:
+        if self._closed_at is not None:
+            raise WorkerError("the workers have been closed")
+        if os.getpid() != self._owner:
+            raise WorkerError(
+                f"these workers belong to process {self._owner}: a forked child must start its own"
+            )
+
+    def close(self, grace: float = CLOSE_GRACE) -> None:
+        """End the workers and all that they started. They get `grace` seconds before any force is used."""
+        self._closed_at = self._closed_at or monotonic()
+        self._finalizer.detach()
+        self._host.close(grace)

@@ -1,0 +1,103 @@
+"""The line between supervision, which is the same everywhere, and the place where workers run."""
+
+from __future__ import annotations
+
+import dataclasses
+import mmap
+from collections import deque
+from collections.abc import Sequence
+from typing import Protocol
+
+from envherd._runtime.channel import Payload
+from envherd._runtime.memory import Block
+from envherd._runtime.status import Status
+from envherd._runtime.system.interface import Snapshot
+from envherd.errors import ResourceLimitError
+
+
+@dataclasses.dataclass(frozen=True)
+class Death:
+    """How a process ended, in the words of the machine that it ran on.
+
+    Attributes:
+        what: "was killed by SIGSEGV".
+        cause: the likely cause, as a sentence.
+    """
+
+    what: str
+    cause: str
+    snapshot: Snapshot
+    out_of_memory: bool = False
+
+
+class Process(Protocol):
+    """One life of one worker."""
+
+    pid: int | None
+    status: Status
+    inbox: dict[int, tuple[int, Payload]]
+
+    def send(self, kind: int, tag: int, payload: Payload) -> None:
+        """Queue a message. Never blocks."""
+
+    def drain(self) -> bool:
+        """Move what has arrived into `inbox`. Never blocks."""
+
+    @property
+    def traffic(self) -> int:
+        """Grows whenever the worker reads or writes."""
+
+
+class Host(Protocol):
+    """Runs the processes of one group."""
+
+    news: deque[tuple[Process, int, Payload | Death]]
+    """Workers' notices, by their channel kind, and deaths. A death comes after all that the worker sent."""
+
+    shares_memory: bool
+    """Whether `share` works."""
+
+    def cores(self) -> int:
+        """How many workers can compute at once."""
+
+    def admit(self, count: int, like: Process | None) -> None:
+        """Raise ResourceLimitError unless `count` more workers fit, each as large as `like`."""
+
+    def diagnose(self, words: str, out_of_memory: bool, count: int) -> ResourceLimitError | None:
+        """The limit behind a failed start, if there is one."""
+
+    def spawn(self, index: int, after: Process | None) -> Process:
+        """Begin to start worker `index`, once `after` is gone."""
+
+    def poll(self, process: Process) -> bool:
+        """Drain `process`, polling briefly for something to arrive. On False, go on with `block`."""
+
+    def block(self, processes: Sequence[Process], timeout: float, polled: bool) -> None:
+        """Wait until one of `processes` moves, there is news, or `wake` is called. May return early."""
+
+    def refresh(self) -> None:
+        """Bring every inbox and `news` up to date. Never blocks."""
+
+    def wake(self) -> None:
+        """From any thread: end the present or next `block`."""
+
+    def share(self, size: int) -> tuple[Block, mmap.mmap]:
+        """A zeroed block of memory that every worker can open, and the caller's map of it."""
+
+    def pin(self, process: Process, place: int, count: int) -> None:
+        """Give worker `place` of `count` a core of its own, where that is wise."""
+
+    def stop(self, process: Process, grace: float) -> None:
+        """Tell a worker to close, and kill it after `grace` seconds. Never blocks."""
+
+    def snapshots(self, processes: Sequence[Process]) -> list[Snapshot]:
+        """Where live workers are."""
+
+    def memory(self, process: Process) -> int | None:
+        """A worker's resident bytes."""
+
+    def flush_output(self) -> None:
+        """Let what workers have printed and logged so far reach the caller."""
+
+    def close(self, grace: float) -> None:
+        """End every worker. Returns when nothing is left. May be called twice."""

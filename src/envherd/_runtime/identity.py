@@ -1,0 +1,62 @@
+"""What a worker knows about itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import socket
+
+from envherd.errors import ResourceLimitError
+
+# Below the range from which systems hand out ports for outgoing connections.
+_PORTS = range(10_000, 32_768)
+
+
+@dataclasses.dataclass
+class WorkerInfo:
+    """The answer of `worker_info()`.
+
+    Attributes:
+        index: the worker's number, from 0.
+        restarts: how often this worker has been restarted.
+        env_index: the env that is being built, stepped or called; None outside a vector env.
+    """
+
+    index: int
+    restarts: int
+    env_index: int | None = None
+
+    def free_port(self) -> int:
+        """A free TCP port that no other envherd worker on this machine is given while this one lives."""
+        for port in _PORTS:
+            # The UDP port of the same number is the reservation: it ends with this process.
+            claim = socket.socket(type=socket.SOCK_DGRAM)
+            try:
+                claim.bind(("127.0.0.1", port))
+                with socket.socket() as probe:
+                    probe.bind(("", port))
+            except OSError:
+                claim.close()
+            else:
+                _claims.append(claim)
+                return port
+        raise ResourceLimitError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free")
+
+
+_claims: list[socket.socket] = []
+_me: WorkerInfo | None = None
+
+
+def become(index: int, restarts: int) -> None:
+    """Mark this process as a worker."""
+    global _me
+    _me = WorkerInfo(index, restarts)
+
+
+def worker_info() -> WorkerInfo | None:
+    """In a worker, its `index`, `env_index`, `restarts` and `free_port()`. None anywhere else."""
+    if _me is None:
+        return None
+    from envherd._runtime.serving import current_status
+
+    status = current_status()
+    return dataclasses.replace(_me, env_index=status.item if status.noun == "env" else None)

@@ -1,0 +1,64 @@
+"""Which of the caller's modules a worker would find by itself."""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import os
+import sys
+from types import ModuleType
+
+
+def _attribute(module: object, name: str) -> object:
+    """Read a module's attribute without waking a lazy module."""
+    try:
+        return object.__getattribute__(module, "__dict__").get(name)
+    except AttributeError:
+        return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _found_at(name: str, file: str, search: tuple[str, ...]) -> bool:
+    spec = importlib.machinery.PathFinder.find_spec(name, list(search))
+    return spec is not None and os.path.realpath(spec.origin or "") == os.path.realpath(file)
+
+
+def search_path() -> list[str]:
+    """`sys.path` with no entry that depends on the working folder."""
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def stray_packages() -> dict[str, str]:
+    """The imported packages and extensions that `sys.path` no longer leads to, with their files.
+
+    Neither can go by value, so workers are told where they are.
+    """
+    search = tuple(search_path())
+    strays = {}
+    for name, module in list(sys.modules.items()):
+        file = _attribute(module, "__file__")
+        if "." in name or not isinstance(file, str) or _attribute(module, "__name__") != name:
+            continue
+        pinned = _attribute(module, "__path__") or file.endswith((".so", ".pyd"))
+        if pinned and os.path.isfile(file) and not _found_at(name, file, search):
+            strays[name] = os.path.abspath(file)
+    return strays
+
+
+def is_importable(module: ModuleType) -> bool:
+    """Whether importing the module's name in a worker gives the same code."""
+    name, file = module.__name__, _attribute(module, "__file__")
+    if name in ("__main__", "__mp_main__"):
+        return False
+    package = name.rpartition(".")[0]
+    if name.partition(".")[0] in sys.stdlib_module_names and not isinstance(file, str):
+        return True
+    if package and package not in sys.modules:
+        return False
+    if not isinstance(file, str):  # part of a package or an extension, or else made at run time
+        return is_importable(sys.modules[package]) if package else _attribute(module, "__spec__") is not None
+    if not file.endswith(".py") or _attribute(module, "__path__"):
+        return True
+    if package:
+        return is_importable(sys.modules[package])
+    return _found_at(name, file, tuple(search_path()))

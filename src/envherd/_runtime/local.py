@@ -1,0 +1,253 @@
+"""The `Host` for workers on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import mmap
+import os
+import selectors
+import socket
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+
+from envherd._runtime import channel, environment, limits, system
+from envherd._runtime.host import Death
+from envherd._runtime.interrupts import uninterrupted
+from envherd._runtime.memory import Allocator, Block
+from envherd._runtime.options import Options
+from envherd._runtime.output import Relay
+from envherd._runtime.polling import Poller
+from envherd._runtime.system.interface import Ended, Launcher, Snapshot
+from envherd.errors import ResourceLimitError
+
+_hosts: weakref.WeakSet[LocalHost] = weakref.WeakSet()
+
+
+class _LocalProcess(channel.Channel):
+    pid: int | None = None
+    serial: int
+    block: tuple[Block, mmap.mmap]
+
+    def retire(self) -> None:
+        """Keep what the worker left, and let go of the shared memory."""
+        self.hang_up()
+        self.status = self.status.frozen()
+        self.backlog.clear()
+        self.detach()
+
+
+class LocalHost:
+    """See `Host`."""
+
+    shares_memory = True
+
+    def __init__(self, options: Options, preload: list[str], ring_size: int) -> None:
+        self._options, self._ring_size = options, ring_size
+        # Variables may be read by any import, so workers whose variables differ cannot share imports.
+        self._preload = None if callable(options.env_vars) else preload
+        self._launcher: Launcher | None = None
+        self._processes: dict[int, _LocalProcess] = {}
+        self._serials = itertools.count()
+        self._poller = Poller()
+        self._oom_kills = 0
+        self._closed = False
+        self.news: deque[Any] = deque()
+
+    def cores(self) -> int:
+        return system.usable_cores()
+
+    def admit(self, count: int, like: Any) -> None:
+        size = channel.memory_size(self._ring_size)
+        limits.check_start(count, self._launcher is None, self._preload is not None, size)
+        if like is not None:
+            with contextlib.suppress(psutil.Error):
+                # Not the memory that maps files, which the workers will have in common.
+                info = psutil.Process(like.pid).memory_full_info()
+                limits.check_growth(count, max(0, info.uss - getattr(info, "shared", info.uss // 2)))
+
+    def diagnose(self, words: str, out_of_memory: bool, count: int) -> ResourceLimitError | None:
+        return limits.diagnose(words, out_of_memory, count)
+
+    def _variables(self, index: int) -> dict[str, str]:
+        return environment.variables(self._options.threads_per_worker, self._options.variables_for(index))
+
+    def _launch(self, variables: dict[str, str]) -> Launcher:
+        with contextlib.ExitStack() as undo:
+            self._allocator = Allocator()
+            undo.callback(self._allocator.file.close)
+            self._selector = undo.enter_context(selectors.DefaultSelector())
+            self._waker, self._woken = (undo.enter_context(end) for end in socket.socketpair())
+            self._waker.setblocking(False)
+            self._oom_kills = system.out_of_memory_kills()
+            launcher = system.launch(
+                environment.command(), variables, self._allocator.file, self._preload, Relay()
+            )
+            self._resources = undo.pop_all()
+        self._selector.register(self._woken, selectors.EVENT_READ)
+        self._selector.register(launcher.signal, selectors.EVENT_READ)
+        _hosts.add(self)
+        return launcher
+
+    def spawn(self, index: int, after: Any) -> _LocalProcess:
+        own = self._variables(index) if callable(self._options.env_vars) else None
+        if self._launcher is None:
+            self._launcher = self._launch(own or self._variables(index))
+        serial = next(self._serials)
+        block, memory = self._allocator.allocate(channel.memory_size(self._ring_size))
+        place = block.offset, block.size, self._ring_size
+        bell = self._launcher.start(serial, place, own, after and after.serial)
+        process = self._processes[serial] = _LocalProcess(memory, self._ring_size, bell, self.news)
+        process.serial, process.block = serial, (block, memory)
+        self._selector.register(bell, selectors.EVENT_READ, process)
+        return process
+
+    def poll(self, process: Any) -> bool:
+        return self._poller.poll(process.move if process.backlog else process.drain)
+
+    def block(self, processes: Sequence[Any], timeout: float, polled: bool) -> None:
+        def moved() -> bool:
+            any_moved = False
+            for process in processes:
+                any_moved |= process.move()
+            return any_moved
+
+        if not polled and self._poller.poll(moved):
+            return
+        for process in processes:
+            process.ask_for_bell(True)
+        if not moved() and not self.news:
+            self._select(timeout)
+        for process in processes:
+            process.ask_for_bell(False)
+        self._poller.woke()
+
+    def _select(self, timeout: float) -> None:
+        for key, _ in self._selector.select(timeout):
+            if key.data is not None:
+                if not key.data.silence_bell():
+                    self._ignore(key.fileobj)  # its death comes from the launcher, with the reason
+                key.data.move()
+            elif key.fileobj is self._woken:
+                self._woken.recv(4096)
+            else:
+                self._hear_launcher()
+
+    def _ignore(self, sock: Any) -> None:
+        with contextlib.suppress(KeyError, ValueError), uninterrupted():
+            self._selector.unregister(sock)
+
+    def _hear_launcher(self) -> None:
+        assert self._launcher is not None
+        with uninterrupted():
+            for event in self._launcher.events():
+                if not isinstance(event, Ended):
+                    self._processes[event.serial].pid = event.pid
+                    continue
+                process = self._processes.pop(event.serial)
+                process.drain()
+                self._ignore(process.bell)
+                process.retire()
+                self._allocator.free(*process.block)
+                del process.block
+                self.news.append((process, channel.DIED, self._death(event)))
+
+    def _death(self, event: Ended) -> Death:
+        snapshot = Snapshot(event.stack, event.output)
+        if event.code is None:
+            return Death(event.problem, "", snapshot)
+        what, cause = system.describe_exit(event.code)
+        if what.endswith("SIGKILL") and system.out_of_memory_kills() > self._oom_kills:
+            self._oom_kills += 1
+            cause = "The kernel killed it because memory ran out. `stats()` shows each worker's memory as it grows."
+            return Death(what, cause, snapshot, out_of_memory=True)
+        return Death(what, cause, snapshot)
+
+    def refresh(self) -> None:
+        if self._launcher is None:
+            return
+        self._select(0)
+        self._hear_launcher()
+        for process in self._processes.values():
+            process.drain()
+            process.flush()  # also rings for a message whose sender Ctrl-C stopped short of the bell
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):
+            self._waker.send(b"!")
+
+    def share(self, size: int) -> tuple[Block, mmap.mmap]:
+        return self._allocator.allocate(size)
+
+    def pin(self, process: Any, place: int, count: int) -> None:
+        if process.pid is not None and process.serial in self._processes:
+            system.pin(process.pid, place, count)
+
+    def stop(self, process: Any, grace: float) -> None:
+        assert self._launcher is not None
+        self._ignore(process.bell)
+        process.hang_up()
+        self._launcher.stop(process.serial, grace)
+
+    def snapshots(self, processes: Sequence[Any]) -> list[Snapshot]:
+        assert self._launcher is not None
+        stopped = set()
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                if process.pid and psutil.Process(process.pid).status() == psutil.STATUS_STOPPED:
+                    stopped.add(process.serial)
+        running = [process.serial for process in processes if process.serial not in stopped]
+        with uninterrupted():
+            found = dict(zip(running, self._launcher.snapshots(running), strict=True))
+            self._hear_launcher()
+        return [found.get(process.serial, Snapshot(stopped=True)) for process in processes]
+
+    def memory(self, process: Any) -> int | None:
+        with contextlib.suppress(psutil.Error):
+            if process.pid is not None and process.serial in self._processes:
+                return psutil.Process(process.pid).memory_info().rss
+        return None
+
+    def flush_output(self) -> None:
+        if self._launcher is not None:
+            with uninterrupted():
+                self._launcher.flush_output()
+
+    def close(self, grace: float) -> None:
+        if self._closed or self._launcher is None:
+            self._closed = True
+            return
+        self._closed = True
+        with self._resources:
+            try:
+                for process in self._processes.values():
+                    process.hang_up()
+                self._launcher.close(grace)
+            finally:
+                while self._processes:
+                    process = self._processes.popitem()[1]
+                    process.retire()
+                    del process.block
+
+    def disown(self) -> None:
+        """In a forked child: drop the copies of our descriptors, so that the workers still end with the caller."""
+        if not self._closed and self._launcher is not None:
+            self._closed = True
+            self._launcher.disown()
+            for process in self._processes.values():
+                process.bell.close()
+                process.detach()
+            self._resources.close()
+
+
+def _disown_all() -> None:
+    for host in list(_hosts):
+        host.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,183 @@
+"""Pickling between caller and worker. Code that the other side could not import goes by value."""
+
+from __future__ import annotations
+
+import copyreg
+import dataclasses
+import io
+import pickle
+import sys
+import threading
+import uuid
+import weakref
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from envherd._runtime.blame import blame
+from envherd._runtime.importable import is_importable
+
+loads = pickle.loads
+
+_SMALL_ARRAY = 1 << 14
+_by_value_lock = threading.RLock()  # cloudpickle's list of modules to pickle by value is global
+_verdicts: weakref.WeakKeyDictionary[ModuleType, tuple[list[str], bool]] = weakref.WeakKeyDictionary()
+
+# A class that went by value comes home as a token. Were it to come home by value, cloudpickle would
+# overwrite the original's methods with copies that no longer see the original globals.
+_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+_originals: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+_received: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+_in_worker = False
+
+
+def become_worker() -> None:
+    """From now on, remember the classes that arrive by value, to send them back as tokens."""
+    global _in_worker
+    _in_worker = True
+
+
+def _original(token: str) -> type:
+    return _originals[token]
+
+
+def _unwrap(value: object, classes: list[tuple[type, str]]) -> object:
+    if _in_worker:
+        _received.update((cls, token) for cls, token in classes if token not in _originals)
+    return value
+
+
+def _array(data: bytes, dtype: str, shape: tuple[int, ...]) -> object:
+    return np.frombuffer(data, dtype).reshape(shape).copy()
+
+
+def _scalar(dtype: str, value: object) -> object:
+    return np.dtype(dtype).type(value)
+
+
+def _goes_by_value(module: ModuleType) -> bool:
+    path, verdict = _verdicts.get(module, (None, False))
+    if path != sys.path:
+        verdict = not is_importable(module)
+        _verdicts[module] = list(sys.path), verdict
+    return verdict
+
+
+class _Later:
+    """Pickles as whatever `make` returns when the pickler gets this far."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.make = make
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    # A plain dict: the C pickler is several times slower with cloudpickle's ChainMap.
+    dispatch_table = {
+        kind: reducer
+        for kind, reducer in cloudpickle.Pickler.dispatch_table.items()
+        if kind not in copyreg.dispatch_table
+    }
+
+    def __init__(self, file: io.BytesIO, track: type | None, buffer_callback: Any = None) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffer_callback)
+        self.code: list[Any] = []
+        self.tracked: list[object] = []
+        self.classes: list[tuple[type, str]] = []
+        self._track = track
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is np.ndarray:  # NumPy's own pickles cost ten times as much for small values
+            if obj.nbytes < _SMALL_ARRAY and obj.dtype.kind in "biufc" and obj.dtype.isbuiltin == 1:
+                return _array, (obj.tobytes(), obj.dtype.str, obj.shape)
+            return NotImplemented
+        if kind in (np.float64, np.float32, np.int64, np.int32, np.bool_):
+            return _scalar, (obj.dtype.str, obj.item())
+        if kind is _Later:
+            return obj.make()
+        if kind is FunctionType or issubclass(kind, (type, ModuleType)):
+            return self._reduce_code(obj)
+        if self._track is not None and issubclass(kind, self._track):
+            self.tracked.append(obj)
+        if kind in copyreg.dispatch_table:
+            return copyreg.dispatch_table[kind](obj)
+        return NotImplemented
+
+    def _reduce_code(self, obj: Any) -> Any:
+        is_module, is_class = isinstance(obj, ModuleType), isinstance(obj, type)
+        name = obj.__name__ if is_module else getattr(obj, "__module__", None)
+        if name == __name__:
+            return NotImplemented
+        if is_class and obj in _received:
+            return _original, (_received[obj],)
+        self.code.append(obj)
+        module = sys.modules.get(name) if isinstance(name, str) else None
+        with _by_value_lock:
+            register = (
+                isinstance(module, ModuleType)
+                and module.__name__ == name
+                and _goes_by_value(module)
+                and name not in cloudpickle.list_registry_pickle_by_value()
+            )
+            if register:
+                cloudpickle.register_pickle_by_value(module)
+            try:
+                if not is_module:
+                    reduced = super().reducer_override(obj)
+                elif module is obj:
+                    reduced = self.dispatch_table[ModuleType](obj)
+                else:  # loaded from a path, and its name may be another module's
+                    state = {key: value for key, value in vars(obj).items() if key != "__builtins__"}
+                    reduced = ModuleType, (name,), state
+            finally:
+                if register:
+                    cloudpickle.unregister_pickle_by_value(module)
+        if is_class and reduced is not NotImplemented and len(reduced) > 2:
+            token = _tokens.setdefault(obj, uuid.uuid4().hex)
+            _originals[token] = obj
+            self.classes.append((obj, token))
+        return reduced
+
+
+def _dump(value: object, track: type | None = None, buffer_callback: Any = None) -> tuple[bytes, _Pickler]:
+    file = io.BytesIO()
+    pickler = _Pickler(file, track, buffer_callback)
+    classes, tracked = pickler.classes, pickler.tracked
+    if track is not None:
+        value = value, _Later(lambda: (list, ([(id(item), item) for item in tracked],)))
+    # The list of classes fills while `value` is pickled, and is pickled after it.
+    pickler.dump(_Later(lambda: (_unwrap, (value, classes))))
+    return file.getvalue(), pickler
+
+
+def _explained(value: object, what: str, **arguments: Any) -> tuple[bytes, _Pickler]:
+    try:
+        return _dump(value, **arguments)
+    except Exception as error:
+        raise pickle.PicklingError(blame(value, what, error, _dump)) from error
+
+
+def dumps(value: object, what: str = "the value", buffer_callback: Any = None) -> bytes:
+    """Pickle `value`. If that fails, the PicklingError calls it `what` and names the part at fault."""
+    return _explained(value, what, buffer_callback=buffer_callback)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Parcel:
+    """A pickle, with the functions, classes and modules that it mentions."""
+
+    data: bytes
+    code: list[Any]
+
+
+def pack(value: object, what: str, track: type | None = None) -> Parcel:
+    """Like `dumps`, for the code that workers start with.
+
+    With `track`, the pickle loads as `(value, [(the original's id, instance), ...])`, which lists each
+    instance of that class inside `value`.
+    """
+    data, pickler = _explained(value, what, track=track)
+    return Parcel(data, pickler.code)

@@ -1,0 +1,66 @@
+"""Chooses the modules to import once, before workers are forked."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable
+from types import FunctionType, ModuleType
+
+from envherd._runtime.pickling import Parcel
+
+# Only packages known to keep nothing from import time that workers must not share. Any other module
+# might make a generator or note its pid as it loads, so each worker imports it for itself.
+_SHAREABLE = frozenset(
+    {
+        *("envherd", "numpy", "gymnasium", "torch", "stable_baselines3", "sb3_contrib", "pettingzoo"),
+        *("scipy", "pandas", "matplotlib", "cv2", "PIL", "mujoco", "ale_py", "minigrid", "Box2D"),
+    }
+)
+_ENV_ID = re.compile(r"[\w./-]+-v\d+")
+
+
+def mentioned_envs(parcel: Parcel) -> list[str]:
+    """The registered Gymnasium ids that appear in a parcel, or in the functions that it names."""
+    if "gymnasium" not in sys.modules:
+        return []
+    constants = [item.__code__.co_consts for item in parcel.code if isinstance(item, FunctionType)]
+    text = repr(constants) + parcel.data[: 1 << 16].decode("latin-1")
+    if "-v" not in text:
+        return []
+    # In a pickle the bytes around a string may be letters too, so look for ids inside each word.
+    words = " ".join(_ENV_ID.findall(re.sub(r"[\w./-]{200,}", " ", text, flags=re.ASCII)))
+    return [name for name in list(sys.modules["gymnasium"].registry) if name in words]
+
+
+def _home(item: object) -> str:
+    if issubclass(type(item), ModuleType):
+        return str(object.__getattribute__(item, "__dict__").get("__name__"))
+    owner = item if issubclass(type(item), type | FunctionType) else type(item)
+    return str(getattr(owner, "__module__", ""))
+
+
+def modules_for(parcels: Iterable[Parcel]) -> list[str]:
+    """The shareable modules that loading and calling `parcels` is likely to import."""
+    queue: list[str] = []
+    for parcel in parcels:
+        queue += map(_home, parcel.code)
+        for name in mentioned_envs(parcel):
+            entry = sys.modules["gymnasium"].registry[name].entry_point
+            queue.append(entry.partition(":")[0] if isinstance(entry, str) else _home(entry))
+    seen, chosen = {"__main__"}, []
+    for name in queue:  # grows as the user's own modules lead to the packages that they use
+        if name in seen:
+            continue
+        seen.add(name)
+        package = name.partition(".")[0]
+        if package in _SHAREABLE:
+            chosen.append(name)
+        elif package not in sys.stdlib_module_names and type(sys.modules.get(name)) is ModuleType:
+            members = vars(sys.modules[name])
+            installed = "-packages" in str(members.get("__file__"))
+            homes = map(_home, list(members.values()))
+            queue += (
+                home for home in homes if not installed or home.partition(".")[0] in (package, *_SHAREABLE)
+            )
+    return chosen

@@ -1,0 +1,65 @@
+"""A worker's progress, kept in shared memory so that it can be read after a crash or during a hang."""
+
+from __future__ import annotations
+
+SIZE = 256
+DONE, ITEM, STEPS, BUSY_NS = range(4)
+_NOUN = slice(64, 96)
+_STAGE = slice(96, 192)
+
+
+class Status:
+    """Written by the worker, read by the caller.
+
+    Hot loops write `words` directly:
+        DONE: the tag of the last request that was answered.
+        ITEM: 1 + the number of the env or task in hand; 0 for none.
+        STEPS: units of work finished.
+        BUSY_NS: time spent on requests.
+    """
+
+    def __init__(self, memory: memoryview) -> None:
+        self.memory = memory
+        self.words = memory[:64].cast("q")
+
+    def _text(self, field: slice) -> str:
+        return bytes(self.memory[field]).rstrip(b"\0").decode(errors="ignore")
+
+    def _set_text(self, field: slice, text: str) -> None:
+        size = field.stop - field.start
+        self.memory[field] = text.encode(errors="replace")[:size].ljust(size, b"\0")
+
+    @property
+    def stage(self) -> str:
+        """What the worker is doing, worded to follow "during"."""
+        return self._text(_STAGE) or "start-up"
+
+    @stage.setter
+    def stage(self, stage: str) -> None:
+        self._set_text(_STAGE, stage)
+
+    @property
+    def noun(self) -> str:
+        """What `item` counts: "env", "task"."""
+        return self._text(_NOUN)
+
+    @noun.setter
+    def noun(self, noun: str) -> None:
+        self._set_text(_NOUN, noun)
+
+    @property
+    def item(self) -> int | None:
+        return self.words[ITEM] - 1 if self.words[ITEM] else None
+
+    @item.setter
+    def item(self, item: int | None) -> None:
+        self.words[ITEM] = 0 if item is None else item + 1
+
+    @property
+    def subject(self) -> str:
+        """The item in hand as words ("env 6"), or nothing."""
+        return "" if self.item is None else f"{self.noun} {self.item}"
+
+    def frozen(self) -> Status:
+        """A copy that outlives the shared memory."""
+        return Status(memoryview(bytearray(self.memory)))

@@ -1,0 +1,115 @@
+"""What every platform provides, and the plain data that crosses that line."""
+
+from __future__ import annotations
+
+import dataclasses
+import socket
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from envherd._runtime.system import MemoryFile
+
+STDOUT, STDERR, LOG, STACK = range(4)
+
+# Takes the serial number of a process, one of STDOUT, STDERR and LOG, and bytes. Empty bytes end a stream.
+OutputSink = Callable[[int, int, bytes], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Started:
+    """A worker's process exists."""
+
+    serial: int
+    pid: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Ended:
+    """A worker's process is gone, or could not be made.
+
+    Attributes:
+        code: its exit code, or minus the signal; None if there is none, and `problem` says why.
+        stack: what `faulthandler` wrote as it died.
+        output: the end of its stderr.
+    """
+
+    serial: int
+    code: int | None
+    stack: str = ""
+    output: str = ""
+    problem: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """A worker's stack in `faulthandler`'s format, the end of its stderr, and whether it is suspended."""
+
+    stack: str = ""
+    output: str = ""
+    stopped: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkerEnds:
+    """What a new worker finds waiting for it."""
+
+    memory: MemoryFile
+    offset: int
+    size: int
+    ring_size: int
+    bell: socket.socket
+    log_descriptor: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Limit:
+    """A ceiling on "processes" (threads count), "descriptors", "memory", "address space" or "file size"."""
+
+    resource: str
+    name: str
+    value: int
+    used: int
+    remedy: str
+
+    @property
+    def room(self) -> int:
+        return self.value - self.used
+
+
+class Launcher(Protocol):
+    """Makes and ends the worker processes of one group, and all their descendants."""
+
+    signal: socket.socket
+    """Readable when `events` has something."""
+
+    def start(
+        self,
+        serial: int,
+        channel: tuple[int, int, int],
+        variables: dict[str, str] | None,
+        after: int | None,
+    ) -> socket.socket:
+        """Begin to start a worker, and return the caller's end of its bell.
+
+        `channel` is the offset, size and ring size of its channel. `variables` replace the group's.
+        With `after`, the start waits until that process and its descendants are gone.
+        """
+
+    def events(self) -> list[Started | Ended]:
+        """What has happened since the last call. Never blocks."""
+
+    def stop(self, serial: int, grace: float) -> None:
+        """Kill a worker unless it ends within `grace` seconds. Never blocks."""
+
+    def snapshots(self, serials: list[int]) -> list[Snapshot]:
+        """Ask workers where they are, even if they hold the GIL. Takes under a second."""
+
+    def flush_output(self) -> None:
+        """Wait briefly until what workers have written so far has gone to the sink."""
+
+    def close(self, grace: float) -> None:
+        """Give workers `grace` seconds, then interrupt, terminate and kill. Returns when nothing is left."""
+
+    def disown(self) -> None:
+        """In a forked child of the caller: let go, and end nothing."""

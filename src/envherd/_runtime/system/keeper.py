@@ -1,0 +1,346 @@
+"""The keeper: one clean process between the caller and its workers.
+
+It starts them, reads their output, reports how they end, and outlives the caller just long enough to
+end them and all that they started. It runs no user code and has one thread.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import resource
+import sched
+import selectors
+import signal
+import socket
+import sys
+import time
+from typing import Any
+
+from envherd._runtime.system import children, descendants, linux, posix, template
+from envherd._runtime.system.interface import Ended, Snapshot, Started
+from envherd._runtime.system.link import Link
+from envherd._runtime.system.pipes import Pipes
+
+WORKER_MODULE = "envherd._runtime.serving"
+_TEMPLATE = -1
+_FORKS_AT_ONCE = 4
+_GRACE_WITHOUT_CALLER = 1.0
+_STACK_WAIT = 0.5
+
+
+@dataclasses.dataclass
+class _Child:
+    serial: int
+    pipes: Pipes
+    channel: tuple[int, int, int] = (0, 0, 0)
+    variables: dict[str, str] | None = None
+    after: int | None = None
+    bell: int | None = None  # held until the process is asked for
+    pid: int | None = None
+    doomed: bool = False
+
+
+class Keeper:
+    """The loop. Each of the caller's messages names one of the `do_` methods."""
+
+    def __init__(
+        self, control: Link, relay: Link, memory: int, command: list[str], marker: str, caller: int
+    ) -> None:
+        self._control, self._relay, self._memory = control, relay, memory
+        self._command, self._marker, self._caller = command, marker, caller
+        self._adopts = linux.adopt_orphans()
+        self._children: dict[int, _Child] = {}
+        self._queue: list[_Child] = []
+        self._template: Link | None = None
+        self._template_ready = False
+        self._forking: set[int] = set()
+        self._closing = False
+        self._timers = sched.scheduler(time.monotonic)
+        self._selector = selectors.DefaultSelector()
+        self._signals = children.Signals()
+        self._selector.register(self._signals.socket, selectors.EVENT_READ, self._reap)
+        self._selector.register(control.socket, selectors.EVENT_READ, self._hear_caller)
+
+    def fork_template(self, preload: list[str]) -> str | None:
+        """Returns None in the keeper, and a ticket in each worker that the template forks."""
+        child = _Child(_TEMPLATE, Pipes(_TEMPLATE, self._selector, self._relay))
+        child.pipes.open()
+        ours, theirs = socket.socketpair()
+        try:
+            child.pid = os.fork()
+        except OSError:
+            return None
+        if child.pid == 0:
+            stdout, stderr, _, stack = child.pipes.writers
+            os.dup2(stdout, 1)
+            os.dup2(stderr, 2)
+            posix.report_stacks(stack)
+            self._signals.close()
+            for closable in (self._selector, ours, self._control.socket, self._relay.socket):
+                closable.close()
+            return template.run(Link(theirs), preload, self._memory, self._marker)
+        theirs.close()
+        child.pipes.close_writers()
+        self._children[_TEMPLATE] = child
+        self._template = Link(ours)
+        self._selector.register(ours, selectors.EVENT_READ, self._hear_template)
+        return None
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(
+                number, lambda *_: self._timers.enter(0, 0, self.do_close, (_GRACE_WITHOUT_CALLER,))
+            )
+        self._watch_caller()
+        try:
+            while not self._closing or self._workers():
+                delay = self._timers.run(blocking=False)
+                started = self._start_next()
+                unsent = [link for link in (self._control, self._relay) if link.unsent]
+                for link in unsent:
+                    link.flush()
+                for key, _ in self._selector.select(0 if started else 0.002 if unsent else delay):
+                    key.data()
+        finally:
+            self._sweep()
+
+    def _workers(self) -> list[_Child]:
+        return [child for child in self._children.values() if child.serial != _TEMPLATE]
+
+    def _watch_caller(self) -> None:
+        """The control socket closes with the caller, unless a child that C code forked still holds it."""
+        if os.getppid() != self._caller:
+            self.do_close(_GRACE_WITHOUT_CALLER)
+        self._timers.enter(1.0, 0, self._watch_caller)
+
+    def _hear_caller(self) -> None:
+        for verb, *arguments in self._control.receive():
+            getattr(self, f"do_{verb}")(*arguments)
+        if not self._control.open:
+            self._selector.unregister(self._control.socket)
+            self.do_close(_GRACE_WITHOUT_CALLER)
+
+    # Starting
+
+    def do_start(self, serial: int, *details: Any) -> None:
+        child = _Child(serial, Pipes(serial, self._selector, self._relay), *details)
+        self._children[serial] = child
+        if not self._control.descriptors:  # the kernel drops those that a process has no room for
+            self._ended(child, None, "could not be started: [Errno 24] Too many open files")
+            return
+        child.bell = self._control.descriptors.popleft()
+        self._queue.append(child)
+
+    def _start_next(self) -> bool:
+        if self._template is not None and (not self._template_ready or len(self._forking) >= _FORKS_AT_ONCE):
+            return False
+        child = next((child for child in self._queue if child.after not in self._children), None)
+        if child is None:
+            return False
+        assert child.bell is not None
+        try:
+            child.pipes.open()
+            if self._template is not None and child.variables is None:
+                self._template.send((child.serial, child.channel), [child.bell, *child.pipes.writers])
+                self._forking.add(child.serial)
+            else:
+                self._started(child, self._exec(child, child.bell))
+        except OSError as error:
+            self._ended(child, None, f"could not be started: {error}")
+        self._release(child)
+        return True
+
+    def _release(self, child: _Child) -> None:
+        child.pipes.close_writers()
+        if child.bell is not None:
+            os.close(child.bell)
+            child.bell = None
+            self._queue.remove(child)
+
+    def _exec(self, child: _Child, bell: int) -> int:
+        stdout, stderr, log, stack = child.pipes.writers
+        passed = [self._memory, bell, log, stack]
+        for descriptor in passed:
+            os.set_inheritable(descriptor, True)
+        return os.posix_spawn(
+            self._command[0],
+            [*self._command, WORKER_MODULE, json.dumps([child.channel, passed])],
+            {**(child.variables or os.environ), self._marker: str(child.serial)},
+            file_actions=[(os.POSIX_SPAWN_DUP2, stdout, 1), (os.POSIX_SPAWN_DUP2, stderr, 2)],
+            setpgroup=0,
+        )
+
+    def _started(self, child: _Child, pid: int) -> None:
+        child.pid = pid
+        self._control.post(Started(child.serial, pid))
+        if child.doomed:
+            self._signal(child.serial, signal.SIGKILL)
+
+    def _hear_template(self) -> None:
+        link = self._template
+        if link is None:
+            return
+        for news, *details in link.receive():
+            if news == "ready":
+                self._template_ready = True
+            elif news == "hazard":
+                self._control.post(f"workers are started by exec, not forked: {details[0]}")
+            elif news == "ended":
+                self._process_ended(*details)
+            else:
+                self._forking.remove(details[0])
+                if news == "forked":
+                    self._started(self._children[details[0]], details[1])
+                else:
+                    self._ended(self._children[details[0]], None, f"could not be started: {details[1]}")
+        if not link.open:
+            self._selector.unregister(link.socket)
+            link.socket.close()
+            self._template = None
+            while self._forking:
+                self._ended(
+                    self._children[self._forking.pop()], None, "was lost with the process that forks workers"
+                )
+
+    # Watching
+
+    def _reap(self) -> None:
+        ended = self._signals.reap()
+        self._hear_template()  # a worker that we adopted from it must be known by its pid first
+        for pid, code in ended:
+            self._process_ended(pid, code)
+
+    def _process_ended(self, pid: int, code: int) -> None:
+        for child in list(self._children.values()):
+            if child.pid == pid:
+                self._ended(child, code)
+
+    def _ended(self, child: _Child, code: int | None, problem: str = "") -> None:
+        del self._children[child.serial]
+        self._release(child)
+        child.pipes.close()
+        if child.serial == _TEMPLATE:
+            return
+        self._control.post(Ended(child.serial, code, *child.pipes.texts(), problem))
+        if child.pid is not None:
+            descendants.signal_group(child.pid, signal.SIGKILL)
+            if not self._closing:
+                descendants.kill_marked(self._marker, child.serial, among_children=self._adopts)
+
+    def do_snapshots(self, ticket: int, serials: list[int]) -> None:
+        asked: list[_Child | None] = []
+        for child in map(self._children.get, serials):
+            if child is not None and child.pid is None:  # it waits for the template's imports
+                child = self._children.get(_TEMPLATE)
+            if child is not None and child not in asked:
+                child.pipes.read_all()
+                child.pipes.stack = b""
+                self._signal(child.serial, posix.STACK_SIGNAL)
+            asked.append(child)
+        self._await_stacks(ticket, asked, None, time.monotonic() + _STACK_WAIT)
+
+    def _await_stacks(
+        self, ticket: int, asked: list[_Child | None], sizes: list[int] | None, end: float
+    ) -> None:
+        """Answer once every stack has come and has stopped growing."""
+        now = [len(child.pipes.stack) for child in asked if child is not None]
+        if (now != sizes or not all(now)) and time.monotonic() < end:
+            self._timers.enter(0.01, 0, self._await_stacks, (ticket, asked, now, end))
+            return
+        self._control.post(
+            (ticket, [Snapshot(*child.pipes.texts()) if child else Snapshot() for child in asked])
+        )
+        for child in filter(None, asked):
+            child.pipes.stack = b""
+
+    def do_flush(self, ticket: int) -> None:
+        for child in self._children.values():
+            child.pipes.read_all()
+        self._relay.post(ticket)
+
+    # Ending
+
+    def _signal(self, serial: int, number: int) -> None:
+        child = self._children.get(serial)
+        if child is None:
+            return
+        if child.pid is None:
+            child.doomed |= number == signal.SIGKILL
+            return
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child.pid, number)
+
+    def do_stop(self, serial: int, grace: float) -> None:
+        child = self._children.get(serial)
+        if child in self._queue:
+            assert child is not None
+            for successor in self._queue:
+                if successor.after == serial:
+                    successor.after = child.after
+            self._ended(child, None, "was stopped before it started")
+        else:
+            self._timers.enter(grace, 0, self._signal, (serial, signal.SIGKILL))
+
+    def do_close(self, grace: float) -> None:
+        self._closing = True
+        for child in list(self._queue):
+            self.do_stop(child.serial, 0)
+        # Each interrupt moves a worker on from a stuck step or `close` to its next env's `close`.
+        interrupts = [(grace * (1 + turn / 10), signal.SIGINT) for turn in range(5) if grace]
+        last_chance = grace * 1.5
+        plan = [
+            (0.0, signal.SIGCONT),
+            *interrupts,
+            (last_chance, signal.SIGTERM),
+            (last_chance + 1, signal.SIGKILL),
+        ]
+        for child in self._workers():
+            for delay, number in plan:
+                self._timers.enter(delay, 0, functools.partial(self._signal, child.serial, number))
+        self._timers.enter(
+            last_chance + 1.3, 0, self._children.clear
+        )  # some processes even SIGKILL cannot end
+
+    def _sweep(self) -> None:
+        """Leave nothing behind, then hand over the last output."""
+        for child in self._children.values():
+            self._signal(child.serial, signal.SIGKILL)
+            child.pipes.close()
+            if child.serial == _TEMPLATE and child.pid is not None:
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(child.pid, 0)
+        if not self._adopts:
+            descendants.kill_marked(self._marker, None, among_children=False)
+        end = time.monotonic() + 0.5
+        while children.any_left() and time.monotonic() < end:
+            descendants.kill_children()
+            time.sleep(0.002)
+        with contextlib.suppress(OSError):
+            self._relay.socket.settimeout(2)
+            self._relay.socket.sendall(self._relay.unsent)
+
+
+def main(settings: str) -> None:
+    # A group of our own keeps the terminal's Ctrl-C away. A new session would too, but Linux schedules
+    # each session as a unit, and then yielding the core no longer hands it to the caller.
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    with contextlib.suppress(ValueError, OSError):
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    descriptors, command, marker, caller, preload = json.loads(settings)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    control, relay = (Link(socket.socket(fileno=descriptor)) for descriptor in descriptors[:2])
+    keeper = Keeper(control, relay, descriptors[2], command, marker, caller)
+    ticket = None if preload is None else keeper.fork_template(preload)
+    if ticket is not None:
+        sys.modules[WORKER_MODULE].main(ticket)
+    keeper.run()
+    os._exit(0)

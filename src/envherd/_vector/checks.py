@@ -1,0 +1,116 @@
+"""Checks on what users pass to a vector env, made before anything is sent so that the envs stay in step."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.spaces.utils import is_space_dtype_shape_equiv
+from gymnasium.vector.utils import batch_differing_spaces, batch_space, iterate
+
+from envherd._vector.protocol import Description
+
+Space = spaces.Space[Any]
+
+
+def seeds(seed: Any, num_envs: int) -> list[int | None]:
+    """One seed an env, from None, an integer or a sequence."""
+    if seed is None:
+        return [None] * num_envs
+    given = [int(seed) + env for env in range(num_envs)] if isinstance(seed, numbers.Integral) else seed
+    if not isinstance(given, Sequence | np.ndarray):
+        raise TypeError(f"seed must be an integer, a list of them or None, got {seed!r}")
+    if len(given) != num_envs:
+        raise ValueError(
+            f"If seeds are passed as a list the length must match num_envs={num_envs} but got length={len(given)}."
+        )
+    if not all(each is None or (isinstance(each, numbers.Integral) and int(each) >= 0) for each in given):
+        raise ValueError(f"each seed must be a non-negative integer or None, got {seed!r}")
+    return [None if each is None else int(each) for each in given]
+
+
+def masked_envs(mask: Any, num_envs: int) -> list[int]:
+    """The envs that a reset mask chooses."""
+    name = "`options['reset_mask']`"
+    if not isinstance(mask, np.ndarray):
+        raise TypeError(f"{name} must be a numpy array, got {type(mask)}")
+    if mask.shape != (num_envs,):
+        raise ValueError(f"{name} must have shape `({num_envs},)`, got {mask.shape}")
+    if mask.dtype != np.bool_:
+        raise TypeError(f"{name} must have `dtype=np.bool_`, got {mask.dtype}")
+    if not mask.any():
+        raise ValueError(
+            f"{name} must contain a boolean array with at least one True value, got reset_mask={mask}"
+        )
+    return [int(env) for env in np.flatnonzero(mask)]
+
+
+def env_ids(given: Any, num_envs: int) -> list[int]:
+    """Distinct env indices."""
+    array = np.asarray(given)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(f"env_ids must be a sequence of integers, got {given!r}")
+    envs: list[int] = array.tolist()
+    if envs and not (0 <= min(envs) and max(envs) < num_envs and len(set(envs)) == len(envs)):
+        raise ValueError(f"env_ids must be distinct and from 0 to {num_envs - 1}, got {envs}")
+    return envs
+
+
+def split_actions(batched: Space | None, actions: Any, count: int) -> list[Any]:
+    """One action an env. Without a `batched` space the batch is a sequence."""
+    try:
+        each = list(actions if batched is None else iterate(batched, actions))
+    except (TypeError, KeyError, IndexError, ValueError) as error:
+        raise ValueError(
+            f"actions must be a batch with one action for each of {count} envs, "
+            f"got {repr(actions)[:200]} ({type(error).__name__}: {error})"
+        ) from None
+    if len(each) != count:
+        raise ValueError(f"actions must be a batch with one action for each of {count} envs, got {len(each)}")
+    return each
+
+
+def check_observation_mode(mode: Any) -> None:
+    if isinstance(mode, tuple) and len(mode) == 2:
+        if not all(isinstance(space, spaces.Space) for space in mode):
+            raise TypeError(
+                f"Expected both elements of observation_mode to be Spaces, got {type(mode[0])} and {type(mode[1])}"
+            )
+    elif not (isinstance(mode, str) and mode in ("same", "different")):
+        raise ValueError(
+            f"Invalid `observation_mode`: it must be 'same', 'different' or (batched, single), got {mode!r}"
+        )
+
+
+def observation_spaces(descriptions: Sequence[Description], mode: Any) -> tuple[Space, Space]:
+    """The batched and the single observation space. Raises RuntimeError if the envs' spaces do not agree."""
+    each = [description.observation_space for description in descriptions]
+    single = mode[1] if isinstance(mode, tuple) else each[0]
+    for env, space in enumerate(each):
+        if mode == "same" and env and space != single:
+            raise RuntimeError(
+                f"With observation_mode='same', the sub-environments observation spaces are not equivalent: "
+                f"env 0 has {single}, env {env} has {space}. If this is intentional, use "
+                "`observation_mode='different'` instead."
+            )
+        if mode != "same" and not is_space_dtype_shape_equiv(space, single):
+            raise RuntimeError(
+                f"The sub-environments' observation spaces do not share a common shape and dtype: "
+                f"expected one like {single}, but env {env} has {space}."
+            )
+    if isinstance(mode, tuple):
+        return mode[0], single
+    return batch_space(single, len(each)) if mode == "same" else batch_differing_spaces(each), single
+
+
+def check_action_spaces(descriptions: Sequence[Description]) -> None:
+    first = descriptions[0].action_space
+    for env, description in enumerate(descriptions[1:], 1):
+        if description.action_space != first:
+            raise RuntimeError(
+                f"Some environments have an action space different from `{first}`: env {env} has "
+                f"{description.action_space}. To batch actions, all action spaces must be equal."
+            )

@@ -1,0 +1,326 @@
+"""`envherd.VectorEnv`: Gymnasium's vector interface on the engine."""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import gymnasium
+import numpy as np
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_space
+
+from envherd._runtime.group import CLOSE_GRACE
+from envherd._runtime.options import OptionArgs, Options, check_count
+from envherd._runtime.stats import Stats
+from envherd._vector import checks, infos
+from envherd._vector.engine import Engine, Report
+from envherd._vector.first_ready import FirstReady
+from envherd._vector.frame import Array
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+Infos = dict[str, Any]
+
+
+def _call(env: gymnasium.Env[Any, Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    found = env.get_wrapper_attr(name)
+    return found(*args, **kwargs) if callable(found) else found
+
+
+def _set(env: gymnasium.Env[Any, Any], name: str, value: Any) -> None:
+    env.set_wrapper_attr(name, value)
+
+
+def _vector_infos(report: Report | None, count: int, places: dict[int, int] | None = None) -> Infos:
+    result: Infos = {}
+    if report is None:
+        return result
+    infos.as_columns(report.infos, count, result, places)
+    if report.final_observations:
+        result["final_obs"], result["final_info"], ended = np.full(count, None), {}, []
+        for env, holder in infos.as_dicts(report.final_observations):
+            ended.append(env if places is None else places[env])
+            result["final_obs"][ended[-1]] = holder["obs"]
+        infos.as_columns(report.final_infos, count, result["final_info"], places)
+        infos.mark(result, "final_obs", ended, count)
+        infos.mark(result, "final_info", ended, count)
+    return result
+
+
+class VectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ignore]
+    """Runs envs in supervised worker processes. Takes the place of `gymnasium.vector.AsyncVectorEnv`.
+
+    Args:
+        env_fns: functions that each make one env. They are called in the workers.
+        shared_memory: False sends observations inside the replies instead.
+        copy: False returns views of the observations, which are valid until the next step or reset.
+        context: accepted, and changes nothing.
+        daemon: accepted, and changes nothing: envs may always start processes.
+        worker: must be None.
+        observation_mode: "same", "different", or the batched and the single observation space.
+        autoreset_mode: an `AutoresetMode`, or its value.
+        max_concurrency: the most workers that work at once.
+        num_workers: how many processes share the envs. "auto" gives each env its own, unless it is known
+            to share one safely; then there is one for each usable core.
+        **options: `timeout`, `max_restarts` and the other options in docs/reference.md.
+    """
+
+    __module__ = "envherd"
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], gymnasium.Env[Any, Any]]],
+        shared_memory: bool = True,
+        copy: bool = True,
+        context: str | None = None,
+        daemon: bool = True,
+        worker: None = None,
+        observation_mode: str | tuple[gymnasium.Space[Any], gymnasium.Space[Any]] = "same",
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        max_concurrency: int | None = None,
+        *,
+        num_workers: int | Literal["auto"] = "auto",
+        **options: Unpack[OptionArgs],
+    ) -> None:
+        if worker is not None:
+            raise ValueError(
+                "a custom `worker` is not supported: envherd's workers speak their own protocol. "
+                "Move its logic into a gymnasium.Wrapper, or into `initializer=`."
+            )
+        try:
+            self.autoreset_mode = AutoresetMode(autoreset_mode)
+        except ValueError:
+            modes = [mode.value for mode in AutoresetMode]
+            raise ValueError(
+                f"autoreset_mode must be an AutoresetMode or one of {modes}, got {autoreset_mode!r}"
+            ) from None
+        checks.check_observation_mode(observation_mode)
+        if max_concurrency is not None:
+            check_count("max_concurrency", max_concurrency)
+        self.env_fns, self.shared_memory, self.copy = env_fns, shared_memory, copy
+        self.context, self.daemon = context, daemon
+        self.observation_mode, self.max_concurrency = observation_mode, max_concurrency
+        self._engine = engine = Engine(env_fns, num_workers, Options.parse(options))
+        try:
+            first = engine.descriptions[0]
+            self.num_envs = engine.num_envs
+            self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
+            self.render_mode = first.render_mode
+            self.observation_space, self.single_observation_space = checks.observation_spaces(
+                engine.descriptions, observation_mode
+            )
+            checks.check_action_spaces(engine.descriptions)
+            self.single_action_space = first.action_space
+            self.action_space = batch_space(first.action_space, self.num_envs)
+            engine.attach(self.single_observation_space, self.autoreset_mode, shared_memory)
+        except BaseException:
+            engine.close()
+            raise
+        if max_concurrency is not None:
+            engine.group.limit_busy(max_concurrency)
+        self._first_ready = FirstReady(engine)
+        # The `_async` call that awaits its `_wait`. After a timeout it may be waited for again, or given up.
+        self._pending: str | None = None
+        self._timed_out: str | None = None
+
+    @property
+    def num_workers(self) -> int:
+        """How many processes hold the envs."""
+        return len(self._engine.workers)
+
+    @property
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """A copy of each env's generator."""
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """Each env's seed."""
+        return self.get_attr("np_random_seed")
+
+    def _begin(self, method: str, alone: bool = True) -> None:
+        self._engine.check_open()
+        pending = self._pending or ("send" if alone and self._first_ready.out else None)
+        if pending is not None:
+            raise AlreadyPendingCallError(
+                f"Calling `{method}` while waiting for a pending call to `{pending}` to complete.", pending
+            )
+        self._timed_out = None
+
+    def _wait(self, name: str, finish: Callable[[float | None], Any], timeout: float | None) -> Any:
+        self._engine.check_open()
+        if name not in (self._pending, self._timed_out):
+            raise NoAsyncCallError(f"Calling `{name}_wait` without any prior call to `{name}_async`.", name)
+        self._pending = self._timed_out = None
+        try:
+            return finish(timeout)
+        except multiprocessing.TimeoutError as error:
+            if error.__cause__ is None:  # ours, and not one that an env raised
+                self._timed_out = name
+            raise
+
+    def reset(
+        self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, Infos]:
+        """Reset every env, or those of `options["reset_mask"]`. An integer seed gives env `i` `seed + i`."""
+        self._begin_reset(seed, options)
+        return self._reset_result(self._engine.finish())
+
+    def reset_async(
+        self, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
+    ) -> None:
+        """Begin a `reset`."""
+        self._begin_reset(seed, options)
+        self._pending = "reset"
+
+    def _begin_reset(self, seed: Any, options: dict[str, Any] | None) -> None:
+        self._begin("reset_async", alone=False)
+        seeds = checks.seeds(seed, self.num_envs)
+        envs: Sequence[int] = range(self.num_envs)
+        if options is not None and "reset_mask" in options:
+            options = dict(options)
+            envs = checks.masked_envs(options.pop("reset_mask"), self.num_envs)
+        if len(envs) == self.num_envs:
+            self._first_ready.abandon()
+        elif flying := self._first_ready.out.intersection(envs):
+            raise AlreadyPendingCallError(
+                f"Cannot reset envs {sorted(flying)} before `recv` has returned them.", "send"
+            )
+        self._engine.begin_reset(envs, [{"seed": seeds[env], "options": options} for env in envs])
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
+        """Finish a `reset_async`. Raises `multiprocessing.TimeoutError` after `timeout` seconds."""
+        return self._reset_result(self._wait("reset", self._engine.finish, timeout))
+
+    def _reset_result(self, report: Report | None) -> tuple[Any, Infos]:
+        return self._engine.frame.observations(self.copy), _vector_infos(report, self.num_envs)
+
+    def _split(self, actions: Any) -> list[Any]:
+        return checks.split_actions(self.action_space, actions, self.num_envs)
+
+    def step(self, actions: Any) -> tuple[Any, Array, Array, Array, Infos]:
+        """Step every env. Returns observations, rewards, terminations, truncations and infos."""
+        if self._pending or self._timed_out or self._first_ready.out:
+            self._begin("step_async")
+        self._engine.begin_step(actions, self._split)
+        return self._step_result(self._engine.finish())
+
+    def step_async(self, actions: Any) -> None:
+        """Begin a `step`."""
+        self._begin("step_async")
+        self._engine.begin_step(actions, self._split)
+        self._pending = "step"
+
+    def step_wait(self, timeout: float | None = None) -> tuple[Any, Array, Array, Array, Infos]:
+        """Finish a `step_async`. Raises `multiprocessing.TimeoutError` after `timeout` seconds."""
+        return self._step_result(self._wait("step", self._engine.finish, timeout))
+
+    def _step_result(self, report: Report | None) -> tuple[Any, Array, Array, Array, Infos]:
+        frame = self._engine.frame
+        return (
+            frame.observations(self.copy),
+            frame.rewards.copy(),
+            frame.terminations.copy(),
+            frame.truncations.copy(),
+            {} if report is None else _vector_infos(report, self.num_envs),
+        )
+
+    def send(self, actions: Any, env_ids: Sequence[int] | Array | None = None) -> None:
+        """Start a step of some envs, by default all, without waiting. `actions` is a batch over `env_ids`."""
+        self._begin("send", alone=False)
+        envs = range(self.num_envs) if env_ids is None else checks.env_ids(env_ids, self.num_envs)
+        self._first_ready.send(envs, checks.split_actions(self.action_space, actions, len(envs)))
+
+    def recv(
+        self, min_envs: int = 1, timeout: float | None = None
+    ) -> tuple[Any, Array, Array, Array, Infos, Array]:
+        """Wait until `min_envs` of the envs that were sent an action are ready, and return all that are.
+
+        Returns what `step` does, as batches over the env ids that come last. After `timeout` seconds it
+        raises `multiprocessing.TimeoutError`, and nothing is lost.
+        """
+        self._begin("recv", alone=False)
+        if not self._first_ready.out:
+            raise NoAsyncCallError("Calling `recv` without any prior call to `send`.", "send")
+        envs, report = self._first_ready.recv(check_count("min_envs", min_envs), timeout)
+        frame, ids = self._engine.frame, np.array(envs)
+        places = {env: place for place, env in enumerate(envs)}
+        flags = frame.terminations[ids], frame.truncations[ids]
+        return (
+            frame.observations(envs=envs),
+            frame.rewards[ids],
+            *flags,
+            _vector_infos(report, len(envs), places),
+            ids,
+        )
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env, looking through wrappers. An attribute that is no method is returned."""
+        self._begin_call(name, args, kwargs)
+        return tuple(self._engine.finish_calls())
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """Begin a `call`."""
+        self._begin_call(name, args, kwargs)
+        self._pending = "call"
+
+    def _begin_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._begin("call_async", alone=False)
+        if name in ("reset", "step", "close"):
+            raise ValueError(f"Trying to call function `{name}` with `call`, use `{name}` directly instead.")
+        operations = [(_call, name, args, kwargs)] * self.num_envs
+        self._engine.begin_calls(f"the call of {name!r}", range(self.num_envs), operations)
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """Finish a `call_async`. Raises `multiprocessing.TimeoutError` after `timeout` seconds."""
+        return tuple(self._wait("call", self._engine.finish_calls, timeout))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """An attribute of every env, looking through wrappers. As in Gymnasium, a method is called."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute of every env, also after restarts. A list or tuple has one value for each env."""
+        self._begin("set_attr", alone=False)
+        if not isinstance(values, list | tuple):
+            operations = [(_set, name, values)] * self.num_envs
+        elif len(values) == self.num_envs:
+            operations = [(_set, name, value) for value in values]
+        else:
+            raise ValueError(
+                "Values must be a list or tuple with length equal to the number of environments. "
+                f"Got `{len(values)}` values for {self.num_envs} environments."
+            )
+        self._engine.set_attr(name, range(self.num_envs), operations)
+
+    def render(self) -> tuple[Any, ...]:
+        """Each env's frame."""
+        return self.call("render")
+
+    def stats(self) -> Stats:
+        """Each worker's pid, steps, share of time busy, step time, memory and restarts. Prints as a table."""
+        return self._engine.group.stats()
+
+    def close(self, timeout: float | None = None, terminate: bool = False, **kwargs: Any) -> None:
+        """Close the envs and end their workers. May be called twice.
+
+        Args:
+            timeout: seconds for the envs to close before force is used; 5 by default.
+            terminate: end the workers at once.
+        """
+        super().close(timeout=timeout, terminate=terminate, **kwargs)
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override, unused-ignore]
+        self.closed = True
+        if hasattr(self, "_engine"):
+            self._engine.close(0 if terminate else CLOSE_GRACE if timeout is None else timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

@@ -1,0 +1,167 @@
+"""Stable-Baselines3's vector interface on envherd's workers."""
+
+from __future__ import annotations
+
+import numbers
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import gymnasium
+import numpy as np
+from gymnasium.error import NoAsyncCallError
+from gymnasium.vector import AutoresetMode
+
+from envherd._extras import requires
+from envherd._runtime.options import OptionArgs, Options
+from envherd._runtime.stats import Stats
+from envherd._vector import checks, infos, sb3_worker
+from envherd._vector.engine import Engine
+
+with requires("stable_baselines3", "sb3", "envherd.sb3"):
+    from stable_baselines3.common.vec_env import base_vec_env as _base
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+__all__ = ["VecEnv"]
+
+
+class VecEnv(_base.VecEnv):
+    """Runs envs in supervised worker processes. Takes the place of `SubprocVecEnv`, also as `vec_env_cls=`.
+
+    Args:
+        env_fns: functions that each make one env. They are called in the workers.
+        start_method: accepted, and changes nothing.
+        num_workers: as for `envherd.VectorEnv`.
+        **options: `timeout`, `max_restarts` and the other options in docs/reference.md.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], gymnasium.Env[Any, Any]]],
+        start_method: str | None = None,
+        *,
+        num_workers: int | Literal["auto"] = "auto",
+        **options: Unpack[OptionArgs],
+    ) -> None:
+        self._engine = engine = Engine(env_fns, num_workers, Options.parse(options), sb3_worker.adapt)
+        self.waiting = False
+        try:
+            first = engine.descriptions[0]
+            engine.attach(first.observation_space, AutoresetMode.SAME_STEP)
+            super().__init__(engine.num_envs, first.observation_space, first.action_space)
+        except BaseException:
+            engine.close()
+            raise
+        self.metadata = {**first.metadata, **self.metadata}
+
+    @property
+    def num_workers(self) -> int:
+        """How many processes hold the envs."""
+        return len(self._engine.workers)
+
+    @property
+    def closed(self) -> bool:
+        return self._engine.closed
+
+    def reset(self) -> Any:
+        arguments = [
+            {"seed": seed, "options": options} if options else {"seed": seed}
+            for seed, options in zip(checks.seeds(self._seeds, self.num_envs), self._options, strict=True)
+        ]
+        self.waiting = False
+        self._engine.begin_reset(range(self.num_envs), arguments)
+        report = self._engine.finish()
+        found = dict(infos.as_dicts(report.infos)) if report else {}
+        self.reset_infos = [found.get(env, {}) for env in range(self.num_envs)]
+        self._reset_seeds()
+        self._reset_options()
+        return self._engine.frame.observations()
+
+    def _split(self, actions: Any) -> list[Any]:
+        return checks.split_actions(None, actions, self.num_envs)
+
+    def step_async(self, actions: Any) -> None:
+        self._engine.begin_step(actions, self._split)
+        self.waiting = True
+
+    def step_wait(self) -> _base.VecEnvStepReturn:
+        self._engine.check_open()
+        if not self.waiting:
+            raise NoAsyncCallError("Calling `step_wait` without any prior call to `step_async`.", "step")
+        self.waiting = False
+        report, frame = self._engine.finish(), self._engine.frame
+        step_infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]
+        if report is not None:
+            for env, info in infos.as_dicts(report.infos):
+                step_infos[env] = info
+                if not (frame.terminations[env] or frame.truncations[env]):
+                    info["TimeLimit.truncated"] = False
+            finals = dict(infos.as_dicts(report.final_infos))
+            had_info = (
+                {env for envs, _ in report.infos.values() for env in envs}
+                if report.final_observations
+                else ()
+            )
+            for env, holder in infos.as_dicts(report.final_observations):
+                self.reset_infos[env] = step_infos[env] if env in had_info else {}
+                step_infos[env] = info = finals.get(env, {})
+                info["TimeLimit.truncated"] = not frame.terminations[env]
+                info["terminal_observation"] = holder["obs"]
+        dones = frame.terminations | frame.truncations
+        return frame.observations(), frame.rewards.astype(np.float32), dones, step_infos
+
+    def _envs(self, indices: _base.VecEnvIndices) -> list[int]:
+        """The envs that `indices` names, ready for a call."""
+        if self.waiting:
+            raise RuntimeError("a step is pending: call `step_wait` first")
+        chosen: Any = range(self.num_envs) if indices is None else indices
+        chosen = [chosen] if isinstance(chosen, numbers.Integral) else list(chosen)
+        if not all(-self.num_envs <= env < self.num_envs for env in chosen):
+            raise IndexError(f"indices must be from {-self.num_envs} to {self.num_envs - 1}, got {chosen}")
+        return [range(self.num_envs)[env] for env in chosen]
+
+    def get_attr(self, attr_name: str, indices: _base.VecEnvIndices = None) -> list[Any]:
+        return self._engine.call(f"get_attr({attr_name!r})", self._envs(indices), (sb3_worker.get, attr_name))
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(
+            self._engine.call(f"has_attr({attr_name!r})", self._envs(None), (sb3_worker.has, attr_name))
+        )
+
+    def set_attr(self, attr_name: str, value: Any, indices: _base.VecEnvIndices = None) -> None:
+        envs = self._envs(indices)
+        self._engine.set_attr(attr_name, envs, [(setattr, attr_name, value)] * len(envs))
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: _base.VecEnvIndices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        operation = sb3_worker.call, method_name, method_args, method_kwargs
+        return self._engine.call(f"the call of {method_name!r}", self._envs(indices), operation)
+
+    def env_is_wrapped(self, wrapper_class: type[Any], indices: _base.VecEnvIndices = None) -> list[bool]:
+        return self._engine.call(
+            "env_is_wrapped", self._envs(indices), (sb3_worker.is_wrapped, wrapper_class)
+        )
+
+    def get_images(self) -> Sequence[Any]:
+        if self.render_mode != "rgb_array":
+            warnings.warn(
+                f"get_images needs render_mode='rgb_array', but it is {self.render_mode!r}", stacklevel=2
+            )
+            return [None] * self.num_envs
+        return self.env_method("render")
+
+    def stats(self) -> Stats:
+        """Each worker's pid, steps, share of time busy, step time, memory and restarts. Prints as a table."""
+        return self._engine.group.stats()
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
