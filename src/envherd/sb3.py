@@ -99,11 +99,7 @@ class VecEnv(_base.VecEnv):
                 if not (frame.terminations[env] or frame.truncations[env]):
                     info["TimeLimit.truncated"] = False
             finals = dict(infos.as_dicts(report.final_infos))
-            had_info = (
-                {env for envs, _ in report.infos.values() for env in envs}
-                if report.final_observations
-                else ()
-            )
+            had_info = {env for envs, _ in report.infos.values() for env in envs} if report.final_observations else ()
             for env, holder in infos.as_dicts(report.final_observations):
                 self.reset_infos[env] = step_infos[env] if env in had_info else {}
                 step_infos[env] = info = finals.get(env, {})
@@ -126,9 +122,7 @@ class VecEnv(_base.VecEnv):
         return self._engine.call(f"get_attr({attr_name!r})", self._envs(indices), (sb3_worker.get, attr_name))
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(
-            self._engine.call(f"has_attr({attr_name!r})", self._envs(None), (sb3_worker.has, attr_name))
-        )
+        return all(self._engine.call(f"has_attr({attr_name!r})", self._envs(None), (sb3_worker.has, attr_name)))
 
     def set_attr(self, attr_name: str, value: Any, indices: _base.VecEnvIndices = None) -> None:
         envs = self._envs(indices)
@@ -141,15 +135,11 @@ class VecEnv(_base.VecEnv):
         return self._engine.call(f"the call of {method_name!r}", self._envs(indices), operation)
 
     def env_is_wrapped(self, wrapper_class: type[Any], indices: _base.VecEnvIndices = None) -> list[bool]:
-        return self._engine.call(
-            "env_is_wrapped", self._envs(indices), (sb3_worker.is_wrapped, wrapper_class)
-        )
+        return self._engine.call("env_is_wrapped", self._envs(indices), (sb3_worker.is_wrapped, wrapper_class))
 
     def get_images(self) -> Sequence[Any]:
         if self.render_mode != "rgb_array":
-            warnings.warn(
-                f"get_images needs render_mode='rgb_array', but it is {self.render_mode!r}", stacklevel=2
-            )
+            warnings.warn(f"get_images needs render_mode='rgb_array', but it is {self.render_mode!r}", stacklevel=2)
             return [None] * self.num_envs
         return self.env_method("render")
 

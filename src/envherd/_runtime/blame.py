@@ -27,9 +27,7 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
         for name in _global_names(code):
             if name in value.__globals__:
                 yield f"the global {name!r}", value.__globals__[name]
-        defaults = zip(
-            code.co_varnames[: code.co_argcount][::-1], (value.__defaults__ or ())[::-1], strict=False
-        )
+        defaults = zip(code.co_varnames[: code.co_argcount][::-1], (value.__defaults__ or ())[::-1], strict=False)
         for name, default in (*defaults, *(value.__kwdefaults__ or {}).items()):
             yield f"the default of {name!r}", default
     elif isinstance(value, functools.partial):

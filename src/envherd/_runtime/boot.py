@@ -19,12 +19,10 @@ class _StrayFinder:
         self._files = files
 
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
-        return (
-            importlib.util.spec_from_file_location(name, self._files[name]) if name in self._files else None
-        )
+        return importlib.util.spec_from_file_location(name, self._files[name]) if name in self._files else None
 
 
 if __name__ == "__main__":
     sys.path[:], _strays = json.loads(os.environ[VARIABLE])
-    sys.meta_path.insert(0, _StrayFinder(_strays))  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _StrayFinder(_strays))
     importlib.import_module(sys.argv[1]).main(*sys.argv[2:])

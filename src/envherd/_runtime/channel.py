@@ -18,10 +18,12 @@ import socket
 import struct
 import threading
 from collections import deque
+from collections.abc import Sequence
 
 from envherd._runtime import status
 
 Payload = bytes | bytearray
+Buffer = Payload | memoryview  # a view must be flat, and of bytes
 
 # What a message is. Requests:
 SETUP = 0  # how to become a worker, and which service to build
@@ -30,22 +32,32 @@ CALL = 2  # a pickled method name and arguments
 # Answers, with the request's tag:
 REPLY = 3
 ERROR = 4
+POST = 5  # sent unasked, with a negative tag
 # Notices for the runtime, which never enter the inbox:
-READY = 5
-START_FAILED = 6
-WARNING = 7
-DIED = 8  # never sent: the host adds it
+READY = 6
+START_FAILED = 7
+WARNING = 8
+DIED = 9  # never sent: the host adds it
 
 _FRAME = struct.Struct("<qqB")  # payload size, tag, kind
 _FRAME_SIZE = _FRAME.size
 _COUNTERS = 576
 _RINGS = 1024
 # Each direction's counters, as indices of 8-byte words a cache line apart.
-_HEAD, _TAIL, _READER_ASLEEP, _WRITER_STUCK = 0, 8, 16, 24
+HEAD, TAIL, READER_ASLEEP, _WRITER_STUCK = 0, 8, 16, 24
+PULSE, GRANT = 1, 2  # towards the worker only: see `pulse`, and `grant`
 _CLOSED = 64
 
 # x86 keeps stores in order, and loads too. Other processors need a barrier around each counter.
-_WEAK_ORDER = platform.machine().lower() not in ("x86_64", "amd64") or "ENVHERD_PORTABLE" in os.environ
+WEAK_ORDER = platform.machine().lower() not in ("x86_64", "amd64") or "ENVHERD_PORTABLE" in os.environ
+
+
+def fence(lock: threading.Lock) -> None:
+    """A full memory barrier on any processor: the release of a lock, then the taking of it."""
+    with lock:
+        pass
+    with lock:
+        pass
 
 
 def memory_size(ring_size: int) -> int:
@@ -60,6 +72,7 @@ class Channel:
         inbox: the messages drained so far, in order, as tag -> (kind, payload). Take them by `pop`.
         backlog: what `send` could not yet fit into the ring. `flush` moves it on.
         status: the worker's progress.
+        outward, inward: the counters of each direction.
     """
 
     def __init__(
@@ -74,8 +87,8 @@ class Channel:
         view = memoryview(memory)
         self._memory = memory
         self._words = words = view[:_COUNTERS].cast("q")
-        self._out = words[32 * outward :]
-        self._in = words[32 * (1 - outward) :]
+        self.outward = words[32 * outward :]
+        self.inward = words[32 * (1 - outward) :]
         self._out_base = _RINGS + ring_size * outward
         self._in_base = _RINGS + ring_size * (1 - outward)
         self._size = ring_size
@@ -84,93 +97,106 @@ class Channel:
         self._partial: tuple[int, int, int, bytearray] | None = None
         self.bell = bell
         self.inbox: dict[int, tuple[int, Payload]] = {}
-        self.backlog: deque[tuple[int, Payload]] = deque()
+        self.backlog: deque[tuple[int, Buffer]] = deque()
         self.status = status.Status(view[_RINGS - status.SIZE : _RINGS])
         bell.setblocking(False)
 
-    def _fence(self) -> None:
-        """A full memory barrier: the release of a lock, then the taking of it."""
-        with self._lock:
-            pass
-        with self._lock:
-            pass
-
     def send(self, kind: int, tag: int, payload: Payload) -> None:
         """Send without blocking. What does not fit waits in `backlog`."""
-        out = self._out
-        head = out[_HEAD]
+        out = self.outward
+        head = out[HEAD]
         at = head % self._size
         size = _FRAME_SIZE + len(payload)
-        header = _FRAME.pack(size - _FRAME_SIZE, tag, kind)
-        if self.backlog or _WEAK_ORDER or at + size > self._size or head + size - out[_TAIL] > self._size:
-            if self.backlog:
-                head = self.backlog[-1][0] + len(self.backlog[-1][1])
-            self.backlog += ((head, header), (head + _FRAME_SIZE, payload))
-            self.flush()
+        if self.backlog or WEAK_ORDER or at + size > self._size or head + size - out[TAIL] > self._size:
+            self.send_parts(kind, tag, (payload,))
             return
         at += self._out_base
-        self._memory[at : at + size] = header + payload
-        out[_HEAD] = head + size
+        self._memory[at : at + size] = _FRAME.pack(size - _FRAME_SIZE, tag, kind) + payload
+        out[HEAD] = head + size
         with self._lock:  # on x86 one locked instruction keeps the store above before the load below
             pass
-        if out[_READER_ASLEEP]:
-            self._ring()
+        if out[READER_ASLEEP]:
+            self.ring()
+
+    def send_parts(self, kind: int, tag: int, parts: Sequence[Buffer]) -> None:
+        """Send the concatenation of `parts` without making it. They must not change while in `backlog`."""
+        at = self.backlog[-1][0] + len(self.backlog[-1][1]) if self.backlog else self.outward[HEAD]
+        entries = []
+        for part in (_FRAME.pack(sum(map(len, parts)), tag, kind), *parts):
+            entries.append((at, part))
+            at += len(part)
+        self.backlog += entries
+        self.flush()
+
+    def grant(self, number: int) -> None:
+        """In the caller: set the one number that the worker can wait on, such as how much it may post."""
+        self.outward[GRANT] = number
+        self.rouse()
+
+    def rouse(self) -> None:
+        """Wake the other end if it is blocked, after a change in shared memory that it may be waiting for."""
+        fence(self._lock)
+        if self.outward[READER_ASLEEP]:
+            self.ring()
 
     def flush(self) -> bool:
         """Move the backlog into the ring as far as it fits, and wake the reader. True if any moved."""
-        out, backlog = self._out, self.backlog
-        first = head = out[_HEAD]
+        out, backlog = self.outward, self.backlog
+        first = head = out[HEAD]
         out[_WRITER_STUCK] = bool(backlog)
-        self._fence()
+        fence(self._lock)
         while backlog:
             start, data = backlog[0]
             left = start + len(data) - head
             if left <= 0:
                 backlog.popleft()
                 continue
-            room = self._size - (head - out[_TAIL])
+            room = self._size - (head - out[TAIL])
             if room < _FRAME_SIZE:  # a header is never published in part
                 break
             at = head % self._size
             piece = memoryview(data)[head - start :][: min(left, room)]
             before_wrap = min(len(piece), self._size - at)
-            self._fence()
+            fence(self._lock)
             self._memory[self._out_base + at : self._out_base + at + before_wrap] = piece[:before_wrap]
             self._memory[self._out_base : self._out_base + len(piece) - before_wrap] = piece[before_wrap:]
-            self._fence()
-            out[_HEAD] = head = head + len(piece)
+            fence(self._lock)
+            out[HEAD] = head = head + len(piece)
         out[_WRITER_STUCK] = bool(backlog)
-        self._fence()
-        if (backlog and head != first) or (out[_READER_ASLEEP] and head != out[_TAIL]):
-            self._ring()
+        fence(self._lock)
+        if (backlog and head != first) or (out[READER_ASLEEP] and (head != out[TAIL] or self._pulse_unanswered())):
+            self.ring()
         return head != first
+
+    def _pulse_unanswered(self) -> bool:
+        return self.outward[PULSE] >> 8 > self.status.words[status.DONE]
 
     def drain(self) -> bool:
         """Move what has arrived into `inbox`, without blocking. True if anything had arrived."""
-        counters = self._in
-        tail, head = counters[_TAIL], counters[_HEAD]
+        counters = self.inward
+        tail, head = counters[TAIL], counters[HEAD]
         if tail == head:
             return False
         while tail != head:
             at = tail % self._size
-            if self._partial is None and not _WEAK_ORDER and at + _FRAME_SIZE <= self._size:
+            if self._partial is None and not WEAK_ORDER and at + _FRAME_SIZE <= self._size:
                 start = self._in_base + at + _FRAME_SIZE
                 size, tag, kind = _FRAME.unpack_from(self._memory, start - _FRAME_SIZE)
                 end = tail + _FRAME_SIZE + size
                 if kind < READY and end <= head and at + end - tail <= self._size:
                     self.inbox[tag] = kind, self._memory[start : start + size]
-                    counters[_TAIL] = tail = end
+                    counters[TAIL] = tail = end
                     continue
             tail = self._drain_piece(tail, head)
         with self._lock:
             pass
         if counters[_WRITER_STUCK]:
-            self._ring()
+            self.ring()
         return True
 
     def _drain_piece(self, tail: int, head: int) -> int:
         """Read on in a message that wraps round the ring or is still being written. Returns the new tail."""
-        self._fence()
+        fence(self._lock)
         if self._partial is None:
             header = bytearray(_FRAME_SIZE)
             self._copy_out(tail, memoryview(header))
@@ -179,16 +205,16 @@ class Channel:
         start, tag, kind, data = self._partial
         tail, end = max(tail, start), min(head, start + len(data))
         self._copy_out(tail, memoryview(data)[tail - start : end - start])
-        self._fence()
+        fence(self._lock)
         if end < start + len(data):
-            self._in[_TAIL] = end
+            self.inward[TAIL] = end
         elif kind < READY:
             self.inbox[tag] = kind, data
-            self._partial, self._in[_TAIL] = None, end
+            self._partial, self.inward[TAIL] = None, end
         else:
             self._notices += ((self, kind, data),)
-            self._partial, self._in[_TAIL] = None, end
-        self._fence()
+            self._partial, self.inward[TAIL] = None, end
+        fence(self._lock)
         return end
 
     def _copy_out(self, position: int, into: memoryview) -> None:
@@ -202,18 +228,25 @@ class Channel:
         """Drain, and flush any backlog. True if either made progress."""
         return self.drain() | (self.flush() if self.backlog else False)
 
-    @property
-    def traffic(self) -> int:
-        """Grows whenever the other end reads or writes."""
-        return self._in[_HEAD] + self._out[_TAIL]
-
     def ask_for_bell(self, wanted: bool) -> None:
         """Say that this end is about to block, or has woken. Drain once more before blocking."""
-        self._in[_READER_ASLEEP] = wanted
+        self.inward[READER_ASLEEP] = wanted
         if wanted:
-            self._fence()
+            fence(self._lock)
 
-    def _ring(self) -> None:
+    def acknowledge(self, tag: int) -> None:
+        """In the worker: give the empty answer to a pulse."""
+        if WEAK_ORDER:
+            fence(self._lock)
+        self.status.words[status.DONE] = tag
+        with self._lock:
+            pass
+        if WEAK_ORDER:
+            fence(self._lock)
+        if self.outward[READER_ASLEEP]:
+            self.ring()
+
+    def ring(self) -> None:
         try:  # noqa: SIM105 - contextlib.suppress costs as much as the call
             self.bell.send(b"!")
         except OSError:  # it is ringing already, or the other end is gone
@@ -242,8 +275,13 @@ class Channel:
 
     def detach(self) -> None:
         """Stop touching the shared memory, which may now go to another channel. What is sent goes nowhere."""
-        self._words = self._in = memoryview(bytearray(_COUNTERS)).cast("q")
-        self._out = memoryview(bytearray(_COUNTERS)).cast("q")
+        views = self._words, self.inward, self.outward, self.status.words
+        self.status = self.status.frozen()
+        self._words = self.inward = memoryview(bytearray(_COUNTERS)).cast("q")
+        self.outward = memoryview(bytearray(_COUNTERS)).cast("q")
         self._words[_CLOSED] = 1
-        self._out[_HEAD] = self._size  # a ring that stays full
+        self.outward[HEAD] = self._size  # a ring that stays full
+        self.backlog.clear()
+        for view in views:
+            view.release()
         del self._memory

@@ -32,9 +32,7 @@ class Context:
             specs = registry.capture()
         return cls(
             argv=list(getattr(sys, "argv", [""])),
-            log_levels={
-                log.name: log.level for log in loggers if isinstance(log, logging.Logger) and log.level
-            },
+            log_levels={log.name: log.level for log in loggers if isinstance(log, logging.Logger) and log.level},
             logging_disabled=logging.root.manager.disable,
             registry=specs,
             initializer=pickling.dumps(initializer, "the initializer"),

@@ -32,9 +32,7 @@ def is_ours(file: str) -> bool:
     return file.startswith(_PACKAGE)
 
 
-def _without_init(
-    kind: type[BaseException], args: tuple[object, ...], state: dict[str, object]
-) -> BaseException:
+def _without_init(kind: type[BaseException], args: tuple[object, ...], state: dict[str, object]) -> BaseException:
     error = kind.__new__(kind)
     error.args = args
     vars(error).update(state)
@@ -65,9 +63,7 @@ class Raised:
     @classmethod
     def capture(cls, error: BaseException, status: Status) -> Raised:
         frames = error.__traceback__
-        while (
-            frames is not None and frames.tb_next is not None and is_ours(frames.tb_frame.f_code.co_filename)
-        ):
+        while frames is not None and frames.tb_next is not None and is_ours(frames.tb_frame.f_code.co_filename):
             frames = frames.tb_next
         pickles, text = [], "<no text>"
         with contextlib.suppress(Exception):

@@ -7,20 +7,20 @@ import logging
 import mmap
 import os
 import pickle
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 from typing import Any, NoReturn
 
 from envherd._runtime import output, pickling, preload, restarts
-from envherd._runtime.channel import CALL, RAW, READY, REPLY, SETUP, START_FAILED, WARNING, Payload
+from envherd._runtime.channel import CALL, RAW, READY, REPLY, SETUP, START_FAILED, WARNING, Buffer, Payload
 from envherd._runtime.context import Context
 from envherd._runtime.host import Death, Host
 from envherd._runtime.interrupts import uninterrupted
 from envherd._runtime.local import LocalHost
 from envherd._runtime.memory import Block
 from envherd._runtime.options import Options
+from envherd._runtime.pulse import Pulser
 from envherd._runtime.reports import Failure
 from envherd._runtime.stats import Stats, WorkerStats
 from envherd._runtime.status import BUSY_NS, STEPS
@@ -64,6 +64,8 @@ class Group:
         self._news = self._host.news
         self._watchdog = Watchdog(self._host, options)
         self._throttle: Throttle | None = None
+        self._crowd = 1.0
+        self._pinned = False
         self._next_look = 0.0
         self._warned: dict[Any, Any] = {}
         self._owner = os.getpid()
@@ -82,25 +84,33 @@ class Group:
         """A zeroed block of memory that every worker can open, and the caller's map of it."""
         return self._host.share(size)
 
+    def publish(self, parts: Sequence[Buffer]) -> int:
+        """Write a value once for all workers, who read it from `Session.board`. Returns its version, from 1."""
+        self.check_open()
+        return self._host.publish(parts)
+
     def limit_busy(self, most: int) -> None:
         """From now on, let at most `most` workers work on requests at once."""
         self._throttle = Throttle(most, self.workers)
 
     def pin(self) -> None:
-        """Give each worker a core of its own, if there is exactly one for each."""
-        if self.options.threads_per_worker == 1:
-            for worker in self.workers:
-                self._host.pin(worker.process, worker.index, len(self.workers))
+        """Give each worker a core of its own, now and after restarts, if there is exactly one for each."""
+        self._pinned = self.options.threads_per_worker == 1
+        for worker in self.workers:
+            self._pin(worker)
+
+    def _pin(self, worker: Worker) -> None:
+        if self._pinned:
+            self._host.pin(worker.process, worker.index, len(self.workers))
 
     # Starting
 
-    def start(
-        self, recipes: Sequence[bytes], labels: Sequence[str] | None = None, remark: str = ""
-    ) -> list[Worker]:
+    def start(self, recipes: Sequence[bytes], labels: Sequence[str] | None = None, remark: str = "") -> list[Worker]:
         """Add a worker for each recipe, and wait until all are ready. On any failure the group is closed."""
         try:
             self._host.admit(len(recipes), self.workers[0].process if self.workers else None)
             first = len(self.workers)
+            self._crowd = (first + len(recipes)) / self.cores()
             for data, label in zip(recipes, labels or [""] * len(recipes), strict=True):
                 with uninterrupted():
                     worker = Worker(len(self.workers), label, data)
@@ -119,9 +129,9 @@ class Group:
                 worker.created = monotonic()
         except BaseException as error:
             self.close(1.0)
-            if type(error) in (OSError, BlockingIOError, RuntimeError) and error.__cause__ is None:
-                if limit := self._host.diagnose(str(error), False, len(recipes)):
-                    raise limit from error
+            ours = type(error) in (OSError, BlockingIOError, RuntimeError) and error.__cause__ is None
+            if ours and (limit := self._host.diagnose(str(error), False, len(recipes))):
+                raise limit from error
             raise
         return added
 
@@ -134,9 +144,9 @@ class Group:
         worker.process = self._host.spawn(worker.index, after)
         worker.inbox = worker.process.inbox
         worker.ready, worker.failure, worker.last_sent, worker.spawned = False, None, 0, monotonic()
-        worker.process.send(
-            SETUP, 0, pickle.dumps((worker.index, worker.restarts, self._context, worker.recipe))
-        )
+        beat = min([10.0, *(limit / 4 for limit in (self.options.timeout, self.options.warn_after) if limit)])
+        setup = worker.index, worker.restarts, self._crowd, beat, self._context, worker.recipe
+        worker.process.send(SETUP, 0, pickle.dumps(setup))
 
     # Requests
 
@@ -157,6 +167,28 @@ class Group:
         for worker, payload in zip(workers, payloads, strict=True):
             self.send(worker, tag, payload, CALL)
         return tag
+
+    def pulser(self) -> Pulser | None:
+        """A way to pulse every worker, if all are idle and well. Drop it after any other request or restart."""
+        if not self.shares_memory or self._throttle is not None:
+            return None
+        if any(worker.failure or worker.busy or worker.requests for worker in self.workers):
+            return None
+        return self._host.pulser(self.workers)
+
+    def gather_pulse(self, pulser: Pulser, deadline: float | None, revive: Revive) -> list[Payload] | None:
+        """Like a fragile `gather`, for the last pulse. Answers that are empty may be left out."""
+        tag = pulser.tag
+        if tag not in self.workers[0].requests:
+            answers = pulser.collect()
+            if answers is not None:
+                if self._news:
+                    self._read_news()
+                return answers
+            request = RAW, bytes([pulser.code])
+            for worker in reversed(self.workers):  # from here on it is an ordinary request
+                worker.requests[tag], worker.process.awaited_pulse = request, tag
+        return self._gather_slowly(self.workers, tag, deadline, revive, True, True)
 
     # Waiting
 
@@ -229,9 +261,7 @@ class Group:
                 return [worker.take(tag) for worker in workers]
             if not in_time:
                 return None
-            in_time = self.wait(
-                owing[-1:], deadline, polled
-            )  # the last to be asked is likely the last to answer
+            in_time = self.wait(owing[-1:], deadline, polled)  # the last to be asked is likely the last to answer
             polled = len(owing) == 1 or polled
 
     def keep_watch(self) -> None:
@@ -249,7 +279,7 @@ class Group:
         for worker in self.workers:
             worker.drop_unwanted()
         if slow:
-            warnings.warn(f"envherd: {slow[0].describe(slow[1:])}", RuntimeWarning, stacklevel=2)
+            output.warn(f"envherd: {slow[0].describe(slow[1:])}")
 
     def _read_news(self) -> None:
         while self._news:
@@ -274,6 +304,7 @@ class Group:
                     worker.failure = worker.exception(body)
                 elif kind == READY:
                     worker.ready, worker.start_failures = True, 0
+                    self._pin(worker)
 
     # Failures
 
@@ -292,9 +323,7 @@ class Group:
         if remark is not None:
             self._raise([each for each in self.workers if tag in each.requests], tag, failure, remark)
 
-    def restart(
-        self, worker: Worker, failure: Failure, revive: Revive | None = None, tag: int = 0
-    ) -> str | None:
+    def restart(self, worker: Worker, failure: Failure, revive: Revive | None = None, tag: int = 0) -> str | None:
         """Restart a worker if `max_restarts` allows. If not, return the remark for `failure.error`."""
         with uninterrupted():
             now = monotonic()
@@ -322,9 +351,7 @@ class Group:
             )
             for tag, (kind, payload) in list(worker.requests.items()):
                 self.send(worker, tag, payload, kind)
-            log.warning(
-                "envherd is restarting worker %d (restart %d): %s", worker.index, worker.restarts, reason
-            )
+            log.warning("envherd is restarting worker %d (restart %d): %s", worker.index, worker.restarts, reason)
 
     def _raise(self, workers: Sequence[Worker], tag: int, first: Failure | None, remark: str) -> NoReturn:
         """Raise one error for all of `workers` that have failed request `tag`, or are about to."""
@@ -373,9 +400,7 @@ class Group:
         if self._closed_at is not None:
             raise WorkerError("the workers have been closed")
         if os.getpid() != self._owner:
-            raise WorkerError(
-                f"these workers belong to process {self._owner}: a forked child must start its own"
-            )
+            raise WorkerError(f"these workers belong to process {self._owner}: a forked child must start its own")
 
     def close(self, grace: float = CLOSE_GRACE) -> None:
         """End the workers and all that they started. They get `grace` seconds before any force is used."""

@@ -6,13 +6,17 @@ import dataclasses
 import mmap
 from collections import deque
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from envherd._runtime.channel import Payload
+from envherd._runtime.channel import Buffer, Payload
 from envherd._runtime.memory import Block
 from envherd._runtime.status import Status
 from envherd._runtime.system.interface import Snapshot
 from envherd.errors import ResourceLimitError
+
+if TYPE_CHECKING:
+    from envherd._runtime.pulse import Pulser
+    from envherd._runtime.worker import Worker
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,16 +40,19 @@ class Process(Protocol):
     pid: int | None
     status: Status
     inbox: dict[int, tuple[int, Payload]]
+    fed: int
+    """Grows while a long message to the worker is still on its way, which is no stall of the worker."""
+    awaited_pulse: int
+    """The tag of a pulse whose answer `drain` is to put into `inbox`, even if it is empty."""
 
     def send(self, kind: int, tag: int, payload: Payload) -> None:
         """Queue a message. Never blocks."""
 
+    def grant(self, number: int) -> None:
+        """Set the number that the worker reads as `Session.granted`. It is 0 in a new process."""
+
     def drain(self) -> bool:
         """Move what has arrived into `inbox`. Never blocks."""
-
-    @property
-    def traffic(self) -> int:
-        """Grows whenever the worker reads or writes."""
 
 
 class Host(Protocol):
@@ -78,11 +85,17 @@ class Host(Protocol):
     def refresh(self) -> None:
         """Bring every inbox and `news` up to date. Never blocks."""
 
+    def pulser(self, workers: Sequence[Worker]) -> Pulser:
+        """A way to pulse these workers. Only where memory is shared."""
+
     def wake(self) -> None:
         """From any thread: end the present or next `block`."""
 
     def share(self, size: int) -> tuple[Block, mmap.mmap]:
         """A zeroed block of memory that every worker can open, and the caller's map of it."""
+
+    def publish(self, parts: Sequence[Buffer]) -> int:
+        """Write a new version to the board that every worker reads. Never waits for a worker."""
 
     def pin(self, process: Process, place: int, count: int) -> None:
         """Give worker `place` of `count` a core of its own, where that is wise."""

@@ -58,9 +58,7 @@ def check_start(count: int, first: bool, forked: bool, channel_bytes: int) -> No
 
 def check_growth(count: int, bytes_each: int) -> None:
     """Raise unless there is memory for `count` more workers like one that has started."""
-    _require(
-        "memory", count * bytes_each, f"{count} more workers of {_amount('memory', bytes_each)} each need"
-    )
+    _require("memory", count * bytes_each, f"{count} more workers of {_amount('memory', bytes_each)} each need")
 
 
 def check_shared_memory(size: int) -> None:
@@ -90,7 +88,5 @@ def diagnose(words: str, out_of_memory: bool, count: int) -> ResourceLimitError 
         # A generous limit is not to blame for a message that has other causes too.
         if limit is not None and not (resource == "processes" and limit.room > 64 * count + 1024):
             what = f'"{found.group()}"' if found else "the kernel killed one"
-            return _error(
-                limit, f"{count} worker{'s' * (count != 1)} ran out of {resource} while starting ({what})"
-            )
+            return _error(limit, f"{count} worker{'s' * (count != 1)} ran out of {resource} while starting ({what})")
     return None

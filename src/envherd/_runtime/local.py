@@ -16,13 +16,17 @@ from typing import Any
 import psutil
 
 from envherd._runtime import channel, environment, limits, system
+from envherd._runtime.board import BoardWriter
 from envherd._runtime.host import Death
 from envherd._runtime.interrupts import uninterrupted
 from envherd._runtime.memory import Allocator, Block
 from envherd._runtime.options import Options
 from envherd._runtime.output import Relay
 from envherd._runtime.polling import Poller
+from envherd._runtime.pulse import Pulser
+from envherd._runtime.status import DONE
 from envherd._runtime.system.interface import Ended, Launcher, Snapshot
+from envherd._runtime.worker import Worker
 from envherd.errors import ResourceLimitError
 
 _hosts: weakref.WeakSet[LocalHost] = weakref.WeakSet()
@@ -33,11 +37,20 @@ class _LocalProcess(channel.Channel):
     serial: int
     block: tuple[Block, mmap.mmap]
 
+    awaited_pulse = fed = 0
+
+    def drain(self) -> bool:
+        """Also turns the empty answer to a pulse that took long into an ordinary one."""
+        answered = 0 < self.awaited_pulse <= self.status.words[DONE]
+        drained = super().drain()
+        if answered:
+            self.inbox.setdefault(self.awaited_pulse, (channel.REPLY, b""))
+            self.awaited_pulse = 0
+        return drained or answered
+
     def retire(self) -> None:
         """Keep what the worker left, and let go of the shared memory."""
         self.hang_up()
-        self.status = self.status.frozen()
-        self.backlog.clear()
         self.detach()
 
 
@@ -80,13 +93,12 @@ class LocalHost:
         with contextlib.ExitStack() as undo:
             self._allocator = Allocator()
             undo.callback(self._allocator.file.close)
+            self._board = BoardWriter(self._allocator)
             self._selector = undo.enter_context(selectors.DefaultSelector())
             self._waker, self._woken = (undo.enter_context(end) for end in socket.socketpair())
             self._waker.setblocking(False)
             self._oom_kills = system.out_of_memory_kills()
-            launcher = system.launch(
-                environment.command(), variables, self._allocator.file, self._preload, Relay()
-            )
+            launcher = system.launch(environment.command(), variables, self._allocator.file, self._preload, Relay())
             self._resources = undo.pop_all()
         self._selector.register(self._woken, selectors.EVENT_READ)
         self._selector.register(launcher.signal, selectors.EVENT_READ)
@@ -118,6 +130,7 @@ class LocalHost:
 
         if not polled and self._poller.poll(moved):
             return
+        self._poller.blocking()
         for process in processes:
             process.ask_for_bell(True)
         if not moved() and not self.news:
@@ -174,7 +187,10 @@ class LocalHost:
         self._hear_launcher()
         for process in self._processes.values():
             process.drain()
-            process.flush()  # also rings for a message whose sender Ctrl-C stopped short of the bell
+            process.fed += process.flush()  # also rings for a sender that Ctrl-C stopped short of the bell
+
+    def pulser(self, workers: Sequence[Worker]) -> Pulser:
+        return Pulser(workers, self._poller)
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):
@@ -182,6 +198,12 @@ class LocalHost:
 
     def share(self, size: int) -> tuple[Block, mmap.mmap]:
         return self._allocator.allocate(size)
+
+    def publish(self, parts: Sequence[channel.Buffer]) -> int:
+        version = self._board.write(parts)
+        for process in list(self._processes.values()):
+            process.rouse()
+        return version
 
     def pin(self, process: Any, place: int, count: int) -> None:
         if process.pid is not None and process.serial in self._processes:
@@ -228,6 +250,7 @@ class LocalHost:
                     process.hang_up()
                 self._launcher.close(grace)
             finally:
+                del self._board
                 while self._processes:
                     process = self._processes.popitem()[1]
                     process.retire()

@@ -59,9 +59,7 @@ class Options:
         if self.initializer is not None and not callable(self.initializer):
             raise TypeError(f"initializer must be a function of no arguments, got {self.initializer!r}")
         if not (self.env_vars is None or callable(self.env_vars) or isinstance(self.env_vars, Mapping)):
-            raise TypeError(
-                f"env_vars must be a mapping or a function of the worker index, got {self.env_vars!r}"
-            )
+            raise TypeError(f"env_vars must be a mapping or a function of the worker index, got {self.env_vars!r}")
         if self.backend != "local":
             raise ValueError(f"backend must be 'local', got {self.backend!r}")
 

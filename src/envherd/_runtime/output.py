@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 from envherd._runtime import pickling
+from envherd._runtime.exceptions import is_ours
 from envherd._runtime.system.interface import LOG, STDERR, STDOUT
 
 
@@ -80,6 +81,14 @@ def rewarn(payload: bytes | bytearray, seen: dict[Any, Any]) -> None:
     warnings.warn_explicit(message, type(message), filename, lineno, module or filename, seen)
 
 
+def warn(text: str) -> None:
+    """In the caller: issue a RuntimeWarning from the user's line that called envherd."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and is_ours(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, RuntimeWarning, stacklevel=level)
+
+
 class Relay:
     """In the caller: writes workers' output to whatever `sys.stdout` and `sys.stderr` are at the time."""
 
@@ -98,9 +107,7 @@ class Relay:
                     record = logging.makeLogRecord(json.loads(line))
                     logging.getLogger(record.name).handle(record)
             return
-        decoder = self._decoders.pop((source, stream), None) or codecs.getincrementaldecoder("utf-8")(
-            "replace"
-        )
+        decoder = self._decoders.pop((source, stream), None) or codecs.getincrementaldecoder("utf-8")("replace")
         if data:
             self._decoders[source, stream] = decoder
         console = {STDOUT: sys.stdout, STDERR: sys.stderr}[stream]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import copyreg
 import dataclasses
 import io
+import marshal
 import pickle
 import sys
 import threading
 import uuid
 import weakref
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -96,6 +97,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if kind in (np.float64, np.float32, np.int64, np.int32, np.bool_):
             return _scalar, (obj.dtype.str, obj.item())
+        if kind is CodeType:  # cloudpickle would drop the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(obj),)
         if kind is _Later:
             return obj.make()
         if kind is FunctionType or issubclass(kind, (type, ModuleType)):

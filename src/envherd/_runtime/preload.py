@@ -60,7 +60,5 @@ def modules_for(parcels: Iterable[Parcel]) -> list[str]:
             members = vars(sys.modules[name])
             installed = "-packages" in str(members.get("__file__"))
             homes = map(_home, list(members.values()))
-            queue += (
-                home for home in homes if not installed or home.partition(".")[0] in (package, *_SHAREABLE)
-            )
+            queue += (home for home in homes if not installed or home.partition(".")[0] in (package, *_SHAREABLE))
     return chosen

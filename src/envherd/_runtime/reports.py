@@ -39,7 +39,7 @@ class Failure:
 
     @property
     def who(self) -> str:
-        details = ", ".join(filter(None, (self.subject, self.pid and f"pid {self.pid}")))
+        details = ", ".join(filter(None, (self.subject, f"pid {self.pid}" if self.pid else "")))
         return f"worker {self.index} ({details})" if details else f"worker {self.index}"
 
     @property
@@ -101,15 +101,11 @@ def _frames(dump: str) -> list[str]:
     """The user's frames in a `faulthandler` dump, innermost first."""
     threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", dump, flags=re.MULTILINE)
     # The thread that crashed, if it runs Python; otherwise the main thread, which is listed last.
-    crashed = [
-        text for text in threads if text.startswith("Current") and "Fatal" in dump and _FRAME.search(text)
-    ]
+    crashed = [text for text in threads if text.startswith("Current") and "Fatal" in dump and _FRAME.search(text)]
     chosen = crashed or [text for text in threads if _FRAME.search(text)] or [""]
     frames = [
         (re.sub(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}", lambda code: chr(int(code[0][2:], 16)), file), line, name)
         for file, line, name in _FRAME.findall(chosen[-1])
         if not file.startswith("<frozen")
     ]
-    return [f'File "{file}", line {line}, in {name}' for file, line, name in frames if not is_ours(file)][
-        :_MOST_FRAMES
-    ]
+    return [f'File "{file}", line {line}, in {name}' for file, line, name in frames if not is_ours(file)][:_MOST_FRAMES]

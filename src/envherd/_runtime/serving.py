@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import gc
 import io
 import os
@@ -12,16 +13,34 @@ import selectors
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter_ns
 from typing import Any, NoReturn, Protocol
 
 from envherd._runtime import identity, memory, output, pickling, system
-from envherd._runtime.channel import ERROR, RAW, READY, REPLY, START_FAILED, WARNING, Channel, Payload
+from envherd._runtime.board import BoardReader
+from envherd._runtime.channel import (
+    ERROR,
+    GRANT,
+    HEAD,
+    POST,
+    PULSE,
+    RAW,
+    READY,
+    REPLY,
+    START_FAILED,
+    TAIL,
+    WARNING,
+    WEAK_ORDER,
+    Buffer,
+    Channel,
+    Payload,
+    fence,
+)
 from envherd._runtime.context import Context
 from envherd._runtime.exceptions import Raised
 from envherd._runtime.polling import Poller
-from envherd._runtime.status import BUSY_NS, DONE, ITEM, Status
+from envherd._runtime.status import BEAT, BUSY_NS, DONE, Status
 
 
 class Service(Protocol):
@@ -48,32 +67,54 @@ class Session:
         self._selector.register(channel.bell, selectors.EVENT_READ)
         self._owner = os.getpid(), threading.get_ident()
         self._in_user_code = False
+        self._beat = 1.0
+        self._posts = 0
 
-    def wait(self, timeout: float | None = None) -> None:
-        """Wait until the channel moves, or for `timeout`. May return early."""
+    def _block(self, ready: Callable[[], object], timeout: float | None) -> None:
+        """Block until the bell rings, unless the channel moves or `ready()` once the bell is asked for."""
         channel = self.channel
-        if self._poller.poll(channel.move if channel.backlog else channel.drain):
-            return
+        self._poller.blocking()
         channel.ask_for_bell(True)
-        if not channel.move() and self._selector.select(timeout):
+        if not channel.move() and not ready() and self._selector.select(timeout):
             if not channel.silence_bell():
                 raise HungUp
             channel.move()
         channel.ask_for_bell(False)
         self._poller.woke()
 
+    def wait_until(self, ready: Callable[[], object]) -> None:
+        """Wait for the caller to read, grant or publish something. This wait does not count as a stall."""
+        channel = self.channel
+        while not ready():
+            channel.status.words[BEAT] += 1
+            if not self._poller.poll(lambda: channel.move() or bool(ready())):
+                self._block(ready, self._beat)
+
     def send(self, kind: int, tag: int, payload: Payload) -> None:
         """Send, and return once all of the message is in shared memory."""
         self.channel.send(kind, tag, payload)
-        while self.channel.backlog:
-            self.wait()
+        if self.channel.backlog:
+            self.wait_until(lambda: not self.channel.backlog)
+
+    def post(self, parts: Sequence[Buffer]) -> None:
+        """Send a message unasked. Once this returns it will arrive, whatever becomes of this process."""
+        self._posts += 1
+        self.channel.send_parts(POST, -self._posts, parts)
+        if self.channel.backlog:
+            self.wait_until(lambda: not self.channel.backlog)
+
+    @property
+    def granted(self) -> int:
+        """What the caller last passed to `Process.grant`."""
+        return self.channel.inward[GRANT]
+
+    @functools.cached_property
+    def board(self) -> BoardReader:
+        """What the caller passes to `Group.publish`."""
+        return BoardReader()
 
     def send_warning(self, payload: bytes) -> bool:
-        if (
-            not self._in_user_code
-            or self._owner != (os.getpid(), threading.get_ident())
-            or self.channel.closed
-        ):
+        if not self._in_user_code or self._owner != (os.getpid(), threading.get_ident()) or self.channel.closed:
             return False
         self.channel.send(WARNING, 0, payload)
         return True
@@ -93,11 +134,11 @@ class Session:
     def set_up(self) -> Service | None:
         """Build the service that the first message describes."""
         channel, status = self.channel, self.channel.status
-        while not channel.inbox:
-            self.wait()
+        self.wait_until(lambda: channel.inbox)
         context: Context
-        index, restarts, context_data, recipe = pickle.loads(channel.inbox.pop(0)[1])
+        index, restarts, crowd, self._beat, context_data, recipe = pickle.loads(channel.inbox.pop(0)[1])
         identity.become(index, restarts)
+        self._poller.crowd(crowd)
         self._in_user_code = True
         try:
             context = pickle.loads(context_data)
@@ -121,19 +162,35 @@ class Session:
 
     def serve(self, service: Service) -> None:
         """Answer requests, in order, until the caller hangs up."""
-        channel, handle = self.channel, service.handle
-        inbox, words = channel.inbox, channel.status.words
+        channel, poller, yield_core = self.channel, self._poller, system.yield_core
+        inbox, inward, words = channel.inbox, channel.inward, channel.status.words
+        codes = [bytes([code]) for code in range(256)]
+        last_pulse = 0
+        request: Payload
         while True:
-            while not inbox:
-                self.wait()
-            if channel.closed:
-                return
+            pulsed = inward[PULSE] != last_pulse  # a pulse is older than any request that waits beside it
+            if pulsed:
+                last_pulse = inward[PULSE]
+                tag, kind, request = last_pulse >> 8, RAW, codes[last_pulse & 255]
+                if WEAK_ORDER:
+                    fence(threading.Lock())
+            elif inbox:
+                if channel.closed:
+                    return
+                tag = next(iter(inbox))
+                kind, request = inbox.pop(tag)
+            else:
+                for _ in poller.turns:
+                    yield_core()
+                    if inward[PULSE] != last_pulse or (inward[HEAD] != inward[TAIL] and channel.drain()):
+                        break
+                else:
+                    self._block(lambda: inward[PULSE] >> 8 > words[DONE], None)
+                continue
             began = perf_counter_ns()
-            tag = next(iter(inbox))
-            kind, request = inbox.pop(tag)
             self._in_user_code = True
             try:
-                reply = handle(request) if kind == RAW else _call(service, request)
+                reply = service.handle(request) if kind == RAW else _call(service, request)
             except HungUp:
                 raise
             except BaseException as error:
@@ -141,10 +198,13 @@ class Session:
                 self._report(ERROR, tag, error)
             else:
                 self._in_user_code = False
-                self.send(REPLY, tag, reply)
+                words[BUSY_NS] += perf_counter_ns() - began
+                if reply or not pulsed or channel.backlog:
+                    self.send(REPLY, tag, reply)
+                else:
+                    channel.acknowledge(tag)
+                    continue
             words[DONE] = tag
-            words[ITEM] = 0
-            words[BUSY_NS] += perf_counter_ns() - began
 
     def close(self, service: Service) -> None:
         self.channel.status.stage = "close"
@@ -197,9 +257,7 @@ def main(ticket: str) -> NoReturn:
     global _session
     ends = system.attach(ticket)
     memory.inherit(ends.memory)
-    _session = session = Session(
-        Channel(ends.memory.map(ends.offset, ends.size), ends.ring_size, ends.bell, None)
-    )
+    _session = session = Session(Channel(ends.memory.map(ends.offset, ends.size), ends.ring_size, ends.bell, None))
     system.on_interrupt(session.on_interrupt)
     output.forward(ends.log_descriptor, session.send_warning)
     service = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 SIZE = 256
-DONE, ITEM, STEPS, BUSY_NS = range(4)
+DONE, ITEM, STEPS, BUSY_NS, BEAT = range(5)
 _NOUN = slice(64, 96)
 _STAGE = slice(96, 192)
 
@@ -16,6 +16,7 @@ class Status:
         ITEM: 1 + the number of the env or task in hand; 0 for none.
         STEPS: units of work finished.
         BUSY_NS: time spent on requests.
+        BEAT: raised to show the watchdog progress that the others do not show.
     """
 
     def __init__(self, memory: memoryview) -> None:

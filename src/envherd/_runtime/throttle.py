@@ -22,9 +22,7 @@ class Throttle:
         owing = [
             worker
             for worker in self._workers
-            if worker.failure is None
-            and worker.last_sent in worker.requests
-            and worker.last_sent not in worker.inbox
+            if worker.failure is None and worker.last_sent in worker.requests and worker.last_sent not in worker.inbox
         ]
         for worker, tag in list(self._held):
             if tag in worker.requests:

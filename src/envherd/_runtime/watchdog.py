@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from envherd._runtime.host import Host
 from envherd._runtime.options import Options
 from envherd._runtime.reports import Failure
-from envherd._runtime.status import DONE, ITEM, STEPS
+from envherd._runtime.status import BEAT, DONE, ITEM, STEPS
 from envherd._runtime.worker import Worker
 from envherd.errors import WorkerTimeout
 
@@ -25,7 +25,7 @@ def _progress(worker: Worker) -> tuple[object, ...]:
     if worker.starting:
         return (process,)
     words = process.status.words
-    return process, words[DONE], words[ITEM], words[STEPS]
+    return process, words[DONE], words[ITEM], words[STEPS], words[BEAT], process.fed
 
 
 class Watchdog:
@@ -78,13 +78,9 @@ class Watchdog:
                 stall.warned = True
                 what = f"has not answered for {self._options.warn_after:g} seconds"
                 advice = "Still waiting. " + (
-                    "To have it killed, pass timeout=."
-                    if limit is None
-                    else f"It is killed at {option}={limit:g}."
+                    "To have it killed, pass timeout=." if limit is None else f"It is killed at {option}={limit:g}."
                 )
                 slow.append(
-                    worker.mishap(
-                        what, snapshot=snapshot, advice=f"{advice} warn_after= sets when this is said."
-                    )
+                    worker.mishap(what, snapshot=snapshot, advice=f"{advice} warn_after= sets when this is said.")
                 )
         return slow

@@ -53,7 +53,7 @@ class Worker:
     @property
     def busy(self) -> bool:
         """Whether it has yet to finish something that was sent to it."""
-        return self.failure is None and (not self.ready or self.process.status.words[DONE] != self.last_sent)
+        return self.failure is None and (not self.ready or self.process.status.words[DONE] < self.last_sent)
 
     def take(self, tag: int) -> Payload:
         """Remove the answer to a request, which must have come."""
@@ -88,6 +88,5 @@ class Worker:
         """A failure at the point that the worker's status shows."""
         status = self.process.status
         stage = status.stage if self.busy else "a pause between calls"
-        return Failure(
-            self.index, self.process.pid, status.subject or self.label, what, stage, self.starting, **details
-        )
+        subject = status.subject if self.busy else ""
+        return Failure(self.index, self.process.pid, subject or self.label, what, stage, self.starting, **details)

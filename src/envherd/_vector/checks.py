@@ -42,9 +42,7 @@ def masked_envs(mask: Any, num_envs: int) -> list[int]:
     if mask.dtype != np.bool_:
         raise TypeError(f"{name} must have `dtype=np.bool_`, got {mask.dtype}")
     if not mask.any():
-        raise ValueError(
-            f"{name} must contain a boolean array with at least one True value, got reset_mask={mask}"
-        )
+        raise ValueError(f"{name} must contain a boolean array with at least one True value, got reset_mask={mask}")
     return [int(env) for env in np.flatnonzero(mask)]
 
 
@@ -54,7 +52,7 @@ def env_ids(given: Any, num_envs: int) -> list[int]:
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(f"env_ids must be a sequence of integers, got {given!r}")
     envs: list[int] = array.tolist()
-    if envs and not (0 <= min(envs) and max(envs) < num_envs and len(set(envs)) == len(envs)):
+    if envs and not (min(envs) >= 0 and max(envs) < num_envs and len(set(envs)) == len(envs)):
         raise ValueError(f"env_ids must be distinct and from 0 to {num_envs - 1}, got {envs}")
     return envs
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import multiprocessing
 import pickle
 from collections.abc import Callable, Iterable, Sequence
@@ -17,11 +18,12 @@ from envherd._runtime import pickling
 from envherd._runtime.channel import Payload
 from envherd._runtime.group import CLOSE_GRACE, Group, log, recipe
 from envherd._runtime.options import Options, check_count
+from envherd._runtime.pulse import Pulser
 from envherd._runtime.worker import Worker
 from envherd._vector import infos, protocol
 from envherd._vector.advice import PackingAdvice
 from envherd._vector.building import require_gymnasium
-from envherd._vector.frame import Frame
+from envherd._vector.frame import Array, Frame
 from envherd._vector.leaves import is_array
 from envherd._vector.placement import Lane, Placement, pack_factories
 from envherd._vector.protocol import Adapt, Layout, Loss
@@ -29,10 +31,6 @@ from envherd._vector.service import EnvService, Operation
 
 # How long a reset waits for a worker that is still inside a step which Ctrl-C interrupted.
 _PATIENCE_AFTER_INTERRUPT = 3.0
-
-
-def header(operation: int, frame: int, dtype: str = "\0") -> bytes:
-    return bytes((operation, frame, ord(dtype))).ljust(protocol.HEADER_SIZE, b"\0")
 
 
 class Report:
@@ -73,6 +71,8 @@ class Engine:
             self.group.close()
             raise
         self.descriptions = self._placement.descriptions
+        if all(description.packable for description in self.descriptions):
+            self.group.pin()  # not other envs: the threads and simulators that they start would inherit the one core
         self.lanes = self._placement.lanes
         self.lane_of = [lane for lane in self.lanes for _ in lane.envs]
         self.workers = [lane.worker for lane in self.lanes]
@@ -81,7 +81,8 @@ class Engine:
         self._seeds: list[int | None] = [None] * self.num_envs
         self._running = np.zeros(self.num_envs, bool)
         self._settings: dict[tuple[int, str], bytes] = {}
-        self._headers: dict[np.dtype[Any], list[bytes]] = {}
+        self._inlets: dict[np.dtype[Any], tuple[Array, int]] = {}
+        self._pulser: Pulser | None = None  # set while nothing but pulses has been sent
         # The operation in hand: its tag (0 for none), its workers, and its envs unless it has them all.
         self._tag = 0
         self._asked: list[Worker] = []
@@ -91,17 +92,18 @@ class Engine:
 
     def attach(self, space: spaces.Space[Any], autoreset: AutoresetMode, shared: bool = True) -> None:
         """Lay out the frames for one env's observation space."""
-        block = None
+        action_space = self.descriptions[0].action_space
+        layout = Layout(space, action_space.shape if is_array(action_space) else None, self.num_envs, autoreset)
         if shared and self.group.shares_memory:
-            size = Frame.size(space, self.num_envs)
-            block, memory = self.group.share(2 * size)
-            self.frames = [Frame(space, self.num_envs, memory, offset) for offset in (0, size)]
+            block, memory = self.group.share(layout.size)
+            layout = dataclasses.replace(layout, block=block)
+            self.frames = layout.frames(memory)
+            for operation, inlet in enumerate(layout.actions(memory), protocol.STEP_ALL):
+                self._inlets.setdefault(inlet.dtype, (inlet, protocol.first_byte(operation, 0)))
         else:
             self.frames = [Frame(space, self.num_envs) for _ in range(2)]
-        self.frame, self.spare = self.frames[0], 1
-        self._layout = Layout(space, self.num_envs, block, autoreset)
-        action_space = self.descriptions[0].action_space
-        self._batch_shape = (self.num_envs, *(action_space.shape or ())) if is_array(action_space) else None
+        self.frame, self.spare, self._layout = self.frames[0], 1, layout
+        self._batch_shape = None if layout.action_shape is None else (self.num_envs, *layout.action_shape)
         tag = self.group.send_calls(self.workers, "attach", [(self._layout, {})] * len(self.workers))
         self.group.gather(self.workers, tag)
 
@@ -112,19 +114,18 @@ class Engine:
     def settle(self, resetting: bool = False) -> None:
         """Give up on an operation that an error, a timeout or Ctrl-C cut short."""
         self.check_open()
+        self._pulser = None
         if self._tag:
             if self._stepping and not resetting:
-                log.warning(
-                    "envherd: the last step did not finish, so its results are lost. Consider a reset()."
-                )
+                log.warning("envherd: the last step did not finish, so its results are lost. Consider a reset().")
             for worker in self.workers:
                 worker.requests.pop(self._tag, None)
             self._tag = 0
         if self.interrupted and resetting:
             deadline = monotonic() + _PATIENCE_AFTER_INTERRUPT
-            while (
-                stuck := [worker for worker in self.workers if worker.ready and worker.busy]
-            ) and self.group.wait(stuck, deadline):
+            while (stuck := [worker for worker in self.workers if worker.ready and worker.busy]) and self.group.wait(
+                stuck, deadline
+            ):
                 pass
             for worker in stuck:
                 self.group.replace(worker, "it is still inside the call that Ctrl-C interrupted", self.revive)
@@ -138,24 +139,16 @@ class Engine:
             self.settle()
         if self._advice is not None:
             self._advice.begin()
-        if (
-            type(actions) is not np.ndarray
-            or actions.shape != self._batch_shape
-            or not self._has_header(actions.dtype)
-        ):
-            self._begin(protocol.STEP, range(self.num_envs), split(actions))
+        if type(actions) is not np.ndarray or actions.shape != self._batch_shape:
+            actions = split(actions)
+        elif actions.dtype in self._inlets and (pulser := self._pulser or self.group.pulser()):
+            inlet, code = self._inlets[actions.dtype]
+            inlet[...] = actions
+            tag = self.group.new_tag()
+            self._tag, self._envs, self._stepping, self._pulser = tag, None, True, pulser
+            pulser.send(tag, code | self.spare)
             return
-        start, data, send = self._headers[actions.dtype][self.spare], actions.tobytes(), self.group.send
-        size = len(data) // self.num_envs
-        self._asked, self._envs, self._stepping = self.workers, None, True
-        self._tag = tag = self.group.new_tag()
-        for lane in self.lanes:
-            send(lane.worker, tag, start + data[lane.envs.start * size : lane.envs.stop * size])
-
-    def _has_header(self, dtype: np.dtype[Any]) -> bool:
-        if dtype not in self._headers and dtype.kind in "biuf" and dtype.isnative:
-            self._headers[dtype] = [header(protocol.STEP_ARRAY, frame, dtype.char) for frame in (0, 1)]
-        return dtype in self._headers
+        self._begin(protocol.STEP, range(self.num_envs), actions)
 
     def begin_reset(self, envs: Sequence[int], arguments: Sequence[dict[str, Any]]) -> None:
         """Reset `envs`, each with its keyword arguments."""
@@ -170,15 +163,14 @@ class Engine:
     ) -> list[tuple[Lane, list[int], bytes]]:
         """The request for each lane that holds some of `envs`."""
         what = "the actions" if operation == protocol.STEP else "the reset options"
-        start = header(operation, self.spare)
-        return [
-            (lane, members, start + pickling.dumps((members, shares), what))
-            for lane, members, shares in self._by_lane(envs, values)
-        ]
+        start = bytes([protocol.first_byte(operation, self.spare)])
+        if isinstance(values, np.ndarray):  # one array pickles much faster than its rows
+            shares = [(lane, members, values[rows]) for lane, members, rows in self._by_lane(envs, range(len(envs)))]
+        else:
+            shares = list(self._by_lane(envs, values))
+        return [(lane, members, start + pickling.dumps((members, share), what)) for lane, members, share in shares]
 
-    def _by_lane(
-        self, envs: Iterable[int], values: Iterable[Any]
-    ) -> Iterable[tuple[Lane, list[int], list[Any]]]:
+    def _by_lane(self, envs: Iterable[int], values: Iterable[Any]) -> Iterable[tuple[Lane, list[int], list[Any]]]:
         shares: dict[Worker, tuple[Lane, list[int], list[Any]]] = {}
         for env, value in zip(envs, values, strict=True):
             lane = self.lane_of[env]
@@ -189,7 +181,7 @@ class Engine:
 
     def _begin(self, operation: int, envs: Sequence[int], values: Sequence[Any]) -> None:
         requests = self.requests(operation, envs, values)
-        self._asked = [lane.worker for lane, _, _ in requests]
+        self._asked, self._pulser = [lane.worker for lane, _, _ in requests], None
         self._envs = None if len(envs) == self.num_envs else envs
         self._stepping = operation == protocol.STEP
         self._tag = tag = self.group.new_tag()
@@ -199,14 +191,15 @@ class Engine:
     def _gather(self, timeout: float | None, name: str, fragile: bool) -> list[Payload]:
         deadline = None if timeout is None else monotonic() + timeout
         try:
-            answers = self.group.gather(self._asked, self._tag, deadline, self.revive, fragile)
+            if self._pulser is not None:
+                answers = self.group.gather_pulse(self._pulser, deadline, self.revive)
+            else:
+                answers = self.group.gather(self._asked, self._tag, deadline, self.revive, fragile)
         except KeyboardInterrupt:
             self.interrupted = True
             raise
         if answers is None:
-            raise multiprocessing.TimeoutError(
-                f"The call to `{name}` has timed out after {timeout} second(s)."
-            )
+            raise multiprocessing.TimeoutError(f"The call to `{name}` has timed out after {timeout} second(s).")
         return answers
 
     def finish(self, timeout: float | None = None) -> Report | None:
@@ -257,9 +250,7 @@ class Engine:
         shares = list(self._by_lane(envs, enumerate(pickled)))
         self._asked, self._stepping = [lane.worker for lane, _, _ in shares], False
         self._places = [place for _, _, items in shares for place, _ in items]
-        arguments = [
-            (stage, [(env, item[1]) for env, item in zip(*share[1:], strict=True)]) for share in shares
-        ]
+        arguments = [(stage, [(env, item[1]) for env, item in zip(*share[1:], strict=True)]) for share in shares]
         self._tag = self.group.send_calls(self._asked, "apply", arguments)
         return pickled
 
@@ -267,9 +258,7 @@ class Engine:
         """Wait for the operations' results, in the order in which they were given."""
         answers = self._gather(timeout, "call_wait", False)
         self._tag = 0
-        results = dict(
-            zip(self._places, (each for answer in answers for each in pickling.loads(answer)), strict=True)
-        )
+        results = dict(zip(self._places, (each for answer in answers for each in pickling.loads(answer)), strict=True))
         return [pickling.loads(results[place]) for place in range(len(results))]
 
     def call(self, stage: str, envs: Sequence[int], operation: Operation) -> list[Any]:
@@ -289,6 +278,8 @@ class Engine:
 
     def revive(self, worker: Worker) -> bytes:
         """The recipe for a lost worker's successor, which answers the next step of each env with a truncation."""
+        if self._pulser is not None:
+            self._asked, self._pulser = self.workers, None
         envs = self.lanes[self.workers.index(worker)].envs
         ended = self.frame.terminations | self.frame.truncations
         losses = {}
@@ -306,5 +297,6 @@ class Engine:
         self.closed = True
         self.group.close(grace)
         # Let go of the shared memory. Views that the user holds keep their part of it.
+        self._inlets.clear()
         vars(self).pop("frames", None)
         vars(self).pop("frame", None)

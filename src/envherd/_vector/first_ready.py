@@ -29,9 +29,7 @@ class FirstReady:
         engine = self._engine
         engine.settle()
         if again := self.out.intersection(envs):
-            raise ValueError(
-                f"envs {sorted(again)} were already sent an action: `recv` them before sending another"
-            )
+            raise ValueError(f"envs {sorted(again)} were already sent an action: `recv` them before sending another")
         requests = engine.requests(protocol.STEP, envs, actions)
         with uninterrupted():
             self.out.update(envs)
@@ -80,9 +78,7 @@ class FirstReady:
                 if len(self._landed) >= min_envs:
                     break
                 if not in_time:
-                    raise multiprocessing.TimeoutError(
-                        f"The call to `recv` has timed out after {timeout} second(s)."
-                    )
+                    raise multiprocessing.TimeoutError(f"The call to `recv` has timed out after {timeout} second(s).")
                 in_time = group.wait([worker for worker, _ in self._flights.values()], deadline)
         except KeyboardInterrupt:
             self._engine.interrupted = True

@@ -18,14 +18,22 @@ _ALIGNMENT = 64
 
 
 def _columns(space: spaces.Space[Any]) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
+    # By way of its name, because an unpickled dtype is a copy, and workers compare dtypes by identity.
     observed = [
-        (leaf.space.shape or (), np.dtype(leaf.space.dtype)) for leaf in leaves(space) if is_array(leaf.space)
+        (leaf.space.shape or (), np.dtype(np.dtype(leaf.space.dtype).str))
+        for leaf in leaves(space)
+        if is_array(leaf.space)
     ]
     return [((), np.dtype(np.float64)), ((), np.dtype(bool)), ((), np.dtype(bool)), *observed]
 
 
 def _bytes(count: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
     return -(-count * int(np.prod(shape)) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+
+
+def _batch(space: spaces.Space[Any], values: Sequence[Any]) -> Any:
+    empty: Any = create_empty_array(space, len(values))
+    return concatenate(space, values, empty)
 
 
 class Frame:
@@ -36,9 +44,7 @@ class Frame:
         pickles: for each env, the pickled list of its other leaves. These travel in replies.
     """
 
-    def __init__(
-        self, space: spaces.Space[Any], count: int, memory: mmap.mmap | None = None, offset: int = 0
-    ) -> None:
+    def __init__(self, space: spaces.Space[Any], count: int, memory: mmap.mmap | None = None, offset: int = 0) -> None:
         self.arrays: list[Array] = []
         for shape, dtype in _columns(space):
             if memory is None:
@@ -70,18 +76,11 @@ class Frame:
             arrays = (array.copy() if copy else array for array in self.observed)
         pickles = self.pickles if envs is None else [self.pickles[env] for env in envs]
         others = zip(*map(self._others, pickles), strict=True) if self.has_pickles else iter(())
-        batches = (
-            next(arrays)
-            if fixed
-            else concatenate(space, next(others), create_empty_array(space, len(pickles)))
-            for space, fixed in self._leaves
-        )
+        batches = (next(arrays) if fixed else _batch(space, next(others)) for space, fixed in self._leaves)
         return nest(self._space, batches)
 
     def _others(self, data: bytes | None) -> list[Any]:
-        others: list[Any] = (
-            pickling.loads(data) if data else [None] * (len(self._leaves) - len(self.observed))
-        )
+        others: list[Any] = pickling.loads(data) if data else [None] * (len(self._leaves) - len(self.observed))
         return others
 
     def observation(self, env: int) -> Any:

@@ -132,7 +132,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ig
         """How many processes hold the envs."""
         return len(self._engine.workers)
 
-    @property
+    @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
         """A copy of each env's generator."""
         return self.get_attr("np_random")
@@ -235,9 +235,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ig
         envs = range(self.num_envs) if env_ids is None else checks.env_ids(env_ids, self.num_envs)
         self._first_ready.send(envs, checks.split_actions(self.action_space, actions, len(envs)))
 
-    def recv(
-        self, min_envs: int = 1, timeout: float | None = None
-    ) -> tuple[Any, Array, Array, Array, Infos, Array]:
+    def recv(self, min_envs: int = 1, timeout: float | None = None) -> tuple[Any, Array, Array, Array, Infos, Array]:
         """Wait until `min_envs` of the envs that were sent an action are ready, and return all that are.
 
         Returns what `step` does, as batches over the env ids that come last. After `timeout` seconds it

@@ -31,9 +31,7 @@ _MOST_SCHEMAS = 256
 
 def _field(value: Any) -> tuple[type, str, tuple[int, ...] | None] | None:
     if type(value) is np.ndarray:
-        return (
-            (np.ndarray, value.dtype.str, value.shape) if value.dtype.kind in "biuf" and value.size else None
-        )
+        return (np.ndarray, value.dtype.str, value.shape) if value.dtype.kind in "biuf" and value.size else None
     return (type(value), "=" + _CODES[type(value)], None) if type(value) in _CODES else None
 
 
@@ -101,8 +99,7 @@ class _Schema:
         self.names = self.dtype.names or ()
         sizes = [self.dtype[name].itemsize for name in self.names]
         codes = [
-            f"{size}s" if kind is np.ndarray else _CODES[kind]
-            for kind, size in zip(self.kinds, sizes, strict=True)
+            f"{size}s" if kind is np.ndarray else _CODES[kind] for kind, size in zip(self.kinds, sizes, strict=True)
         ]
         self.row = struct.Struct("=" + "".join(codes))
         self.plain = all(kind in (float, int, bool) for kind in self.kinds)
@@ -140,9 +137,7 @@ def as_dicts(tables: Tables) -> Iterable[tuple[int, dict[Any, Any]]]:
         yield from zip(envs, map(_schema(schema).info if schema else pickling.loads, rows), strict=True)
 
 
-def as_columns(
-    tables: Tables, count: int, into: dict[Any, Any], places: dict[int, int] | None = None
-) -> None:
+def as_columns(tables: Tables, count: int, into: dict[Any, Any], places: dict[int, int] | None = None) -> None:
     """Add infos to a Gymnasium vector info. `places` gives each env's row; by default that is its index."""
     if len(tables) == 1 and places is None and not into:
         ((data, (envs, rows)),) = tables.items()
@@ -155,11 +150,7 @@ def as_columns(
     parts = []
     for data, (envs, rows) in tables.items():
         at = envs if places is None else [places[env] for env in envs]
-        parts += (
-            [(at, data, rows)]
-            if data
-            else [([place], b"", [row]) for place, row in zip(at, rows, strict=True)]
-        )
+        parts += [(at, data, rows)] if data else [([place], b"", [row]) for place, row in zip(at, rows, strict=True)]
     for at, data, rows in sorted(parts, key=lambda part: min(part[0])):  # the first env sets a key's dtype
         if not data:
             _put_info(into, pickling.loads(rows[0]), at, count)
@@ -188,9 +179,7 @@ def _put_info(into: dict[Any, Any], info: dict[Any, Any], at: list[int], count: 
         if key != "final_obs" and isinstance(value, dict) and isinstance(into.setdefault(key, {}), dict):
             _put_info(into[key], value, at, count)
             mark(into, key, at, count)
-        elif key != "final_obs" and (
-            type(value) in (int, float, bool) or isinstance(value, np.number | np.ndarray)
-        ):
+        elif key != "final_obs" and (type(value) in (int, float, bool) or isinstance(value, np.number | np.ndarray)):
             _put(into, key, np.array([value]), at, count)
         else:
             _put(into, key, _objects([value]), at, count)
@@ -202,9 +191,7 @@ def _put(into: dict[Any, Any], key: Any, values: Array, at: list[int], count: in
         shape = (count, *values.shape[1:])
         column = np.full(shape, None) if values.dtype == object else np.zeros(shape, values.dtype)
     elif isinstance(column, dict):
-        raise ValueError(
-            f"info[{key!r}] is a dict in one env and not in another, so the infos cannot be batched"
-        )
+        raise ValueError(f"info[{key!r}] is a dict in one env and not in another, so the infos cannot be batched")
     elif column.dtype != values.dtype or column.shape[1:] != values.shape[1:]:
         column, values = _reconcile(column, into[f"_{key}"], values)
     column[at] = values
@@ -222,9 +209,7 @@ def _reconcile(column: Array, filled: Array, values: Array) -> tuple[Array, Arra
                 if np.array_equal(values.astype(column.dtype), values, equal_nan=True):
                     return column, values
         return column.astype(np.result_type(column.dtype, values.dtype)), values
-    return _objects(
-        [value if known else None for value, known in zip(column, filled, strict=True)]
-    ), _objects(values)
+    return _objects([value if known else None for value, known in zip(column, filled, strict=True)]), _objects(values)
 
 
 def mark(into: dict[Any, Any], key: Any, at: list[int], count: int) -> None:

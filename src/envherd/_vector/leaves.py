@@ -34,9 +34,7 @@ class Leaf:
             try:
                 observation = observation[key]
             except (KeyError, IndexError, TypeError):
-                came = (
-                    f"the keys {list(observation)}" if isinstance(observation, dict) else _sketch(observation)
-                )
+                came = f"the keys {list(observation)}" if isinstance(observation, dict) else _sketch(observation)
                 raise ValueError(
                     f"env {env} returned an observation{_subscripts(self.path[:depth])} that lacks {key!r}: "
                     f"its observation_space has that key, but it came with {came}"

@@ -41,16 +41,10 @@ def make_vec(
         **kwargs: passed to `VectorEnv`.
     """
     if isinstance(env, gymnasium.Env) or not (isinstance(env, str | EnvSpec) or callable(env)):
-        raise TypeError(
-            f"env must be a Gymnasium id, an EnvSpec or a function that makes an env, got {env!r}"
-        )
+        raise TypeError(f"env must be a Gymnasium id, an EnvSpec or a function that makes an env, got {env!r}")
     if callable(wrappers) or not all(map(callable, wrappers := list(wrappers or ()))):
-        raise TypeError(
-            f"wrappers must be a list of functions that each take an env and return one, got {wrappers!r}"
-        )
-    factory = functools.partial(_make, env, wrappers, dict(env_kwargs or {}))
+        raise TypeError(f"wrappers must be a list of functions that each take an env and return one, got {wrappers!r}")
+    factory = functools.partial(_make, env, wrappers or (), dict(env_kwargs or {}))
     envs = VectorEnv([factory] * check_count("num_envs", num_envs), **kwargs)
-    envs.spec = (
-        env if isinstance(env, EnvSpec) else gymnasium.registry.get(env) if isinstance(env, str) else None
-    )
+    envs.spec = env if isinstance(env, EnvSpec) else gymnasium.registry.get(env) if isinstance(env, str) else None
     return envs

@@ -76,9 +76,7 @@ class Placement:
         descriptions: one for each env.
     """
 
-    def __init__(
-        self, group: Group, parcels: list[pickling.Parcel], adapt: Adapt, num_workers: int | None
-    ) -> None:
+    def __init__(self, group: Group, parcels: list[pickling.Parcel], adapt: Adapt, num_workers: int | None) -> None:
         """`num_workers` is None for "auto"."""
         self._group, self._parcels, self._adapt = group, parcels, adapt
         self._described: dict[int, Description] = {}
@@ -99,9 +97,7 @@ class Placement:
 
     def _start(self, runs: list[range], cautious: bool, remark: str = "") -> None:
         if runs:
-            recipes = [
-                recipe(EnvService, run.start, self.factories(run), self._adapt, cautious) for run in runs
-            ]
+            recipes = [recipe(EnvService, run.start, self.factories(run), self._adapt, cautious) for run in runs]
             workers = self._group.start(recipes, [_label(run) for run in runs], remark)
             lanes = list(map(Lane, workers, runs))
             self.lanes += lanes
@@ -145,6 +141,4 @@ class Placement:
                     _label(lane.envs[:-1]),
                     count,
                 )
-        self._start(
-            [range(env, env + 1) for env in range(count) if env not in self._described], cautious=False
-        )
+        self._start([range(env, env + 1) for env in range(count) if env not in self._described], cautious=False)

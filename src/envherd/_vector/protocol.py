@@ -1,27 +1,34 @@
 """What the engine and its workers say to each other.
 
-A request is an operation, the frame to write, and a body. A reply is empty if the frame says it all, and
-otherwise a pickled `Extras`.
+A request's first byte holds the frame to write, and the operation. A reply is empty if the frame says it all,
+and otherwise a pickled `Extras`.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import math
+import mmap
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from envherd._runtime.memory import Block
+from envherd._vector.frame import Array, Frame
 from envherd._vector.infos import Tables
 
-STEP_ARRAY = (
-    0  # all of the worker's envs; then a dtype's character, padding to 8 bytes, and the actions' bytes
-)
+RESET = 0  # then a pickle of the envs and the keyword arguments of each one's `reset`
 STEP = 1  # then a pickle of the envs and their actions
-RESET = 2  # then a pickle of the envs and the keyword arguments of each one's `reset`
-HEADER_SIZE = 8
+STEP_ALL = 2  # and up: the actions are in shared memory, with this dtype of ACTION_DTYPES
+ACTION_DTYPES = [np.dtype(code) for code in "?bBhHiIlLqQefd"]
+
+
+def first_byte(operation: int, frame: int) -> int:
+    return operation << 1 | frame
+
 
 # Infos; final infos and {"obs": final observation} of same-step autoresets; pickled leaves by env; and,
 # where memory is not shared, the envs and their rows of each array.
@@ -43,12 +50,29 @@ class Description:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Where a worker writes its results, and how it ends episodes."""
+    """What lies in the shared block, if there is one: two frames, then room for a batch of array actions."""
 
     space: spaces.Space[Any]
+    action_shape: tuple[int, ...] | None
     num_envs: int
-    block: Block | None
     autoreset: AutoresetMode
+    block: Block | None = None
+
+    @property
+    def size(self) -> int:
+        actions = 0 if self.action_shape is None else 8 * self.num_envs * math.prod(self.action_shape)
+        return 2 * Frame.size(self.space, self.num_envs) + actions
+
+    def frames(self, memory: mmap.mmap) -> list[Frame]:
+        offsets = 0, Frame.size(self.space, self.num_envs)
+        return [Frame(self.space, self.num_envs, memory, offset) for offset in offsets]
+
+    def actions(self, memory: mmap.mmap) -> list[Array]:
+        """The room for actions, seen as each of ACTION_DTYPES: envs get their actions uncast."""
+        if self.action_shape is None:
+            return []
+        shape, offset = (self.num_envs, *self.action_shape), 2 * Frame.size(self.space, self.num_envs)
+        return [np.frombuffer(memory, dtype, math.prod(shape), offset).reshape(shape) for dtype in ACTION_DTYPES]
 
 
 @dataclasses.dataclass(frozen=True)

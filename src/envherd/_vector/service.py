@@ -21,6 +21,8 @@ Operation = tuple[Any, ...]
 class EnvService:
     """Holds a run of envs. It is built in steps, because its layout depends on what all workers have built."""
 
+    handle: Callable[[Payload], Payload]  # from `attach` on
+
     def __init__(self, first: int, factories: list[bytes], adapt: Adapt, cautious: bool) -> None:
         self._status = current_status()
         self._status.noun = "env"
@@ -75,10 +77,7 @@ class EnvService:
     def attach(self, layout: Layout, losses: dict[int, Loss]) -> None:
         self._descriptions = []
         self._stepper = Stepper(self._envs, layout, losses, self._status)
-
-    def handle(self, request: Payload) -> Payload:
-        assert self._stepper is not None
-        return self._stepper.handle(request)
+        self.handle = self._stepper.handle
 
     def apply(self, stage: str, operations: list[tuple[int, bytes]]) -> list[bytes]:
         """Do a pickled `Operation` to each of some envs. Each result is pickled before the next env runs."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -24,12 +23,17 @@ _RESTARTED = {"worker_restarted": True}
 
 
 class _Target:
-    """The fastest ways to write one worker's rows of a frame. Everything is indexed by env."""
+    """The fastest ways to write one worker's rows of a frame.
 
-    def __init__(self, frame: Frame, envs: range, first_row: int) -> None:
-        self.frame = frame
-        self.rows = {env: [array[env - first_row, ...] for array in frame.observed] for env in envs}
-        self.first_row = first_row
+    Attributes:
+        rows: by env, a view of its row in each array leaf.
+        lines: for each env in order: its index, its row's number, its first view, and the env.
+    """
+
+    def __init__(self, frame: Frame, envs: dict[int, Any], first_row: int) -> None:
+        self.frame, self.first_row = frame, first_row
+        self.rows = {index: [array[index - first_row, ...] for array in frame.observed] for index in envs}
+        self.lines = [(index, index - first_row, next(iter(self.rows[index]), None), envs[index]) for index in envs]
         self.scalars = tuple(array.data for array in frame.arrays[:3])
 
 
@@ -42,18 +46,19 @@ class Stepper:
         self._mode = layout.autoreset
         self._same_step = layout.autoreset is AutoresetMode.SAME_STEP
         self._inline = layout.block is None
+        self._actions = []
         if layout.block is None:
-            self._targets = [_Target(Frame(layout.space, len(envs)), self._indices, self._indices[0])] * 2
+            self._targets = [_Target(Frame(layout.space, len(envs)), envs, self._indices[0])] * 2
         else:
-            memory, size = layout.block.open(), Frame.size(layout.space, layout.num_envs)
-            frames = [Frame(layout.space, layout.num_envs, memory, offset) for offset in (0, size)]
-            self._targets = [_Target(frame, self._indices, 0) for frame in frames]
+            memory = layout.block.open()
+            self._targets = [_Target(frame, envs, 0) for frame in layout.frames(memory)]
+            self._actions = [batch[self._indices.start : self._indices.stop] for batch in layout.actions(memory)]
+        self._array_actions = bool(layout.action_shape)
         self._array_leaves = [leaf for leaf in leaves(layout.space) if is_array(leaf.space)]
         self._other_leaves = [leaf for leaf in leaves(layout.space) if not is_array(leaf.space)]
         # For a space that is one array, what an observation is when it needs no second look.
-        self._dtype = np.dtype(layout.space.dtype) if is_array(layout.space) else None
+        self._dtype = self._targets[0].frame.observed[0].dtype if is_array(layout.space) else None
         self._shape = layout.space.shape
-        self._action_shape = (len(envs), *(envs[self._indices[0]].action_space.shape or ()))
         self._infos, self._final_infos, self._final_observations = Packer(), Packer(), Packer()
         self._pickles: dict[int, bytes] = {}
         # The envs whose next step is not simply `env.step`: those that are done, and those that were lost.
@@ -62,20 +67,21 @@ class Stepper:
         self.stage = ""
 
     def handle(self, request: Payload) -> bytes:
-        target = self._targets[request[1]]
-        stage = "reset" if request[0] == protocol.RESET else "step"
+        operation, target = request[0] >> 1, self._targets[request[0] & 1]
+        stage = "step" if operation else "reset"
         if self.stage != stage:
             self.stage = self._status.stage = stage
         try:
-            if request[0] == protocol.STEP_ARRAY:
-                actions = np.frombuffer(request, chr(request[2]), -1, protocol.HEADER_SIZE)
-                if len(self._action_shape) > 1:  # an env may keep or change its row
-                    actions = actions.reshape(self._action_shape).copy()
-                envs: Any = self._indices
-                self._step(envs, actions, target)
+            if operation >= protocol.STEP_ALL:
+                actions = self._actions[operation - protocol.STEP_ALL]
+                # An env may keep or change an array that it is given.
+                self._step(target.lines, actions.copy() if self._array_actions else actions, target)
             else:
-                envs, arguments = pickling.loads(memoryview(request)[protocol.HEADER_SIZE :])
-                (self._step if request[0] == protocol.STEP else self._reset)(envs, arguments, target)
+                envs, arguments = pickling.loads(memoryview(request)[1:])
+                if operation == protocol.RESET:
+                    self._reset(envs, arguments, target)
+                else:
+                    self._step([target.lines[index - self._indices.start] for index in envs], arguments, target)
         except BaseException:
             self.stage = ""
             self._extras(None)
@@ -92,27 +98,19 @@ class Stepper:
         pickles, self._pickles = self._pickles, {}
         return pickle.dumps((*tables, pickles, rows), 5)
 
-    def _step(self, indices: Any, actions: Iterable[Any], target: _Target) -> None:
-        envs, words, special, rows, first = (
-            self._envs,
-            self._words,
-            self._special,
-            target.rows,
-            target.first_row,
-        )
+    def _step(self, lines: list[tuple[int, int, Any, Any]], actions: Any, target: _Target) -> None:
+        words, special, dtype, shape, ndarray = self._words, self._special, self._dtype, self._shape, np.ndarray
         rewards, terminations, truncations = target.scalars
-        dtype, shape, ndarray = self._dtype, self._shape, np.ndarray
-        for index, action in zip(indices, actions):  # noqa: B905 - `strict` makes zip three times as slow to build
+        # Not strict, because an array's iterator ends by raising and catching an exception.
+        for (index, at, row, env), action in zip(lines, actions):  # noqa: B905
             words[ITEM] = index + 1
-            result = self._special_step(index) if index in special else envs[index].step(action)
+            result = self._special_step(index) if index in special else env.step(action)
             try:
-                observation, reward, terminated, truncated, info = result
-                at = index - first
-                rewards[at], terminations[at], truncations[at] = reward, terminated, truncated
+                observation, rewards[at], terminated, truncated, info = result
+                terminations[at], truncations[at] = terminated, truncated
             except (TypeError, ValueError):
-                observation, reward, terminated, truncated, info = _checked(result, index)
-                at = index - first
-                rewards[at], terminations[at], truncations[at] = reward, terminated, truncated
+                observation, rewards[at], terminated, truncated, info = _checked(result, index)
+                terminations[at], truncations[at] = terminated, truncated
             if terminated or truncated:
                 if self._same_step:
                     self._final_observations.add(index, {"obs": observation})
@@ -124,12 +122,12 @@ class Stepper:
                 else:
                     special[index] = None
             if type(observation) is ndarray and observation.dtype is dtype and observation.shape == shape:
-                rows[index][0][...] = observation
+                row[...] = observation
             else:
                 self._write(index, observation, target)
             if info or type(info) is not dict:
                 self._add_info(self._infos, index, info)
-        words[STEPS] += len(indices)
+        words[STEPS] += len(lines)
 
     def _special_step(self, index: int) -> tuple[Any, ...]:
         loss = self._special[index]
@@ -185,7 +183,7 @@ class Stepper:
     def _write(self, index: int, observation: Any, target: _Target) -> None:
         for leaf, row in zip(self._array_leaves, target.rows[index], strict=True):
             value = leaf.pick(observation, index)
-            exact = type(value) is np.ndarray and value.dtype is row.dtype and value.shape == row.shape
+            exact = type(value) is np.ndarray and value.dtype == row.dtype and value.shape == row.shape
             row[...] = value if exact else leaf.fit(value, index)
         if self._other_leaves:
             values = [leaf.pick(observation, index) for leaf in self._other_leaves]

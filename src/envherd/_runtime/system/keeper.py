@@ -47,9 +47,7 @@ class _Child:
 class Keeper:
     """The loop. Each of the caller's messages names one of the `do_` methods."""
 
-    def __init__(
-        self, control: Link, relay: Link, memory: int, command: list[str], marker: str, caller: int
-    ) -> None:
+    def __init__(self, control: Link, relay: Link, memory: int, command: list[str], marker: str, caller: int) -> None:
         self._control, self._relay, self._memory = control, relay, memory
         self._command, self._marker, self._caller = command, marker, caller
         self._adopts = linux.adopt_orphans()
@@ -92,9 +90,7 @@ class Keeper:
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGHUP):
-            signal.signal(
-                number, lambda *_: self._timers.enter(0, 0, self.do_close, (_GRACE_WITHOUT_CALLER,))
-            )
+            signal.signal(number, lambda *_: self._timers.enter(0, 0, self.do_close, (_GRACE_WITHOUT_CALLER,)))
         self._watch_caller()
         try:
             while not self._closing or self._workers():
@@ -202,9 +198,7 @@ class Keeper:
             link.socket.close()
             self._template = None
             while self._forking:
-                self._ended(
-                    self._children[self._forking.pop()], None, "was lost with the process that forks workers"
-                )
+                self._ended(self._children[self._forking.pop()], None, "was lost with the process that forks workers")
 
     # Watching
 
@@ -243,17 +237,13 @@ class Keeper:
             asked.append(child)
         self._await_stacks(ticket, asked, None, time.monotonic() + _STACK_WAIT)
 
-    def _await_stacks(
-        self, ticket: int, asked: list[_Child | None], sizes: list[int] | None, end: float
-    ) -> None:
+    def _await_stacks(self, ticket: int, asked: list[_Child | None], sizes: list[int] | None, end: float) -> None:
         """Answer once every stack has come and has stopped growing."""
         now = [len(child.pipes.stack) for child in asked if child is not None]
         if (now != sizes or not all(now)) and time.monotonic() < end:
             self._timers.enter(0.01, 0, self._await_stacks, (ticket, asked, now, end))
             return
-        self._control.post(
-            (ticket, [Snapshot(*child.pipes.texts()) if child else Snapshot() for child in asked])
-        )
+        self._control.post((ticket, [Snapshot(*child.pipes.texts()) if child else Snapshot() for child in asked]))
         for child in filter(None, asked):
             child.pipes.stack = b""
 
@@ -301,9 +291,7 @@ class Keeper:
         for child in self._workers():
             for delay, number in plan:
                 self._timers.enter(delay, 0, functools.partial(self._signal, child.serial, number))
-        self._timers.enter(
-            last_chance + 1.3, 0, self._children.clear
-        )  # some processes even SIGKILL cannot end
+        self._timers.enter(last_chance + 1.3, 0, self._children.clear)  # some processes even SIGKILL cannot end
 
     def _sweep(self) -> None:
         """Leave nothing behind, then hand over the last output."""

@@ -65,9 +65,7 @@ class KeeperClient:
             )
             undo.enter_context(self._process)
             undo.callback(self._process.kill)
-            self._thread = threading.Thread(
-                target=self._pass_output, args=(sink,), name="envherd-output", daemon=True
-            )
+            self._thread = threading.Thread(target=self._pass_output, args=(sink,), name="envherd-output", daemon=True)
             self._thread.start()
             undo.pop_all()
         self.signal = self._control.socket
@@ -144,11 +142,7 @@ class KeeperClient:
     def snapshots(self, serials: list[int]) -> list[Snapshot]:
         ticket, end = next(self._tickets), time.monotonic() + 0.9
         self._tell("snapshots", ticket, serials)
-        while (
-            ticket not in self._answers
-            and self._control.open
-            and _readable(self.signal, end - time.monotonic())
-        ):
+        while ticket not in self._answers and self._control.open and _readable(self.signal, end - time.monotonic()):
             self._listen()
         return self._answers.pop(ticket, [Snapshot()] * len(serials))
 

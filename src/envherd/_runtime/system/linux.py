@@ -114,8 +114,7 @@ def cgroup_limits(resource: str) -> Iterator[Limit]:
             ):
                 if (value := _number(folder, name)) is not None:
                     cache = sum(
-                        _field(folder, "memory.stat", f"{prefix}{kind}_file")
-                        for kind in ("active", "inactive")
+                        _field(folder, "memory.stat", f"{prefix}{kind}_file") for kind in ("active", "inactive")
                     )
                     used = (_number(folder, usage) or 0) - cache
                     yield Limit(

@@ -1,0 +1,45 @@
+import gc
+import subprocess
+import sys
+import textwrap
+
+import psutil
+import pytest
+from support import wait_until_gone
+
+
+@pytest.fixture(autouse=True)
+def no_process_is_left():
+    """Fails any test after which a process that it started is still there."""
+    before = set(psutil.Process().children(recursive=True))
+    yield
+    if set(psutil.Process().children(recursive=True)) - before:
+        gc.collect()
+    left = set(psutil.Process().children(recursive=True)) - before
+    wait_until_gone([process.pid for process in left], seconds=5)
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Writes a program into the test's folder and returns its path."""
+
+    def write(source, name="program.py"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source), encoding="utf-8")
+        return path
+
+    return write
+
+
+@pytest.fixture
+def run(script, tmp_path):
+    """Runs a program in a new interpreter, checks its exit code, and returns the finished process."""
+
+    def run_program(source, *arguments, code=0, timeout=100, **popen):
+        command = [sys.executable, str(script(source)), *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=timeout, **popen)
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    return run_program

@@ -1,0 +1,82 @@
+"""Helpers that tests share. Workers import this module too."""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import re
+import time
+
+import numpy as np
+import psutil
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_until(condition, seconds=30):
+    """Waits for something that another process does. Returns the condition's value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not true after {seconds} s"
+        time.sleep(0.005)
+    return value
+
+
+def wait_until_gone(pids, seconds=15):
+    """Fails if any of these processes lives on, after killing it."""
+    try:
+        wait_until(lambda: not any(map(is_alive, pids)), seconds)
+    except AssertionError:
+        left = []
+        for pid in filter(is_alive, pids):
+            with contextlib.suppress(psutil.Error):
+                left.append((pid, psutil.Process(pid).cmdline()[:5]))
+                psutil.Process(pid).kill()
+        raise AssertionError(f"processes were left behind: {left}") from None
+
+
+def report(error):
+    """All that a user would read of an exception: its text, notes and causes."""
+    parts = []
+    while error is not None:
+        parts += [str(error), *getattr(error, "__notes__", ())]
+        error = error.__cause__
+    return "\n".join(parts)
+
+
+def segfault():
+    faulthandler._sigsegv()
+
+
+def hang():
+    time.sleep(3600)
+
+
+def hang_holding_the_gil():
+    if os.name == "nt":
+        re.match(r"(a+)+$", "a" * 200 + "b")
+    while True:
+        ctypes.PyDLL(None).sleep(3600)
+
+
+def assert_same(ours, theirs, where="result"):
+    """Equal in structure, type, dtype and value."""
+    assert type(ours) is type(theirs) or isinstance(ours, dict), f"{where}: {ours!r} is not {theirs!r}"
+    if isinstance(theirs, dict):
+        assert set(ours) == set(theirs), where
+        for key in theirs:
+            assert_same(ours[key], theirs[key], f"{where}[{key!r}]")
+    elif isinstance(theirs, tuple | list) or (isinstance(theirs, np.ndarray) and theirs.dtype == object):
+        assert len(ours) == len(theirs), where
+        for index, (one, other) in enumerate(zip(ours, theirs, strict=True)):
+            assert_same(one, other, f"{where}[{index}]")
+    elif isinstance(theirs, np.ndarray):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), where
+        np.testing.assert_array_equal(ours, theirs, err_msg=where)
+    else:
+        assert ours == theirs, where
