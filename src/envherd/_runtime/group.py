@@ -13,11 +13,11 @@ from time import monotonic
 from typing import Any, NoReturn
 
 from envherd._runtime import output, pickling, preload, restarts
+from envherd._runtime.backends import open_host
 from envherd._runtime.channel import CALL, RAW, READY, REPLY, SETUP, START_FAILED, WARNING, Buffer, Payload
 from envherd._runtime.context import Context
-from envherd._runtime.host import Death, Host
+from envherd._runtime.host import Death
 from envherd._runtime.interrupts import uninterrupted
-from envherd._runtime.local import LocalHost
 from envherd._runtime.memory import Block
 from envherd._runtime.options import Options
 from envherd._runtime.pulse import Pulser
@@ -60,7 +60,7 @@ class Group:
         self._context = pickle.dumps(Context.capture(options.initializer))
         # The initializer comes before the user's imports, because it may prepare for them.
         modules = [] if options.initializer else preload.modules_for(code)
-        self._host: Host = LocalHost(options, ["gymnasium", *modules], ring_size)
+        self._host = open_host(options, ["gymnasium", *modules], ring_size)
         self._news = self._host.news
         self._watchdog = Watchdog(self._host, options)
         self._throttle: Throttle | None = None

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The version that the suite is run with. To save a large download, point pip at a CPU build of it.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint bench soak
+
+demo: $(VENV)/.core
+	$(BIN)/envherd bench CartPole-v1
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	for platform in linux darwin win32; do $(BIN)/mypy --platform $$platform || exit; done
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/run.py $(ONLY)
+
+soak: $(VENV)/.dev
+	ENVHERD_SOAK=1 $(BIN)/pytest -s -m soak
+
+$(VENV)/.core: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.core
+	$(BIN)/python -m pip install --quiet "$(TORCH)"
+	$(BIN)/python -m pip install --quiet --editable ".[examples,pettingzoo,ray]" --group test --group lint
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --group bench
+	touch $@
+
+include make/*.mk

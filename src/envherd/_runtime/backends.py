@@ -1,0 +1,12 @@
+"""Turns the `backend` option into a `Host`."""
+
+from __future__ import annotations
+
+from envherd._runtime.host import Host
+from envherd._runtime.local import LocalHost
+from envherd._runtime.options import Options
+
+
+def open_host(options: Options, preload: list[str], ring_size: int) -> Host:
+    """A host with no workers yet."""
+    return LocalHost(options, preload, ring_size)
