@@ -1,0 +1,126 @@
+"""The worker's side: what an actor's function is given, and the service that calls it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter_ns
+from typing import Any
+
+import numpy as np
+
+from envherd._actors.codec import Encoder, decode
+from envherd._runtime import pickling
+from envherd._runtime.channel import Payload
+from envherd._runtime.identity import worker_info
+from envherd._runtime.seeding import seed_globals
+from envherd._runtime.serving import HungUp, current_session
+from envherd._runtime.status import BEAT, BUSY_NS, STEPS
+
+NO_VERSION = -1
+ACTING, AWAITING_WEIGHTS = "its actor function", "a wait for new weights"
+
+
+class Actor:
+    """What the function passed to `Actors` is called with, in its worker.
+
+    Attributes:
+        index: this actor's number, from 0.
+        seed: differs for each actor and each restart. `random`, NumPy and torch are already seeded with it.
+    """
+
+    def __init__(self, index: int, seed: int, first_weights: bool) -> None:
+        self.index, self.seed = index, seed
+        self._session = current_session()
+        self._channel = self._session.channel
+        self._words = self._channel.status.words
+        self._encode = Encoder("the item", classes_change=False).encode
+        self._owner = os.getpid(), get_ident()
+        self._sent = 0
+        self._weights: Any = None
+        self._version = NO_VERSION
+        self._least_awaited = 0 if first_weights else 1
+        self._working_since = perf_counter_ns()
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the learner has closed the actors, so that the function should return."""
+        return self._channel.closed
+
+    def send(self, item: object) -> None:
+        """Send a copy of `item`, first waiting if `capacity` items are unread. Once this returns, it will arrive.
+
+        When the actors are stopping this does not return: it unwinds the function, as `sys.exit` would.
+        """
+        if self._owner != (os.getpid(), get_ident()):
+            raise _wrong_thread("send")
+        session = self._session
+        parts = self._encode(item, self._version)
+        if session.granted <= self._sent:
+            self._wait(lambda: session.granted > self._sent)
+        self._words[BUSY_NS] += perf_counter_ns() - self._working_since
+        session.post(parts)
+        # Looked at after the post: a learner that hangs up and then drains has every item whose `send` returned.
+        if self._channel.closed:
+            raise HungUp
+        self._words[STEPS] = self._sent = self._sent + 1
+        self._working_since = perf_counter_ns()
+
+    def weights(self, wait: bool = False) -> Any:
+        """The newest weights: this actor's own copy, and the same object until there is a newer version.
+
+        With `wait`, first wait for a version that this actor has not read. That wait ends as `send` does when
+        the actors are stopping.
+        """
+        if self._owner != (os.getpid(), get_ident()):
+            raise _wrong_thread("weights")
+        board = self._session.board  # it counts from 1, and the weights from 0
+        if wait and board.version <= (least := max(self._least_awaited, self._version + 1)):
+            self._channel.status.stage = AWAITING_WEIGHTS
+            self._wait(lambda: board.version > least)
+            self._channel.status.stage = ACTING
+        if board.version != self._version + 1:
+            self._weights, self._version = decode(board.read()[1])
+        return self._weights
+
+    def _wait(self, ready: Callable[[], bool]) -> None:
+        self._words[BUSY_NS] += perf_counter_ns() - self._working_since
+        self._session.wait_until(ready)
+        self._words[BEAT] += 1  # so that no part of the wait counts towards `timeout`
+        self._working_since = perf_counter_ns()
+
+
+def _wrong_thread(method: str) -> RuntimeError:
+    return RuntimeError(
+        f"actor.{method}() must be called by the thread that runs the actor's function. "
+        "Have other threads and processes hand their results to that one."
+    )
+
+
+class ActorService:
+    """Its one request is to run the actor's function, and the answer says that the function has ended."""
+
+    def __init__(self, code: bytes, seed: int, first_weights: bool) -> None:
+        self._act: Callable[[Actor], object] = pickling.loads(code)[0]
+        self._seed, self._first_weights = seed, first_weights
+
+    def handle(self, request: Payload) -> Payload:
+        began = perf_counter_ns()
+        me, status = worker_info(), current_session().channel.status
+        assert me is not None
+        status.stage = ACTING
+        # 31 bits, which every simulator takes.
+        seed = int(np.random.SeedSequence(self._seed, spawn_key=(me.index, me.restarts)).generate_state(1)[0]) >> 1
+        seed_globals(seed)
+        actor = Actor(me.index, seed, self._first_weights)
+        try:
+            self._act(actor)
+        except StopIteration as error:  # raised in the learner, it would pass for the end of its loop
+            raise RuntimeError("the actor's function raised StopIteration") from error
+        # The runtime is about to add the whole request to the time at work, waits and all.
+        status.words[BUSY_NS] -= actor._working_since - began
+        return b""
+
+    def closers(self) -> list[Callable[[], object]]:
+        return []

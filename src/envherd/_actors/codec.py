@@ -1,0 +1,168 @@
+"""Turns items and weights into bytes: a pickle, with the large arrays and tensors beside it, uncopied.
+
+The layout is a header, the sizes of the large buffers, the pickle, then each buffer at an aligned offset.
+"""
+
+from __future__ import annotations
+
+import pickle
+import struct
+import sys
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from envherd._runtime import pickling
+from envherd._runtime.blame import blame
+from envherd._runtime.channel import Buffer, Payload
+
+_HEADER = struct.Struct("<qqq")  # the weights' version, the pickle's size, the count of buffers
+_LARGE = 1 << 15
+_ALIGNMENT = 64
+_PLAIN_DTYPES = {np.dtype(code): np.dtype(code).str for code in "?bBhHiIlLqQefdFD"}
+_SCALARS = {np.bool_, np.uint8, np.int32, np.int64, np.float32, np.float64}
+# What only the runtime's slower pickler gets right: it sends code by value where it must.
+_CODE = {FunctionType, ModuleType, *cloudpickle.Pickler.dispatch_table.maps[0]}
+_MOST_CLASSES = 1000
+
+
+def _tensor(shape: tuple[int, ...], dtype: str, data: Any) -> Any:
+    return (sys.modules.get("torch") or __import__("torch")).from_numpy(np.ndarray(shape, dtype, data))
+
+
+def _finish_tensor(tensor: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:
+    return tensor.view(dtype).reshape(shape).detach().requires_grad_(requires_grad)
+
+
+_BY_NAME = {id(each) for each in (np.ndarray, _tensor, _finish_tensor, pickle.loads, *_SCALARS)}
+
+
+def _array_parts(array: Any, dtype: str) -> tuple[tuple[int, ...], str, Any]:
+    """The arguments of `np.ndarray` that make a writable copy of `array`."""
+    if array.nbytes < _LARGE:
+        return array.shape, dtype, bytearray(array.data)
+    if not (array.flags.c_contiguous and array.flags.writeable):
+        array = array.copy()
+    return array.shape, dtype, pickle.PickleBuffer(array)
+
+
+def _reduce_tensor(tensor: Any, torch: Any) -> Any:
+    """A copy on the CPU that is part of no graph. As in torch's own pickles, a leaf goes on needing grad."""
+    if type(tensor) is not torch.Tensor or tensor.__dict__:
+        return _reduce_rare_tensor(tensor)
+    try:
+        array = tensor.numpy(force=True)
+    except (TypeError, RuntimeError):
+        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
+            return _reduce_rare_tensor(tensor)
+        # A dtype that NumPy lacks goes as bytes.
+        flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+        data = torch.empty(len(flat), dtype=flat.dtype).copy_(flat).view(torch.uint8)
+    else:
+        if not (tensor.requires_grad and tensor.is_leaf):
+            return _tensor, _array_parts(array, _PLAIN_DTYPES[array.dtype])
+        data = tensor.detach()
+    if not tensor.numel():
+        return _reduce_rare_tensor(tensor)
+    return _finish_tensor, (data, tensor.dtype, tuple(tensor.shape), tensor.requires_grad and tensor.is_leaf)
+
+
+def _reduce_rare_tensor(tensor: Any) -> Any:
+    if (tensor.is_cpu or tensor.is_meta) and tensor.is_leaf:
+        return NotImplemented
+    if isinstance(tensor, sys.modules["torch"].nn.Parameter):  # it pickles its data as a plain tensor
+        return NotImplemented
+    return (tensor.detach() if tensor.is_meta else tensor.detach().cpu()).__reduce_ex__(5)
+
+
+class Encoder(pickle.Pickler):
+    """Encodes one value at a time.
+
+    Attributes:
+        saw_torch: whether any value so far has held a tensor.
+    """
+
+    def __init__(self, what: str, classes_change: bool) -> None:
+        """`what` names the values in errors. Unless `classes_change`, each class is pickled only once."""
+        self._chunks: list[bytes] = []
+        self._buffers: list[pickle.PickleBuffer] = []
+        super().__init__(SimpleNamespace(write=self._chunks.append), 5, buffer_callback=self._buffers.append)
+        self._what, self._classes_change = what, classes_change
+        self._classes: dict[int, tuple[type, Any]] = {}
+        self.saw_torch = False
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is np.ndarray:
+            dtype = _PLAIN_DTYPES.get(obj.dtype)
+            if dtype is None or obj.dtype.metadata:
+                return NotImplemented if obj.flags.writeable else obj.copy().__reduce_ex__(5)
+            return np.ndarray, _array_parts(obj, dtype)
+        if id(obj) in _BY_NAME:
+            return NotImplemented
+        if kind in _SCALARS:
+            return kind, (obj.item(),)
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(obj, torch.Tensor):
+            self.saw_torch = True
+            return _reduce_tensor(obj, torch)
+        if isinstance(obj, type):
+            if id(obj) not in self._classes:
+                if len(self._classes) >= _MOST_CLASSES:
+                    self._classes.clear()
+                self._classes[id(obj)] = obj, (pickle.loads, (pickling.dumps(obj, obj.__qualname__),))
+            return self._classes[id(obj)][1]
+        if kind in _CODE:
+            return pickle.loads, (pickling.dumps(obj),)
+        return NotImplemented
+
+    def encode(self, value: object, version: int) -> list[Buffer]:
+        """The bytes of `value`, in parts. They may be views of its arrays: use them before it changes."""
+        chunks, buffers = self._chunks, self._buffers
+        try:
+            self.dump(value)
+            data = chunks[0] if len(chunks) == 1 else b"".join(chunks)
+            header = _HEADER.pack(version, len(data), len(buffers))
+            return _with_buffers(header, data, buffers) if buffers else [header, data]
+        except MemoryError:
+            raise
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
+            raise pickle.PicklingError(blame(value, self._what, cause, Encoder("", False).dump)) from error
+        finally:
+            self.clear_memo()
+            chunks.clear()
+            buffers.clear()
+            if self._classes_change:
+                self._classes.clear()
+
+
+def _with_buffers(header: bytes, data: bytes, buffers: list[pickle.PickleBuffer]) -> list[Buffer]:
+    views = [buffer.raw() for buffer in buffers]
+    parts: list[Buffer] = [header + struct.pack(f"<{len(views)}q", *map(len, views)), data]
+    at = len(parts[0]) + len(data)
+    for view in views:
+        padding = -at % _ALIGNMENT
+        parts += (bytes(padding), view) if padding else (view,)
+        at += padding + len(view)
+    return parts
+
+
+def decode(payload: Payload) -> tuple[Any, int]:
+    """The value and the version that were encoded. The value may keep `payload`, and write to it."""
+    version, size, count = _HEADER.unpack_from(payload)
+    view = memoryview(payload)
+    if not count:
+        return pickle.loads(view[_HEADER.size :]), version
+    start = _HEADER.size + 8 * count
+    at = start + size
+    buffers: list[Buffer] = []
+    for length in struct.unpack_from(f"<{count}q", payload, _HEADER.size):
+        at += -at % _ALIGNMENT
+        piece = view[at : at + length]
+        # A view saves a copy, but whoever keeps it keeps the whole payload: so only for a large share of it.
+        buffers.append(bytearray(piece) if view.readonly or 4 * length < len(view) else piece)
+        at += length
+    return pickle.loads(view[start : start + size], buffers=buffers), version

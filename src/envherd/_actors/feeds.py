@@ -1,0 +1,109 @@
+"""The learner's end of each actor, and the thread that takes in items while the learner is busy."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from envherd._actors.actor import NO_VERSION
+from envherd._actors.codec import decode
+from envherd._runtime.worker import Worker
+from envherd.errors import RemoteError
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
+
+
+class Message(NamedTuple):
+    """One item from an actor.
+
+    Attributes:
+        actor: the sender's index.
+        data: the item, which is the learner's to keep and to change.
+        weights_version: the version that the sender had last read; None if it had read none.
+    """
+
+    actor: int
+    data: Any
+    weights_version: int | None
+
+
+class Feed:
+    """The items of one actor's present life. They lie in its worker's inbox under the tags -1, -2 and so on.
+
+    Attributes:
+        next_tag: the tag of the item that is due.
+    """
+
+    def __init__(self, worker: Worker, capacity: int) -> None:
+        self.worker, self._capacity = worker, capacity
+        self.begin()
+
+    def begin(self) -> None:
+        """Follow the worker's new process. All items of the last one must have been taken."""
+        self.process, self.inbox, self.next_tag = self.worker.process, self.worker.inbox, -1
+        self.process.grant(self._capacity)
+
+    @property
+    def taken(self) -> int:
+        return -1 - self.next_tag
+
+    def has_item(self) -> bool:
+        if self.next_tag in self.inbox:
+            return True
+        self.process.drain()
+        return self.next_tag in self.inbox
+
+    def peek(self) -> Message:
+        """The item that is due. One that cannot be loaded is dropped, with an error."""
+        try:
+            data, version = decode(self.inbox[self.next_tag][1])
+        except MemoryError:
+            raise
+        except Exception as error:
+            self.advance()
+            raise RemoteError(
+                f"an item from actor {self.worker.index} cannot be unpickled in the learner "
+                f"({type(error).__name__}: {error}). Send plain data, or classes that the learner can import."
+            ) from error
+        return Message(self.worker.index, data, None if version == NO_VERSION else version)
+
+    def advance(self) -> None:
+        """Drop the item that is due, and let the actor send one more."""
+        tag = self.next_tag
+        del self.inbox[tag]
+        self.next_tag = tag - 1
+        self.process.grant(self._capacity - tag)
+
+
+class Intake:
+    """Empties the actors' rings whenever `lock` is free.
+
+    A ring may be smaller than `capacity` items, or than one. Without this, an actor with capacity to spare
+    would stay blocked in `send` until the learner next asked for an item.
+    """
+
+    def __init__(self, feeds: Sequence[Feed], lock: threading.RLock) -> None:
+        self._feeds, self._lock = list(feeds), lock
+        self._stopping = threading.Event()
+        self.thread = threading.Thread(target=self._run, name="envherd intake", daemon=True)
+        self.thread.start()
+
+    def _run(self) -> None:
+        pause = _SHORTEST_PAUSE
+        while not self._stopping.wait(pause):
+            pause = min(2 * pause, _LONGEST_PAUSE)
+            if self._lock.acquire(blocking=False):
+                # Whatever goes wrong here, such as a lack of memory, does so again when the learner drains.
+                with contextlib.suppress(Exception):
+                    for feed in self._feeds:
+                        if not self._stopping.is_set() and feed.process.drain():
+                            pause = _SHORTEST_PAUSE
+                self._lock.release()
+
+    def stop(self) -> None:
+        """Once this returns, no ring is touched again."""
+        self._stopping.set()
+        if self.thread is not threading.current_thread():
+            self.thread.join()
