@@ -5,10 +5,13 @@ import ctypes
 import faulthandler
 import os
 import re
+import subprocess
+import sys
 import time
 
 import numpy as np
 import psutil
+import pytest
 
 
 def is_alive(pid):
@@ -80,3 +83,28 @@ def assert_same(ours, theirs, where="result"):
         np.testing.assert_array_equal(ours, theirs, err_msg=where)
     else:
         assert ours == theirs, where
+
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or fork")
+linux_only = pytest.mark.skipif(
+    sys.platform != "linux" or "ENVHERD_PORTABLE" in os.environ, reason="needs what only Linux has"
+)
+
+
+def kill(pid):
+    psutil.Process(pid).kill()
+    wait_until_gone([pid])
+
+
+def start_simulator(folder):
+    """Starts a process that leaves its worker's session, and notes its pid in `folder`."""
+    command = [getattr(sys, "_base_executable", sys.executable), "-S", "-c", "import time; time.sleep(600)"]
+    simulator = subprocess.Popen(command, start_new_session=True)
+    note(folder, simulator.pid)
+    simulator.returncode = 0  # keeps Popen from warning that it still runs
+
+
+def note(folder, name):
+    """Leaves an empty file, for another process to see."""
+    with open(os.path.join(folder, str(name)), "w"):
+        pass

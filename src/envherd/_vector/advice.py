@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import statistics
 from time import perf_counter
 
 from envherd._runtime.group import Group, log
@@ -19,27 +21,24 @@ class PackingAdvice:
         self._group, self._num_envs = group, num_envs
         self._cores = group.cores()
         self._began = 0.0
-        self._before = 0
         self._times: list[float] = []
+        self._busy: list[int] = []
 
     def begin(self) -> None:
         self._began = perf_counter()
-
-    def _busy_ns(self) -> int:
-        return sum(worker.process.status.words[BUSY_NS] for worker in self._group.workers)
 
     def note_step(self) -> bool:
         """Call after each step. True once there is nothing more to learn."""
         if not self._cores < len(self._group.workers) == self._num_envs:
             return True
         self._times.append(perf_counter() - self._began)
-        if len(self._times) == _WARM_UP:
-            self._before = self._busy_ns()
+        self._busy.append(sum(worker.process.status.words[BUSY_NS] for worker in self._group.workers))
         if len(self._times) < _WARM_UP + _SAMPLE:
             return False
-        now = sorted(self._times[_WARM_UP:])[_SAMPLE // 2]
+        now = statistics.median(self._times[_WARM_UP:])
         # Time in which an env waits counts as work, so envs that gain from a process each are never told to pack.
-        packed = (self._busy_ns() - self._before) / 1e9 / _SAMPLE / self._cores + _OVERHEAD
+        work = statistics.median(after - before for before, after in itertools.pairwise(self._busy[_WARM_UP:])) / 1e9
+        packed = work / self._cores + _OVERHEAD
         if now >= 2 * packed and not any(worker.restarts for worker in self._group.workers):
             log.warning(
                 "envherd: each of the %d envs has a process of its own, and packing them would be about %.0fx as "

@@ -141,16 +141,16 @@ def threads_in_use() -> int | None:
     return int(words[3].partition("/")[2]) if words else None
 
 
-def open_files() -> set[str]:
-    """What this process's descriptors lead to."""
+def open_files() -> set[tuple[str, str]]:
+    """What each of this process's descriptors leads to, and its number."""
     files = set()
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
-            files.add(os.readlink(f"/proc/self/fd/{name}"))
+            files.add((os.readlink(f"/proc/self/fd/{name}"), name))
     return files
 
 
-def fork_hazard(files_before: set[str]) -> str | None:
+def fork_hazard(files_before: set[tuple[str, str]]) -> str | None:
     """Why this process must not be forked, if there is a reason.
 
     CUDA, GL and gRPC state all show as a thread, or as a descriptor for a device or a socket.
@@ -158,5 +158,5 @@ def fork_hazard(files_before: set[str]) -> str | None:
     if len(os.listdir("/proc/self/task")) > 1:
         return "an import started a thread"
     if opened := open_files() - files_before:
-        return f"an import opened {min(opened)}"
+        return f"an import opened {min(opened)[0]}"
     return None

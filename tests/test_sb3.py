@@ -1,0 +1,94 @@
+import functools
+import random
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from envs import Random, scripted, zeros
+from gymnasium import spaces
+from support import assert_same, segfault
+
+pytest.importorskip("stable_baselines3")
+
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from envherd.sb3 import VecEnv
+
+BOX, IMAGE = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (8, 8, 3), np.uint8)
+SPACES = [BOX, IMAGE, spaces.Discrete(4), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(3)]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_results_equal_dummy_vec_envs(seed):
+    rng = random.Random(seed)
+    parts = rng.sample(SPACES, 2)
+    observation_space = [*SPACES, spaces.Dict(a=parts[0], b=parts[1]), spaces.Tuple(parts)][seed % 7]
+    action_space, count = rng.choice(SPACES), rng.randint(1, 6)
+    env_fns = [functools.partial(Random, observation_space, action_space, [True, "regular", False][seed % 3])] * count
+    theirs = DummyVecEnv(env_fns)
+    action_space.seed(seed)
+    results = []
+    with VecEnv(env_fns, num_workers=rng.choice(["auto", *range(1, count + 1)])) as ours:
+        for envs in (ours, theirs):
+            envs.seed(seed)
+            envs.set_options([{"o": 1} if env % 2 else {} for env in range(count)])
+        for step in range(50):
+            actions = np.array([action_space.sample() for _ in range(count)])
+            act = (lambda envs: envs.reset()) if step % 20 == 0 else (lambda envs, a=actions: envs.step(a))
+            results.append([(act(envs), list(envs.reset_infos)) for envs in (ours, theirs)])
+    for number, (one, other) in enumerate(results):
+        assert_same(one, other, f"result {number}")
+
+
+def test_attributes_methods_and_images():
+    class Local(gym.Wrapper):
+        pass
+
+    env_fns = scripted(3)
+    with VecEnv([lambda: Local(env_fns[0]()), *env_fns[1:]], start_method="spawn", num_workers=2) as envs:
+        assert envs.env_is_wrapped(Local) == [True, False, False]
+        assert envs.get_attr("index", [-1, 0, 0]) == [2, 0, 0]
+        assert envs.env_method("run", lambda: 4, indices=np.int64(1)) == [4]
+        assert callable(envs.get_attr("pid", 1)[0])
+        assert envs.has_attr("level")
+        assert not envs.has_attr("levle")
+        envs.set_attr("level", [5], indices=0)
+        assert envs.get_attr("level") == [[5], 0, 0]
+        assert envs.get_attr("unwrapped", 0)[0].level == 0
+        assert envs.metadata["render_fps"] == 7
+        assert [image[0, 0, 0] for image in envs.get_images()] == [0, 1, 2]
+        assert envs.render().shape == (4, 4, 3)
+        with pytest.raises(IndexError, match="from -3 to 2"):
+            envs.get_attr("index", 3)
+
+
+def test_a_restart_is_a_truncation():
+    with VecEnv(scripted(2, {1: {2: segfault}}), max_restarts=1) as envs:
+        envs.reset()
+        envs.set_attr("level", 3)
+        envs.step(zeros(envs))
+        observations, rewards, dones, infos = envs.step(zeros(envs))
+        assert envs.get_attr("level") == [3, 3]
+    assert (observations.tolist(), rewards.tolist(), dones.tolist()) == ([[0, 0, 2], [1, 0, 0]], [1, 0], [False, True])
+    assert infos[1].pop("terminal_observation").tolist() == [1, 0, 1]
+    assert infos == [{"TimeLimit.truncated": False}, {"TimeLimit.truncated": True, "worker_restarted": True}]
+
+
+@pytest.mark.timeout(400)
+def test_ppo_solves_cartpole():
+    import torch
+
+    torch.set_num_threads(1)
+    with make_vec_env("CartPole-v1", 8, seed=0, vec_env_cls=VecEnv) as envs:
+        assert envs.env_is_wrapped(Monitor) == [True] * 8
+        settings = {"n_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 20}
+        model = PPO("MlpPolicy", envs, learning_rate=1e-3, seed=0, **settings)
+        for _ in range(10):
+            model.learn(10_000)
+            if (score := evaluate_policy(model, envs, 16)[0]) >= 475:
+                break
+    assert score >= 475
