@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 
 STDOUT, STDERR, LOG, STACK = range(4)
 
+# Its `main` takes the ticket that `attach` reads.
+WORKER_MODULE = "envherd._runtime.serving"
+# The most seconds to wait for workers to write their stacks.
+STACK_WAIT = 0.5
+
 # Takes the serial number of a process, one of STDOUT, STDERR and LOG, and bytes. Empty bytes end a stream.
 OutputSink = Callable[[int, int, bytes], None]
 
@@ -75,6 +80,14 @@ class Limit:
     @property
     def room(self) -> int:
         return self.value - self.used
+
+
+def closing_times(grace: float) -> tuple[list[float], float]:
+    """The seconds after which closing workers are interrupted, and after which they are terminated.
+
+    Each interrupt moves a worker on from a stuck step or `close` to its next env's `close`.
+    """
+    return [grace * (1 + turn / 10) for turn in range(5) if grace], grace * 1.5
 
 
 class Launcher(Protocol):

@@ -1,0 +1,53 @@
+# The suite on other platforms and Pythons: see docs/platforms.md. TESTS= narrows any of these targets.
+.PHONY: test-portable test-windows test-all test-oldest test-newest lint-workflows
+
+MICROMAMBA ?= micromamba
+CONDA_CREATE = $(MICROMAMBA) create --quiet --yes --channel conda-forge
+# The project's dependencies as `name>=version`, one a line.
+DEPENDENCIES = sed -n '/^dependencies = \[/,/^]/s/^ *"\(.*\)",$$/\1/p' pyproject.toml
+
+# What depends on how workers start, share memory, fail and end.
+PORTABLE_TESTS = $(addprefix tests/test_,$(addsuffix .py,starting running ending restarts vector_contract))
+
+test-portable: $(VENV)/.dev
+	ENVHERD_PORTABLE=1 $(BIN)/pytest -n 2 $(or $(TESTS),$(PORTABLE_TESTS))
+
+# A real CPython for Windows, under Wine. Wine fails on a stdin or stdout that is a plain file, hence the pipes.
+WINDOWS := .venv-windows
+WINDOWS_PACKAGES := $(WINDOWS)/python/Lib/site-packages
+WINDOWS_PYTHON := 3.11
+WINE = WINEPREFIX="$(CURDIR)/$(WINDOWS)/prefix" WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe=" wine
+
+test-windows: SHELL := bash
+test-windows: $(WINDOWS)/.ready
+	set -o pipefail; true | $(WINE) $(WINDOWS)/python/python.exe -m pytest -n 2 $(TESTS) 2>&1 | cat
+
+$(WINDOWS)/.ready: pyproject.toml | $(VENV)/.core
+	rm -rf $(WINDOWS)
+	CONDA_OVERRIDE_WIN=10 $(CONDA_CREATE) --prefix ./$(WINDOWS)/python --platform win-64 python=$(WINDOWS_PYTHON)
+	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --target $(WINDOWS_PACKAGES) \
+		--platform win_amd64 --python-version $(WINDOWS_PYTHON) --only-binary=:all: \
+		$$($(DEPENDENCIES)) "numpy<2" colorama --group core-test
+	echo ../../../../src > $(WINDOWS_PACKAGES)/envherd.pth
+	$(WINE) wineboot --init
+	touch $@
+
+test-all: test-oldest test-newest
+
+test-oldest test-newest: test-%: .venv-%/.ready
+	.venv-$*/bin/python -m pytest -n 2 $(TESTS)
+
+.venv-oldest/.ready: CONDA_PYTHON = python=3.10
+.venv-oldest/.ready: PINS = $$($(DEPENDENCIES) | sed 's/>=/==/')
+.venv-newest/.ready: CONDA_PYTHON = python
+.venv-oldest/.ready .venv-newest/.ready: pyproject.toml
+	rm -rf $(@D)
+	$(CONDA_CREATE) --prefix ./$(@D) $(CONDA_PYTHON) "pip>=25.1"
+	$(@D)/bin/python -m pip install --quiet --editable . --group core-test $(PINS)
+	touch $@
+
+lint-workflows: .venv-actionlint/bin/actionlint
+	PATH="$(CURDIR)/$(<D):$$PATH" actionlint
+
+.venv-actionlint/bin/actionlint:
+	$(CONDA_CREATE) --prefix ./.venv-actionlint actionlint shellcheck

@@ -1,0 +1,51 @@
+"""The cores and the limits of a Windows machine."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+
+from envherd._runtime.system.interface import Limit
+from envherd._runtime.system.windows import api, launcher
+
+assert sys.platform == "win32"
+
+# The caller's end of the bell. Handles have no limit that matters.
+DESCRIPTORS_PER_WORKER = 1
+_PROCESSOR_GROUP = 64
+
+# Not `api`'s instance, which saves the last error at every call: this is called in the hottest loops.
+yield_core = ctypes.WinDLL("kernel32").SwitchToThread
+
+
+def usable_cores() -> int:
+    """The cores that affinity leaves to this process."""
+    import psutil
+
+    cores = os.cpu_count() or 1
+    # On a larger machine an affinity mask describes just one group of its processors.
+    return len(psutil.Process().cpu_affinity()) if cores <= _PROCESSOR_GROUP else cores
+
+
+def pin(pid: int, place: int, count: int) -> None:
+    """Workers are not pinned here."""
+
+
+def out_of_memory_kills() -> int:
+    """Windows refuses memory, and kills nothing for it."""
+    return 0
+
+
+def resource_limits(kind: str) -> list[Limit]:
+    """The limits that are set on one `Limit.resource`."""
+    if kind == "descriptors":
+        name = "what one group can wait on under Windows"
+        return [Limit(kind, name, launcher.MOST_SOCKETS, launcher.OTHER_SOCKETS, "")]
+    if kind not in ("memory", "address space"):
+        return []
+    status = api.MemoryStatus(size=ctypes.sizeof(api.MemoryStatus))
+    api.GetMemoryStatus(ctypes.byref(status))
+    (total, available), committed = status.physical, status.commit_limit - status.commit_left
+    commit = Limit(kind, "Windows' commit limit", status.commit_limit, committed, "a larger paging file")
+    return [commit, Limit(kind, "the machine's memory", total, total - available, "")] if kind == "memory" else [commit]
