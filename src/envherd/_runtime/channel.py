@@ -21,6 +21,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from envherd._runtime import status
+from envherd._runtime.spares import Spares
 
 Payload = bytes | bytearray
 Buffer = Payload | memoryview  # a view must be flat, and of bytes
@@ -43,6 +44,7 @@ _FRAME = struct.Struct("<qqB")  # payload size, tag, kind
 _FRAME_SIZE = _FRAME.size
 _COUNTERS = 576
 _RINGS = 1024
+SMALL = 1 << 15  # up to here, a copy costs less than the calls that would avoid it
 # Each direction's counters, as indices of 8-byte words a cache line apart.
 HEAD, TAIL, READER_ASLEEP, _WRITER_STUCK = 0, 8, 16, 24
 PULSE, GRANT = 1, 2  # towards the worker only: see `pulse`, and `grant`
@@ -95,6 +97,7 @@ class Channel:
         self._lock = threading.Lock()
         self._notices = deque() if notices is None else notices
         self._partial: tuple[int, int, int, bytearray] | None = None
+        self._spares = Spares()
         self.bell = bell
         self.inbox: dict[int, tuple[int, Payload]] = {}
         self.backlog: deque[tuple[int, Buffer]] = deque()
@@ -183,7 +186,8 @@ class Channel:
                 start = self._in_base + at + _FRAME_SIZE
                 size, tag, kind = _FRAME.unpack_from(self._memory, start - _FRAME_SIZE)
                 end = tail + _FRAME_SIZE + size
-                if kind < READY and end <= head and at + end - tail <= self._size:
+                # A large post is to be a bytearray, of which arrays can be writable views.
+                if kind < (READY if size < SMALL else POST) and end <= head and at + end - tail <= self._size:
                     self.inbox[tag] = kind, self._memory[start : start + size]
                     counters[TAIL] = tail = end
                     continue
@@ -201,7 +205,7 @@ class Channel:
             header = bytearray(_FRAME_SIZE)
             self._copy_out(tail, memoryview(header))
             size, tag, kind = _FRAME.unpack(header)
-            self._partial = tail + _FRAME_SIZE, tag, kind, bytearray(size)
+            self._partial = tail + _FRAME_SIZE, tag, kind, self._spares.take(size)
         start, tag, kind, data = self._partial
         tail, end = max(tail, start), min(head, start + len(data))
         self._copy_out(tail, memoryview(data)[tail - start : end - start])
@@ -282,6 +286,7 @@ class Channel:
         self._words[_CLOSED] = 1
         self.outward[HEAD] = self._size  # a ring that stays full
         self.backlog.clear()
+        self._partial, self._spares = None, Spares()
         for view in views:
             view.release()
         del self._memory

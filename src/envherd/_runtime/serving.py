@@ -28,6 +28,7 @@ from envherd._runtime.channel import (
     RAW,
     READY,
     REPLY,
+    SMALL,
     START_FAILED,
     TAIL,
     WARNING,
@@ -89,6 +90,7 @@ class Session:
             channel.status.words[BEAT] += 1
             if not self._poller.poll(lambda: channel.move() or bool(ready())):
                 self._block(ready, self._beat)
+                channel.status.words[BEAT] += 1
 
     def send(self, kind: int, tag: int, payload: Payload) -> None:
         """Send, and return once all of the message is in shared memory."""
@@ -99,7 +101,10 @@ class Session:
     def post(self, parts: Sequence[Buffer]) -> None:
         """Send a message unasked. Once this returns it will arrive, whatever becomes of this process."""
         self._posts += 1
-        self.channel.send_parts(POST, -self._posts, parts)
+        if sum(map(len, parts)) < SMALL:
+            self.channel.send(POST, -self._posts, b"".join(parts))
+        else:
+            self.channel.send_parts(POST, -self._posts, parts)
         if self.channel.backlog:
             self.wait_until(lambda: not self.channel.backlog)
 
