@@ -372,6 +372,7 @@ def test_importing_envherd_imports_nothing_heavy_and_starts_nothing(run):
         import sys, threading, psutil, envherd
         for name in envherd.__all__:
             getattr(envherd, name)
-        print({"torch", "typer", "rich", "ray"} & set(sys.modules), psutil.Process().children(), threading.active_count())
+        heavy = {"torch", "typer", "rich", "ray"} & set(sys.modules)
+        print(heavy, psutil.Process().children(), threading.active_count())
     """)
     assert done.stdout == "set() [] 1\n"

@@ -6,11 +6,17 @@ from typing import TYPE_CHECKING
 from envherd.errors import RemoteError, ResourceLimitError, WorkerCrashed, WorkerError, WorkerTimeout
 
 if TYPE_CHECKING:
+    from envherd._actors.learner import Actors
+    from envherd._pool.evaluator import Evaluator
+    from envherd._pool.pool import Pool
     from envherd._runtime.identity import worker_info
     from envherd._vector.gym_env import VectorEnv
     from envherd._vector.make import make_vec
 
 __all__ = [
+    "Actors",
+    "Evaluator",
+    "Pool",
     "RemoteError",
     "ResourceLimitError",
     "VectorEnv",
@@ -23,6 +29,9 @@ __all__ = [
 
 # Loaded on first use: the keeper imports this package, and must stay small and free of NumPy's threads.
 _HOMES = {
+    "Actors": "envherd._actors.learner",
+    "Evaluator": "envherd._pool.evaluator",
+    "Pool": "envherd._pool.pool",
     "VectorEnv": "envherd._vector.gym_env",
     "make_vec": "envherd._vector.make",
     "worker_info": "envherd._runtime.identity",

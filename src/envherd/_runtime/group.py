@@ -366,7 +366,7 @@ class Group:
                 break
         self._host.refresh()
         failures = list(filter(None, (worker.trouble(tag) for worker in workers)))
-        first = first or failures[0]
+        first = next(failure for failure in failures if first is None or failure.is_like(first))
         self._host.flush_output()
         error = first.error([failure for failure in failures if failure.index != first.index], remark)
         if first.starting:

@@ -7,7 +7,6 @@ import itertools
 import mmap
 import os
 import selectors
-import socket
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -78,7 +77,7 @@ class LocalHost:
         size = channel.memory_size(self._ring_size)
         limits.check_start(count, self._launcher is None, self._preload is not None, size)
         if like is not None:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 # Not the memory that maps files, which the workers will have in common.
                 info = psutil.Process(like.pid).memory_full_info()
                 limits.check_growth(count, max(0, info.uss - getattr(info, "shared", info.uss // 2)))
@@ -95,7 +94,7 @@ class LocalHost:
             undo.callback(self._allocator.file.close)
             self._board = BoardWriter(self._allocator)
             self._selector = undo.enter_context(selectors.DefaultSelector())
-            self._waker, self._woken = (undo.enter_context(end) for end in socket.socketpair())
+            self._waker, self._woken = (undo.enter_context(end) for end in system.socket_pair())
             self._waker.setblocking(False)
             self._oom_kills = system.out_of_memory_kills()
             launcher = system.launch(environment.command(), variables, self._allocator.file, self._preload, Relay())

@@ -83,10 +83,10 @@ def check_observation_mode(mode: Any) -> None:
         )
 
 
-def observation_spaces(descriptions: Sequence[Description], mode: Any) -> tuple[Space, Space]:
-    """The batched and the single observation space. Raises RuntimeError if the envs' spaces do not agree."""
+def single_observation_space(descriptions: Sequence[Description], mode: Any) -> Space:
+    """Raises RuntimeError if the envs' spaces do not agree."""
     each = [description.observation_space for description in descriptions]
-    single = mode[1] if isinstance(mode, tuple) else each[0]
+    single: Space = mode[1] if isinstance(mode, tuple) else each[0]
     for env, space in enumerate(each):
         if mode == "same" and env and space != single:
             raise RuntimeError(
@@ -99,9 +99,14 @@ def observation_spaces(descriptions: Sequence[Description], mode: Any) -> tuple[
                 f"The sub-environments' observation spaces do not share a common shape and dtype: "
                 f"expected one like {single}, but env {env} has {space}."
             )
-    if isinstance(mode, tuple):
-        return mode[0], single
-    return batch_space(single, len(each)) if mode == "same" else batch_differing_spaces(each), single
+    return single
+
+
+def batched_observation_space(descriptions: Sequence[Description], mode: Any) -> Space:
+    each = [description.observation_space for description in descriptions]
+    if mode == "same":
+        return batch_space(each[0], len(each))
+    return batch_differing_spaces(each) if mode == "different" else mode[0]
 
 
 def check_action_spaces(descriptions: Sequence[Description]) -> None:

@@ -110,13 +110,13 @@ class VectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ig
             self.num_envs = engine.num_envs
             self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
             self.render_mode = first.render_mode
-            self.observation_space, self.single_observation_space = checks.observation_spaces(
-                engine.descriptions, observation_mode
-            )
+            self.single_observation_space = checks.single_observation_space(engine.descriptions, observation_mode)
             checks.check_action_spaces(engine.descriptions)
             self.single_action_space = first.action_space
             self.action_space = batch_space(first.action_space, self.num_envs)
             engine.attach(self.single_observation_space, self.autoreset_mode, shared_memory)
+            # After the check on shared memory: a batched space takes several times as much as a batch.
+            self.observation_space = checks.batched_observation_space(engine.descriptions, observation_mode)
         except BaseException:
             engine.close()
             raise
