@@ -90,10 +90,7 @@ class Replay:
             assert (reward, terminated, truncated) == (0, False, False)
             self.begin(observation, infos["key"][row])
             return restarted
-        if restarted:
-            expected = self.observation, 0, False, True, {}
-        else:
-            expected = self.env.step(action)
+        expected = (self.observation, 0, False, True, {}) if restarted else self.env.step(action)
         self.observation, self.done = expected[0], expected[2] or expected[3]
         assert (reward, terminated, truncated) == expected[1:4]
         if self.done and mode is AutoresetMode.SAME_STEP:

@@ -24,7 +24,8 @@ def limit(name, value):
     resource.setrlimit(getattr(resource, name), (value, resource.getrlimit(getattr(resource, name))[1]))
 
 def my_threads():
-    return sum(p.info["num_threads"] for p in psutil.process_iter(["uids", "num_threads"]) if p.uids().real == os.getuid())
+    found = [process.info for process in psutil.process_iter(["uids", "num_threads"])]
+    return sum(info["num_threads"] for info in found if info["uids"].real == os.getuid())
 
 def attempt(make, count, **options):
     try:

@@ -24,7 +24,7 @@ from envherd._runtime.output import Relay
 from envherd._runtime.polling import Poller
 from envherd._runtime.pulse import Pulser
 from envherd._runtime.status import DONE
-from envherd._runtime.system.interface import Ended, Launcher, Snapshot
+from envherd._runtime.system.interface import Ended, Launcher, OutputSink, Snapshot
 from envherd._runtime.worker import Worker
 from envherd.errors import ResourceLimitError
 
@@ -37,6 +37,7 @@ class _LocalProcess(channel.Channel):
     block: tuple[Block, mmap.mmap]
 
     awaited_pulse = fed = 0
+    severed = False
 
     def drain(self) -> bool:
         """Also turns the empty answer to a pulse that took long into an ordinary one."""
@@ -58,8 +59,8 @@ class LocalHost:
 
     shares_memory = True
 
-    def __init__(self, options: Options, preload: list[str], ring_size: int) -> None:
-        self._options, self._ring_size = options, ring_size
+    def __init__(self, options: Options, preload: list[str], ring_size: int, sink: OutputSink | None = None) -> None:
+        self._options, self._ring_size, self._sink = options, ring_size, sink or Relay()
         # Variables may be read by any import, so workers whose variables differ cannot share imports.
         self._preload = None if callable(options.env_vars) else preload
         self._launcher: Launcher | None = None
@@ -97,7 +98,7 @@ class LocalHost:
             self._waker, self._woken = (undo.enter_context(end) for end in system.socket_pair())
             self._waker.setblocking(False)
             self._oom_kills = system.out_of_memory_kills()
-            launcher = system.launch(environment.command(), variables, self._allocator.file, self._preload, Relay())
+            launcher = system.launch(environment.command(), variables, self._allocator.file, self._preload, self._sink)
             self._resources = undo.pop_all()
         self._selector.register(self._woken, selectors.EVENT_READ)
         self._selector.register(launcher.signal, selectors.EVENT_READ)
@@ -198,8 +199,8 @@ class LocalHost:
     def share(self, size: int) -> tuple[Block, mmap.mmap]:
         return self._allocator.allocate(size)
 
-    def publish(self, parts: Sequence[channel.Buffer]) -> int:
-        version = self._board.write(parts)
+    def publish(self, parts: Sequence[channel.Buffer], version: int = 0) -> int:
+        version = self._board.write(parts, version) if version else self._board.write(parts)
         for process in list(self._processes.values()):
             process.rouse()
         return version
