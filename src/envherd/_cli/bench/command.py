@@ -1,0 +1,147 @@
+"""The arguments of `envherd bench`, and what it prints."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import textwrap
+from typing import Annotated
+
+import psutil
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from envherd._cli import terminal
+from envherd._cli.bench.contenders import APART, ASYNC, LIMIT, PACKED, SYNC, Costs, Race, Row, survey
+from envherd._cli.sandbox import Mishap, isolated
+from envherd._cli.target import Target, TargetError
+from envherd._runtime import limits, system
+
+_FEW, _MANY = 8, 64
+# By default, many envs are tried only if one process builds them all, and steps them all, within these seconds.
+_LONGEST_BUILD, _LONGEST_STEP = 10.0, 0.5
+# Packing an env that is not known to be safe is advised only for a gain that is more than noise.
+_WORTH_PACKING = 1.1
+_BUSY = 0.4
+
+
+def _too_heavy(costs: Costs) -> bool:
+    memory = limits.tightest("memory")
+    return (
+        _MANY * costs.build > _LONGEST_BUILD
+        or _MANY * costs.step > _LONGEST_STEP
+        or (memory is not None and _MANY * costs.memory > memory.room)
+    )
+
+
+def _advice(race: Race, num_envs: int, rows: list[Row]) -> tuple[str, str | None]:
+    """A few sentences on the result, and the code to use if envherd ran the env."""
+    rates = {row.name: row.rate for row in rows}
+    packed, apart = rates.get(PACKED, 0.0), rates[APART]
+    if not packed and not apart:
+        return "envherd could not run this env. `envherd check` on it says more.", None
+    pack = packed * _WORTH_PACKING > apart if race.costs.packable else packed > apart * _WORTH_PACKING
+    ours = packed if pack else apart
+    ratios = " and ".join(f"{ours / rates[peer]:.1f}x as fast as {peer}" for peer in (SYNC, ASYNC) if rates[peer])
+    words = [f"With {num_envs} env{'s' * (num_envs > 1)}, envherd is {ratios}."] * bool(ratios)
+    if rates[SYNC] > ours:
+        words.append("At this size SyncVectorEnv is the faster: more envs would spread the cost of each exchange.")
+    if rates[LIMIT] and apart > 1.5 * rates[LIMIT]:
+        words.append("This env waits more than it computes, which is how more processes than cores pass the limit.")
+    if pack and not race.costs.packable:
+        words.append("It is not known whether this env can share a process: `envherd check` tests that.")
+    automatic = pack == race.costs.packable or PACKED not in rates
+    return " ".join(words), race.target.code(num_envs, None if automatic else race.cores if pack else num_envs)
+
+
+def _number(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def _print_table(console: Console, num_envs: int, rows: list[Row]) -> None:
+    block = "#" if console.options.ascii_only else "\N{LOWER SEVEN EIGHTHS BLOCK}"
+    best = max(row.rate for row in rows)
+    heading = f"{num_envs} env{'s' * (num_envs > 1)}"
+    console.print(f"\n{heading:<28} {'steps/s':>9} {'spread':>6}", style="bold", soft_wrap=True)
+    for row in rows:
+        line = Text(f"  {row.name:<26} ")
+        if row.failure:
+            line.append(f"{'failed':>9}", "red")
+        else:
+            spread = (max(row.samples) - min(row.samples)) / row.rate
+            length = max(1, round(row.rate / best * max(5, min(console.width, 100) - 48)))
+            line.append(f"{_number(row.rate):>9} {spread:>6.0%}  ")
+            line.append(block * length, {PACKED: "green", APART: "green", LIMIT: "dim"}.get(row.name, "blue"))
+        console.print(line, soft_wrap=True)
+        if row.failure:
+            terminal.say(console, f"It {row.failure}", 4, "red")
+
+
+def _report(race: Race, results: dict[int, list[Row]], remark: str, as_json: bool) -> None:
+    advice, code = _advice(race, max(results), results[max(results)])
+    advice = f"{advice} {remark.strip()}".strip()
+    if as_json:
+        tables = [
+            {"num_envs": count, "rows": [{**dataclasses.asdict(row), "rate": row.rate or None} for row in rows]}
+            for count, rows in results.items()
+        ]
+        terms = {"env": race.target.text, "cores": race.cores, "rounds": race.rounds, "seconds": race.seconds}
+        terminal.print_json({**terms, "results": tables, "advice": advice, "code": code})
+        return
+    console = terminal.output()
+    terminal.say(console, f"{race.target.text} on {race.cores} core{'s' * (race.cores > 1)}", style="bold")
+    for count, rows in results.items():
+        _print_table(console, count, rows)
+    legend = (
+        f"Medians of {race.rounds} round{'s' * (race.rounds > 1)} of {race.seconds:g} s, taken in turns. "
+        "The spread is from the slowest round to the fastest. The limit is one process a core with no communication."
+    )
+    terminal.say(console, f"\n{legend}", style="dim")
+    terminal.say(console, f"\n{advice}")
+    if code is not None:
+        terminal.say(console, "\n" + textwrap.indent(code, "    "), style="bold")
+
+
+def bench(
+    env: terminal.EnvArgument,
+    num_envs: Annotated[
+        list[int] | None,
+        typer.Option("--num-envs", "-n", min=1, metavar="N", help="How many envs; may be repeated. [default: 8, 64]"),
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Turns for each contender.")] = 5,
+    seconds: Annotated[
+        float, typer.Option(metavar="SECONDS", help="The length of a turn.", callback=terminal.seconds_above_zero)
+    ] = 0.2,
+    timeout: terminal.TimeoutOption = 30,
+    as_json: terminal.JsonOption = False,
+    verbose: terminal.VerboseOption = False,
+) -> None:
+    """Measure envherd beside Gymnasium's vector envs, on your env."""
+    with terminal.working(verbose) as advance:
+        target = Target.parse(env)
+        others_load = psutil.cpu_percent(0.2) / 100
+        advance("trying one env", 0)
+        try:
+            target, costs = isolated(timeout, survey, target)
+        except Mishap as mishap:
+            raise TargetError(
+                f"{env} cannot be measured: by itself, it {mishap.what}\n{mishap.evidence}".rstrip()
+                + "\n`envherd check` on it says more."
+            ) from None
+        race = Race(target, costs, system.usable_cores(), rounds, seconds, timeout)
+        counts, remark = sorted(set(num_envs or (_FEW, _MANY))), ""
+        if not num_envs and _too_heavy(costs):
+            counts, remark = [_FEW], f"This env is heavy, so {_MANY} were not tried: for that, pass -n {_MANY}."
+        if others_load > _BUSY:
+            remark += f" Other programs kept the machine {others_load:.0%} busy: measure again when it is quiet."
+
+        def advance_within(place: int, doing: str, done: float) -> None:
+            advance(f"{counts[place]} envs: {doing}", (place + done) / len(counts))
+
+        results = {
+            count: race.run(count, functools.partial(advance_within, place)) for place, count in enumerate(counts)
+        }
+    _report(race, results, remark, as_json)
+    if not any(row.rate for row in results[max(results)] if row.name in (PACKED, APART)):
+        raise typer.Exit(1)

@@ -1,0 +1,126 @@
+"""The contenders, each in a sandbox of its own, and their race."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import statistics
+from collections.abc import Callable, Iterator
+from time import perf_counter
+
+import psutil
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+from envherd._cli.rates import BareLoop, Limit, Meter
+from envherd._cli.sandbox import Mishap, Sandbox, doing
+from envherd._cli.target import Target
+from envherd._vector.building import is_packable
+from envherd._vector.gym_env import VectorEnv
+from envherd.errors import ResourceLimitError
+
+PACKED, APART = "envherd, packed", "envherd, one env a process"
+SYNC, ASYNC, LIMIT = "SyncVectorEnv", "AsyncVectorEnv", "the limit"
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    """What one env takes: seconds to build and reset, seconds a step, and the bytes of a process that holds it."""
+
+    build: float
+    step: float
+    memory: int
+    packable: bool
+
+
+def survey(target: Target) -> tuple[Target, Costs]:
+    """In a sandbox: try one env. Returns the resolved target too."""
+    doing("the loading of its code")
+    target = target.resolved()
+    doing("the building of the env")
+    target().close()  # the first of its kind also pays for imports
+    began = perf_counter()
+    with contextlib.closing(BareLoop(target)) as loop:
+        build = perf_counter() - began
+        memory = psutil.Process().memory_info().rss
+        costs = Costs(build, 1 / loop.rate(0.1), memory, is_packable(loop.env))
+        doing("close")
+    return target, costs
+
+
+@dataclasses.dataclass
+class Row:
+    """One contender's env steps a second in each round, or why it has none."""
+
+    name: str
+    processes: int
+    samples: list[float] = dataclasses.field(default_factory=list)
+    failure: str | None = None
+
+    @property
+    def rate(self) -> float:
+        """The median; 0 after a failure."""
+        return 0.0 if self.failure else statistics.median(self.samples)
+
+
+class _Entrant(Meter):
+    """In a sandbox: one contender's vector env."""
+
+    def __init__(self, name: str, target: Target, num_envs: int, processes: int) -> None:
+        doing("the building of its envs")
+        env_fns = [target.factory()] * num_envs
+        if name in (SYNC, ASYNC):
+            super().__init__((SyncVectorEnv if name == SYNC else AsyncVectorEnv)(env_fns))
+        else:
+            super().__init__(VectorEnv(env_fns, num_workers=processes, warn_after=None))
+        doing("stepping")
+
+
+@dataclasses.dataclass(frozen=True)
+class Race:
+    """The terms on which contenders are compared. `timeout` is what each gets beyond its expected time."""
+
+    target: Target
+    costs: Costs
+    cores: int
+    rounds: int
+    seconds: float
+    timeout: float
+
+    def _enter(self, row: Row, num_envs: int, stack: contextlib.ExitStack) -> Callable[[], float]:
+        timeout = round(self.timeout + self.seconds + 3 * num_envs * max(self.costs.build, 2 * self.costs.step), 1)
+        if row.name == LIMIT:
+            limit = stack.enter_context(contextlib.closing(Limit(self.target, row.processes, timeout)))
+            return functools.partial(limit.rate, self.seconds)
+        sandbox = stack.enter_context(contextlib.closing(Sandbox(timeout)))
+        sandbox.keep(_Entrant, row.name, self.target, num_envs, row.processes)
+        return lambda: float(sandbox.use("rate", self.seconds)[0])
+
+    def run(self, num_envs: int, advance: Callable[[str, float], None]) -> list[Row]:
+        """Start every contender, then measure them in turns, so that the machine's drift touches all alike."""
+        shared = min(self.cores, num_envs)
+        rows = [Row(PACKED, shared)] * (shared < num_envs)
+        rows += [Row(APART, num_envs), Row(SYNC, 1), Row(ASYNC, num_envs), Row(LIMIT, shared)]
+        stacks = {row.name: contextlib.ExitStack() for row in rows}
+        measures = {}
+
+        @contextlib.contextmanager
+        def failure_noted(row: Row) -> Iterator[None]:
+            try:
+                yield
+            except (Mishap, ResourceLimitError) as error:
+                row.failure = str(error)
+                stacks[row.name].close()
+
+        with contextlib.ExitStack() as everything:
+            for place, row in enumerate(rows):
+                advance(f"starting {row.name}", place / len(rows) / 3)
+                with failure_noted(row):
+                    measures[row.name] = self._enter(row, num_envs, everything.enter_context(stacks[row.name]))
+            for turn in range(self.rounds):
+                advance(f"round {turn + 1} of {self.rounds}", (1 + 2 * turn / self.rounds) / 3)
+                for row in rows[turn % len(rows) :] + rows[: turn % len(rows)]:
+                    if row.failure is None:
+                        with failure_noted(row):
+                            row.samples.append(measures[row.name]())
+        return rows

@@ -1,0 +1,121 @@
+"""Measures env steps a second: of a vector env, and of the limit that none can pass by computing.
+
+with closing(Meter(envs)) as meter, closing(Limit(env_fn)) as limit:
+    share = meter.rate(1.0) / limit.rate(1.0)
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from envherd._cli.sandbox import Sandbox, doing
+from envherd._runtime import system
+
+# Actions are drawn beforehand, and taken in a cycle of this length.
+_ACTIONS = 61
+# The clock is read after about this many seconds of steps.
+_STRIDE = 0.002
+
+
+def _draw(space: gymnasium.Space[Any], count: int = _ACTIONS) -> list[Any]:
+    space = copy.deepcopy(space)
+    space.seed(0)
+    return [space.sample() for _ in range(count)]
+
+
+def _rate(run: Callable[[int], None], seconds: float) -> float:
+    """Steps a second, where `run(n)` takes n steps. One step that is not timed wakes whatever has gone to sleep."""
+    run(1)
+    steps, stride, began = 0, 1, perf_counter()
+    while True:
+        run(stride)
+        steps += stride
+        elapsed = max(perf_counter() - began, 1e-9)
+        if elapsed >= seconds:
+            return steps / elapsed
+        stride = max(1, min(2 * stride, int(_STRIDE * steps / elapsed)))
+
+
+class Meter:
+    """Steps a vector env, Gymnasium's kind or SB3's, with random actions. It resets the env, and closes it."""
+
+    def __init__(self, envs: Any) -> None:
+        self._envs = envs
+        if hasattr(envs, "single_action_space") or isinstance(envs, gymnasium.vector.VectorEnv):
+            batches = _draw(envs.action_space)
+            envs.reset(seed=0)
+        else:
+            actions = np.array(_draw(envs.action_space, _ACTIONS * envs.num_envs))
+            batches = np.split(actions, _ACTIONS)
+            envs.reset()
+        self._batches = itertools.cycle(batches)
+
+    def _run(self, steps: int) -> None:
+        step = self._envs.step
+        for batch in itertools.islice(self._batches, steps):
+            step(batch)
+
+    def rate(self, seconds: float) -> float:
+        """Env steps a second, over about `seconds`."""
+        return _rate(self._run, seconds) * int(self._envs.num_envs)
+
+    def close(self) -> None:
+        self._envs.close()
+
+
+class BareLoop:
+    """In a sandbox: one env, and nothing around it. As in Gymnasium's vector envs, a reset counts as a step."""
+
+    def __init__(self, env_fn: Callable[[], gymnasium.Env[Any, Any]]) -> None:
+        doing("the building of the env")
+        self.env = env_fn()
+        self._actions = itertools.cycle(_draw(self.env.action_space))
+        doing("reset")
+        self.env.reset(seed=0)
+        self._done = False
+
+    def _run(self, steps: int) -> None:
+        step, done = self.env.step, self._done
+        for action in itertools.islice(self._actions, steps):
+            if done:
+                self.env.reset()
+                done = False
+            else:
+                _, _, terminated, truncated, _ = step(action)
+                done = terminated or truncated
+        self._done = done
+
+    def rate(self, seconds: float) -> float:
+        doing("stepping")
+        return _rate(self._run, seconds)
+
+    def close(self) -> None:
+        self.env.close()
+
+
+class Limit:
+    """One process for each usable core, or `workers` of them, each stepping one env with no communication."""
+
+    def __init__(
+        self, env_fn: Callable[[], gymnasium.Env[Any, Any]], workers: int | None = None, timeout: float | None = None
+    ) -> None:
+        self._sandbox = Sandbox(timeout, workers or system.usable_cores())
+        try:
+            self._sandbox.keep(BareLoop, env_fn)
+        except BaseException:
+            self.close()
+            raise
+
+    def rate(self, seconds: float) -> float:
+        """Env steps a second in all the processes together, over about `seconds`."""
+        return float(sum(self._sandbox.use("rate", seconds)))
+
+    def close(self) -> None:
+        self._sandbox.close()
