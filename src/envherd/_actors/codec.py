@@ -33,7 +33,8 @@ def _tensor(shape: tuple[int, ...], dtype: str, data: Any) -> Any:
 
 
 def _finish_tensor(tensor: Any, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:
-    return tensor.view(dtype).reshape(shape).detach().requires_grad_(requires_grad)
+    tensor = tensor.view(dtype).reshape(shape) if tensor.numel() else tensor.new_empty(shape, dtype=dtype)
+    return tensor.detach().requires_grad_(requires_grad)
 
 
 _BY_NAME = {id(each) for each in (np.ndarray, _tensor, _finish_tensor, pickle.loads, *_SCALARS)}
@@ -64,8 +65,6 @@ def _reduce_tensor(tensor: Any, torch: Any) -> Any:
         if not (tensor.requires_grad and tensor.is_leaf):
             return _tensor, _array_parts(array, _PLAIN_DTYPES[array.dtype])
         data = tensor.detach()
-    if not tensor.numel():
-        return _reduce_rare_tensor(tensor)
     return _finish_tensor, (data, tensor.dtype, tuple(tensor.shape), tensor.requires_grad and tensor.is_leaf)
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from envherd._actors.actor import NO_VERSION
 from envherd._actors.codec import decode
@@ -15,18 +16,21 @@ from envherd.errors import RemoteError
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 
 
-class Message(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Message:
     """One item from an actor.
 
     Attributes:
         actor: the sender's index.
         data: the item, which is the learner's to keep and to change.
         weights_version: the version that the sender had last read; None if it had read none.
+        gap: items just before this one may have been lost with the sender's node. Never so on one machine.
     """
 
     actor: int
     data: Any
     weights_version: int | None
+    gap: bool = False
 
 
 class Feed:
@@ -34,16 +38,17 @@ class Feed:
 
     Attributes:
         next_tag: the tag of the item that is due.
+        gap: what that item's `Message.gap` is to be.
     """
 
     def __init__(self, worker: Worker, capacity: int) -> None:
-        self.worker, self._capacity = worker, capacity
+        self.worker, self.capacity, self.gap = worker, capacity, False
         self.begin()
 
     def begin(self) -> None:
         """Follow the worker's new process. All items of the last one must have been taken."""
         self.process, self.inbox, self.next_tag = self.worker.process, self.worker.inbox, -1
-        self.process.grant(self._capacity)
+        self.process.grant(self.capacity)
 
     @property
     def taken(self) -> int:
@@ -62,19 +67,21 @@ class Feed:
         except MemoryError:
             raise
         except Exception as error:
+            gap = self.gap
             self.advance()
+            self.gap = gap
             raise RemoteError(
                 f"an item from actor {self.worker.index} cannot be unpickled in the learner "
                 f"({type(error).__name__}: {error}). Send plain data, or classes that the learner can import."
             ) from error
-        return Message(self.worker.index, data, None if version == NO_VERSION else version)
+        return Message(self.worker.index, data, None if version == NO_VERSION else version, self.gap)
 
     def advance(self) -> None:
         """Drop the item that is due, and let the actor send one more."""
         tag = self.next_tag
         del self.inbox[tag]
-        self.next_tag = tag - 1
-        self.process.grant(self._capacity - tag)
+        self.next_tag, self.gap = tag - 1, False
+        self.process.grant(self.capacity - tag)
 
 
 class Intake:

@@ -10,18 +10,17 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
-from time import monotonic
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from envherd._actors.actor import AWAITING_WEIGHTS, Actor, ActorService
+from envherd._actors.actor import Actor, ActorService
 from envherd._actors.codec import Encoder
 from envherd._actors.feeds import Feed, Intake, Message
-from envherd._runtime import output, pickling
+from envherd._actors.waiting import Wait
+from envherd._runtime import pickling
 from envherd._runtime.group import Group, log, recipe
 from envherd._runtime.interrupts import uninterrupted
-from envherd._runtime.options import OptionArgs, Options, check_count, check_seconds
-from envherd._runtime.reports import spans
+from envherd._runtime.options import OptionArgs, Options, check_count
 from envherd._runtime.stats import Stats
 
 if TYPE_CHECKING:
@@ -104,9 +103,8 @@ class Actors:
         return self
 
     def __next__(self) -> Message:
-        with self._lock:
-            message = self._take_next()
-        if message is None and (message := self.recv()) is None:
+        message = self.recv()
+        if message is None:
             raise StopIteration
         return message
 
@@ -115,12 +113,13 @@ class Actors:
 
         Raises TimeoutError if there is none within `timeout` seconds, which may be 0.
         """
-        wait = _Wait(self._group, timeout)
+        wait = None if timeout is None else Wait(self._group, timeout)
         while True:
             with self._lock:
                 message = self._take_next()
                 if message is not None or not self._feeds:
                     return message
+                wait = wait or Wait(self._group, None)
                 wait.for_any(self._feeds)
             with self._door:
                 pass
@@ -130,10 +129,11 @@ class Actors:
 
         Raises TimeoutError after `timeout` seconds. Neither that nor an actor's failure uses up any message.
         """
-        wait = _Wait(self._group, timeout)
+        wait = Wait(self._group, timeout)
         while True:
             with self._lock:
-                self._watch()
+                self._group.check_open()
+                self._group.keep_watch()
                 late = [feed for feed in list(self._feeds) if not self._has_item(feed) and feed in self._feeds]
                 if not late:
                     feeds = sorted(self._feeds, key=lambda feed: feed.worker.index)
@@ -146,13 +146,10 @@ class Actors:
             with self._door:
                 pass
 
-    def _watch(self) -> None:
-        self._group.check_open()
-        self._group.keep_watch()
-
     def _take_next(self) -> Message | None:
         """A message from the first actor that has one. Each actor that is looked at goes to the back."""
-        self._watch()
+        self._group.check_open()
+        self._group.keep_watch()
         feeds = self._feeds
         for _ in range(len(feeds)):
             feed = feeds[0]
@@ -175,6 +172,13 @@ class Actors:
         if feed.has_item():
             return True
         if self._tag in feed.inbox or worker.failure is not None:
+            if self._tag not in feed.inbox and feed.process.severed:
+                feed.gap = True
+                log.warning(
+                    "envherd: up to %d messages of actor %d may have been lost with its node",
+                    feed.capacity,
+                    worker.index,
+                )
             if feed.taken:
                 worker.retries = 0, 0  # it got somewhere, so `restart_window` may forgive its earlier failures
             try:
@@ -227,40 +231,6 @@ class Actors:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-class _Wait:
-    """One call's wait for items."""
-
-    def __init__(self, group: Group, timeout: float | None) -> None:
-        if timeout != 0:
-            check_seconds("timeout", timeout)
-        now = monotonic()
-        self._group, self._timeout, self._in_time = group, timeout, True
-        self._deadline = None if timeout is None else now + timeout
-        self._warn_after = group.options.warn_after or float("inf")
-        self._warn_at = now + self._warn_after
-
-    def for_any(self, feeds: Collection[Feed]) -> None:
-        """Wait a little for one of `feeds`, which have no item. Call it in a loop."""
-        if not self._in_time:
-            raise TimeoutError(f"nothing came from {_names(feeds)} within {self._timeout:g} seconds")
-        if any(feed.next_tag in feed.inbox or feed.worker.failure for feed in feeds):
-            return  # it came while the others were looked at
-        self._in_time = self._group.wait([feed.worker for feed in feeds], self._deadline)
-        if monotonic() < self._warn_at:
-            return
-        # The watchdog sees no stall in an actor that waits for the learner.
-        if all(feed.process.status.stage == AWAITING_WEIGHTS and not feed.inbox for feed in feeds):
-            self._warn_at = float("inf")
-            output.warn(
-                f"envherd: the learner has waited {self._warn_after:g} seconds for an item from {_names(feeds)}, "
-                "waiting in turn for new weights. Call publish() before asking for more items. Still waiting."
-            )
-
-
-def _names(feeds: Collection[Feed]) -> str:
-    return f"actor{'s' * (len(feeds) > 1)} {spans(feed.worker.index for feed in feeds)}"
 
 
 def _check_function(act: object) -> None:
