@@ -1,0 +1,249 @@
+"""PettingZoo parallel envs on envherd's workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
+
+from envherd._extras import requires
+from envherd._runtime.options import OptionArgs, Options
+from envherd._runtime.stats import Stats
+from envherd._vector import checks, infos, multi_agent
+from envherd._vector.engine import Engine, Report
+from envherd._vector.frame import Array
+from envherd._vector.leaves import is_array
+from envherd._vector.multi_agent_wire import TABLE, ActionCodec, Agent, nest_infos
+
+with requires("pettingzoo", "pettingzoo", "envherd.pettingzoo"):
+    import pettingzoo as _pettingzoo
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+__all__ = ["ParallelVectorEnv"]
+
+_Batches = dict[Any, Any]
+
+
+def _common_roster(engine: Engine) -> multi_agent.Roster:
+    first: multi_agent.Roster
+    first, *others = (description.metadata[multi_agent.ROSTER] for description in engine.descriptions)
+    for env, other in enumerate(others, 1):
+        agents, theirs = list(first.action_spaces), list(other.action_spaces)
+        if agents != theirs:
+            raise RuntimeError(f"the envs' possible_agents must be equal: env 0 has {agents}, env {env} has {theirs}")
+        for kind in ("observation", "action"):
+            for agent in agents:
+                space, another = (getattr(roster, f"{kind}_spaces")[agent] for roster in (first, other))
+                if space != another:
+                    raise RuntimeError(
+                        f"the {kind} space of {agent!r} must be the same in every env: "
+                        f"env 0 has {space}, env {env} has {another}"
+                    )
+    return first
+
+
+class ParallelVectorEnv:
+    """Runs PettingZoo parallel envs in supervised workers. Each value is `{agent: batch over envs}`.
+
+    Args:
+        env_fns: functions that each make one `pettingzoo.ParallelEnv`. They are called in the workers.
+        autoreset_mode: an `AutoresetMode`, or its value. An episode ends when no agent is left.
+        shared_memory: False sends observations inside the replies instead.
+        copy: False returns views of the observations, which are valid until the next step or reset.
+        num_workers: as for `envherd.VectorEnv`. "auto" packs the envs of PettingZoo and mpe2 too.
+        **options: `timeout`, `max_restarts` and the other options in docs/reference.md.
+
+    Attributes:
+        agent_mask: for each agent, the envs in which it acts on the next step.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], _pettingzoo.ParallelEnv[Any, Any, Any]]],
+        *,
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        shared_memory: bool = True,
+        copy: bool = True,
+        num_workers: int | Literal["auto"] = "auto",
+        **options: Unpack[OptionArgs],
+    ) -> None:
+        self.autoreset_mode, self.copy = AutoresetMode(autoreset_mode), copy
+        self._engine = engine = Engine(env_fns, num_workers, Options.parse(options), multi_agent.Team)
+        try:
+            self._roster = roster = _common_roster(engine)
+            engine.attach(engine.descriptions[0].observation_space, self.autoreset_mode, shared_memory)
+        except BaseException:
+            engine.close()
+            raise
+        self.num_envs, self.num_workers = engine.num_envs, len(engine.workers)
+        self._agents = tuple(roster.action_spaces)
+        self.possible_agents: list[Any] = list(self._agents)
+        self.metadata = {**roster.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = engine.descriptions[0].render_mode
+        self.single_state_space = roster.state_space
+        self.agent_mask: dict[Any, Array] = {agent: np.zeros(self.num_envs, bool) for agent in self._agents}
+        self._observation_spaces, self._action_spaces = (
+            {agent: batch_space(space, self.num_envs) for agent, space in spaces.items()}
+            for spaces in (roster.observation_spaces, roster.action_spaces)
+        )
+        self._codec = ActionCodec(roster.action_spaces)
+        self._all_arrays = all(map(is_array, roster.observation_spaces.values()))
+
+    def single_observation_space(self, agent: Agent) -> Space[Any]:
+        """An agent's observation space in one env."""
+        return self._roster.observation_spaces[agent]
+
+    def single_action_space(self, agent: Agent) -> Space[Any]:
+        """An agent's action space in one env."""
+        return self._roster.action_spaces[agent]
+
+    def observation_space(self, agent: Agent) -> Space[Any]:
+        """The space of an agent's batches of observations."""
+        return self._observation_spaces[agent]
+
+    def action_space(self, agent: Agent) -> Space[Any]:
+        """The space of an agent's batches of actions."""
+        return self._action_spaces[agent]
+
+    def reset(
+        self, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[_Batches, _Batches]:
+        """Reset every env, or those of `options["reset_mask"]`. An integer seed gives env `i` `seed + i`."""
+        seeds = checks.seeds(seed, self.num_envs)
+        envs: Sequence[int] = range(self.num_envs)
+        if options is not None and "reset_mask" in options:
+            options = dict(options)
+            envs = checks.masked_envs(options.pop("reset_mask"), self.num_envs)
+        self._engine.begin_reset(envs, [{"seed": seeds[env], "options": options} for env in envs])
+        observations, *_, agent_infos = self._results(self._engine.finish())
+        return observations, agent_infos
+
+    def step(self, actions: Mapping[Any, Any]) -> tuple[_Batches, _Batches, _Batches, _Batches, _Batches]:
+        """Step every env. Returns observations, rewards, terminations, truncations and infos.
+
+        An agent's action is dropped in each env where `agent_mask` is false. An agent that acts in no env
+        may be left out.
+        """
+        if type(actions) is not dict or actions.keys() != self._action_spaces.keys():
+            self._check_agents(actions)
+        rows = self._codec.encode([actions.get(agent) for agent in self._agents], self.num_envs)
+        self._engine.begin_step(actions if rows is None else rows, self._split)
+        return self._results(self._engine.finish())
+
+    def _check_agents(self, actions: Any) -> None:
+        self._engine.check_open()
+        if not isinstance(actions, Mapping):
+            raise TypeError(f"actions must be a dict of a batch for each agent, got {repr(actions)[:200]}")
+        if unknown := [agent for agent in actions if agent not in self._action_spaces]:
+            raise ValueError(f"actions has the keys {unknown}, but the possible agents are {list(self._agents)}")
+        frame = self._engine.frame
+        acting = frame.observed[0][~frame.truncations, 3].any(axis=0)
+        if missing := [agent for agent, acts in zip(self._agents, acting, strict=True) if acts > (agent in actions)]:
+            raise ValueError(f"actions lacks {missing}: every agent that `agent_mask` shows in some env needs a batch")
+
+    def _split(self, actions: Mapping[Any, Any]) -> list[dict[Any, Any]]:
+        each = {}
+        for agent, batch in actions.items():
+            try:
+                each[agent] = checks.split_actions(self._action_spaces[agent], batch, self.num_envs)
+            except ValueError as error:
+                raise ValueError(f"for agent {agent!r}, {error}") from None
+        return [{agent: batch[env] for agent, batch in each.items()} for env in range(self.num_envs)]
+
+    def _results(self, report: Report | None) -> tuple[_Batches, _Batches, _Batches, _Batches, _Batches]:
+        frame, agents = self._engine.frame, self._agents
+        if self._all_arrays:
+            arrays = frame.observed[1:]
+            observations = dict(zip(agents, map(np.ndarray.copy, arrays) if self.copy else arrays, strict=False))
+        else:
+            observations = frame.observations(self.copy)
+            del observations[TABLE]
+        table = frame.observed[0].transpose(1, 2, 0).copy()  # by row of TABLE, agent and env
+        agent_infos: _Batches = {agent: {} for agent in agents} if report is None else self._infos(report, table)
+        if np.count_nonzero(lost := frame.truncations):  # the table is that of the last good step
+            table[:2, :, lost] = 0
+            if self.autoreset_mode is not AutoresetMode.SAME_STEP:
+                table[2][:, lost], table[3][:, lost] = table[3][:, lost], 0
+        terminations, truncations, mask = table[1:].astype(bool)
+        self.agent_mask = dict(zip(agents, mask, strict=False))
+        return (
+            observations,
+            dict(zip(agents, table[0], strict=False)),
+            dict(zip(agents, terminations, strict=False)),
+            dict(zip(agents, truncations, strict=False)),
+            agent_infos,
+        )
+
+    def _columns(self, tables: infos.Tables) -> _Batches:
+        columns: dict[str, Any] = {}
+        infos.as_columns(tables, self.num_envs, columns)
+        return nest_infos(columns, self._agents)
+
+    def _infos(self, report: Report, table: Array) -> _Batches:
+        """Each agent's infos. After a same-step autoreset, also puts the last step's rewards and flags in `table`."""
+        result, count = self._columns(report.infos), self.num_envs
+        if not report.final_observations:
+            return result
+        final_infos = self._columns(report.final_infos)
+        for env, holder in infos.as_dicts(report.final_observations):
+            final = holder["obs"]
+            table[:3, :, env] = final[TABLE][:3]
+            if self._engine.frame.truncations[env]:
+                table[1, :, env], table[2, :, env] = 0, final[TABLE][3]
+            for place in np.flatnonzero(table[1:3, :, env].any(axis=0)):
+                agent = self._agents[place]
+                result[agent].setdefault("final_obs", np.full(count, None))[env] = final[agent]
+                result[agent]["final_info"] = final_infos[agent]
+                infos.mark(result[agent], "final_obs", [env], count)
+                infos.mark(result[agent], "final_info", [env], count)
+        return result
+
+    def state(self) -> Any:
+        """The batch of each env's `state()`."""
+        states, space = self.call("state"), self.single_state_space
+        if space is None or all(isinstance(state, np.ndarray) for state in states):
+            return np.stack(states)
+        empty: Any = create_empty_array(space, self.num_envs)
+        return concatenate(space, states, empty)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env, looking through wrappers. An attribute that is no method is returned."""
+        if name in ("reset", "step", "close"):
+            raise ValueError(f"call `{name}` directly, not through `call`")
+        operation = multi_agent.call, name, args, kwargs
+        return tuple(self._engine.call(f"the call of {name!r}", range(self.num_envs), operation))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """An attribute of every env, looking through wrappers."""
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute of every env, also after restarts. A list or tuple has one value for each env."""
+        each = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        if len(each) != self.num_envs:
+            raise ValueError(f"a list of values must have one for each of {self.num_envs} envs, got {len(each)}")
+        self._engine.set_attr(name, range(self.num_envs), [(multi_agent.assign, name, value) for value in each])
+
+    def render(self) -> tuple[Any, ...]:
+        """Each env's frame."""
+        return self.call("render")
+
+    def stats(self) -> Stats:
+        """Each worker's pid, steps, share of time busy, step time, memory and restarts. Prints as a table."""
+        return self._engine.group.stats()
+
+    def close(self) -> None:
+        """Close the envs and end their workers. May be called twice."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

@@ -1,0 +1,126 @@
+"""Unity ML-Agents players on envherd's workers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from envherd._extras import requires
+from envherd._runtime.options import OptionArgs, Options, check_count
+from envherd._runtime.stats import Stats
+from envherd._vector import checks
+
+with requires("mlagents_envs", "unity", "envherd.unity"):
+    from envherd._unity.fleet import Fleet
+    from envherd._unity.launch import Launch
+    from envherd._unity.mail import SideChannels
+    from envherd._unity.steps import UnityStep
+
+if TYPE_CHECKING:
+    from mlagents_envs.base_env import ActionTuple, BehaviorSpec
+    from typing_extensions import Self, Unpack
+
+__all__ = ["UnityEnvs", "UnityStep"]
+
+
+class UnityEnvs:
+    """Runs `mlagents_envs.UnityEnvironment`s, one in each supervised worker.
+
+    Args:
+        file_name: the player's path, or None for the Unity Editor.
+        num_envs: how many players to start.
+        seed: env `i` gets `seed + i`.
+        base_port: env `i` uses `base_port + i`. By default each gets a free port.
+        side_channels: a list that all envs share, or a function from an env's index to its own list.
+            The channels stay in this process.
+        no_graphics, no_graphics_monitor, timeout_wait, additional_args, log_folder, num_areas:
+            as for `UnityEnvironment`.
+        **options: `timeout`, `max_restarts` and the other options in docs/reference.md.
+    """
+
+    def __init__(
+        self,
+        file_name: str | os.PathLike[str] | None,
+        num_envs: int,
+        seed: int = 0,
+        base_port: int | None = None,
+        *,
+        side_channels: SideChannels | None = None,
+        no_graphics: bool = False,
+        no_graphics_monitor: bool = False,
+        timeout_wait: float = 60,
+        additional_args: Sequence[str] | None = None,
+        log_folder: str | os.PathLike[str] | None = None,
+        num_areas: int = 1,
+        **options: Unpack[OptionArgs],
+    ) -> None:
+        if isinstance(additional_args, str):
+            raise TypeError(f"additional_args must be a list with an item for each argument, got {additional_args!r}")
+        launch = Launch(
+            None if file_name is None else os.fspath(file_name),
+            num_envs,
+            seed,
+            base_port,
+            no_graphics,
+            no_graphics_monitor,
+            timeout_wait,
+            tuple(map(str, additional_args or ())),
+            None if log_folder is None else os.path.abspath(log_folder),
+            num_areas,
+        )
+        parsed = Options.parse(options)
+        if launch.log_folder is not None:
+            os.makedirs(launch.log_folder, exist_ok=True)
+        self.num_envs = int(num_envs)
+        self._fleet = Fleet(launch, side_channels or (), parsed)
+
+    @property
+    def behavior_specs(self) -> dict[str, BehaviorSpec]:
+        """The spec of each behavior that has appeared in some env. It is empty until the first reset."""
+        return dict(self._fleet.specs)
+
+    @property
+    def side_channels(self) -> list[list[Any]]:
+        """Each env's side channels."""
+        return [list(channels.values()) for channels in self._fleet.mail.channels]
+
+    def reset(self) -> list[UnityStep]:
+        """Reset every env. Steps that are still in flight are discarded."""
+        return self._fleet.reset()
+
+    def step(self, actions: Sequence[Mapping[str, ActionTuple]]) -> list[UnityStep]:
+        """Step every env. `actions` has a dict for each, in which a behavior that is left out gets zeros."""
+        self.send(actions)
+        return self._fleet.recv(self.num_envs)
+
+    def send(self, actions: Sequence[Mapping[str, ActionTuple]], env_ids: Sequence[int] | None = None) -> None:
+        """Start a step of some envs, by default all, without waiting. `actions` has a dict for each of them."""
+        envs = range(self.num_envs) if env_ids is None else checks.env_ids(env_ids, self.num_envs)
+        if isinstance(actions, Mapping):
+            raise TypeError(f"actions must be a list with a dict for each of {len(envs)} envs, got one dict")
+        self._fleet.send(envs, checks.split_actions(None, actions, len(envs)))
+
+    def recv(self, min_envs: int = 1, timeout: float | None = None) -> list[UnityStep]:
+        """Wait until `min_envs` of the envs that were sent an action are ready, and return all that are.
+
+        After `timeout` seconds it raises `multiprocessing.TimeoutError`, and nothing is lost.
+        """
+        self._fleet.group.check_open()
+        if check_count("min_envs", min_envs) > (out := len(self._fleet.out)):
+            raise ValueError(f"`recv` would wait for ever for {min_envs} envs: {out} have been sent an action")
+        return self._fleet.recv(min_envs, timeout)
+
+    def stats(self) -> Stats:
+        """Each worker's pid, steps, share of time busy, step time, memory and restarts. Prints as a table."""
+        return self._fleet.group.stats()
+
+    def close(self) -> None:
+        """End the players and their workers. May be called twice."""
+        self._fleet.group.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
