@@ -350,6 +350,22 @@ def test_a_failure_that_was_never_reached_is_logged_at_close(caplog):
     assert "no such trace" in caplog.text
 
 
+def test_actors_that_fail_alike_are_raised_by_name_then_counted(caplog):
+    def act(actor):
+        if actor.index == 0:
+            actor.send("unread")
+            actor.send("unread")
+        raise_key_error()
+
+    with Actors(act, 3) as actors:
+        wait_until(lambda: {row.state for row in actors.stats()} == {"idle"})
+        next(actors)
+        with pytest.raises(KeyError) as caught:
+            next(actors)
+    assert "actor 1" in report(caught.value)
+    assert caplog.messages == ["envherd: other actors failed as actor 1 did: 0, 2"]
+
+
 def test_only_the_actor_s_own_thread_may_send():
     def act(actor):
         from concurrent.futures import ThreadPoolExecutor

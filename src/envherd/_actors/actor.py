@@ -16,7 +16,7 @@ from envherd._runtime.channel import Payload
 from envherd._runtime.identity import worker_info
 from envherd._runtime.seeding import seed_globals
 from envherd._runtime.serving import HungUp, current_session
-from envherd._runtime.status import BEAT, BUSY_NS, STEPS
+from envherd._runtime.status import BUSY_NS, STEPS
 
 NO_VERSION = -1
 ACTING, AWAITING_WEIGHTS = "its actor function", "a wait for new weights"
@@ -87,7 +87,6 @@ class Actor:
     def _wait(self, ready: Callable[[], bool]) -> None:
         self._words[BUSY_NS] += perf_counter_ns() - self._working_since
         self._session.wait_until(ready)
-        self._words[BEAT] += 1  # so that no part of the wait counts towards `timeout`
         self._working_since = perf_counter_ns()
 
 

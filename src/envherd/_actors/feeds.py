@@ -37,12 +37,13 @@ class Feed:
     """The items of one actor's present life. They lie in its worker's inbox under the tags -1, -2 and so on.
 
     Attributes:
+        request: the tag of the request that runs the actor's function.
         next_tag: the tag of the item that is due.
         gap: what that item's `Message.gap` is to be.
     """
 
-    def __init__(self, worker: Worker, capacity: int) -> None:
-        self.worker, self.capacity, self.gap = worker, capacity, False
+    def __init__(self, worker: Worker, request: int, capacity: int) -> None:
+        self.worker, self.request, self.capacity, self.gap = worker, request, capacity, False
         self.begin()
 
     def begin(self) -> None:

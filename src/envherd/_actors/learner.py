@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from envherd._actors.actor import Actor, ActorService
@@ -21,6 +21,7 @@ from envherd._runtime import pickling
 from envherd._runtime.group import Group, log, recipe
 from envherd._runtime.interrupts import uninterrupted
 from envherd._runtime.options import OptionArgs, Options, check_count
+from envherd._runtime.reports import Failure, spans
 from envherd._runtime.stats import Stats
 
 if TYPE_CHECKING:
@@ -64,6 +65,7 @@ class Actors:
         code = (act, sys.modules["torch"]) if self._encoder.saw_torch else (act,)
         parcel = pickling.pack(code, "the actor's function")
         self._version, self._owner = 0, os.getpid()
+        self._raised: Failure | None = None
         # `_lock` guards the group. A thread that waits for items lets go of it for any that holds `_door`.
         self._lock, self._door = threading.RLock(), threading.RLock()
         self._group = group = Group(checked, [parcel], _RING_SIZE)
@@ -72,10 +74,10 @@ class Actors:
             recipes = [recipe(ActorService, parcel.data, seed, weights is not None)] * self.num_actors
             group.start(recipes, [f"actor {index}" for index in range(self.num_actors)])
             group.publish(first)
-            self._feeds = deque(Feed(worker, capacity) for worker in group.workers)  # those yet to end, in turn
-            self._tag = group.new_tag()
-            for worker in group.workers:
-                group.send(worker, self._tag, b"")
+            # Those yet to end, in turn. Each has its own request, so that no failure is raised ahead of its items.
+            self._feeds = deque(Feed(worker, group.new_tag(), capacity) for worker in group.workers)
+            for feed in self._feeds:
+                group.send(feed.worker, feed.request, b"")
             self._stop_intake = weakref.finalize(self, Intake(self._feeds, self._lock).stop)
         except BaseException:
             group.close()
@@ -171,8 +173,8 @@ class Actors:
             feed.begin()
         if feed.has_item():
             return True
-        if self._tag in feed.inbox or worker.failure is not None:
-            if self._tag not in feed.inbox and feed.process.severed:
+        if feed.request in feed.inbox or worker.failure is not None:
+            if feed.request not in feed.inbox and feed.process.severed:
                 feed.gap = True
                 log.warning(
                     "envherd: up to %d messages of actor %d may have been lost with its node",
@@ -182,10 +184,11 @@ class Actors:
             if feed.taken:
                 worker.retries = 0, 0  # it got somewhere, so `restart_window` may forgive its earlier failures
             try:
-                self._group.mend(worker, self._tag, lambda worker: worker.recipe, fragile=True)
+                self._group.mend(worker, feed.request, lambda worker: worker.recipe, fragile=True)
             except BaseException as error:
                 if not isinstance(error, KeyboardInterrupt):
                     self._feeds.remove(feed)
+                    self._raised = worker.trouble(feed.request)
                 raise
             if feed.process is worker.process:
                 self._feeds.remove(feed)
@@ -218,13 +221,24 @@ class Actors:
             try:
                 if feeds:
                     self._group.supervise()
-                for feed in feeds:
-                    if failure := feed.worker.trouble(self._tag):
-                        log.warning("envherd: an actor had failed before it was closed: %s", failure.describe())
+                    self._log_failures(feeds)
             finally:
                 self._group.close()
                 for feed in feeds:
                     feed.inbox.clear()
+
+    def _log_failures(self, feeds: Iterable[Feed]) -> None:
+        """Tell of the failures that the learner did not get as far as."""
+        failures = list(filter(None, (feed.worker.trouble(feed.request) for feed in feeds)))
+        failures.sort(key=lambda failure: failure.index)
+        if not failures:
+            return
+        raised = self._raised
+        if raised is not None and all(map(raised.is_like, failures)):
+            others = spans(failure.index for failure in failures)
+            log.warning("envherd: other actors failed as actor %d did: %s", raised.index, others)
+        else:
+            log.warning("envherd: before the actors were closed, %s", failures[0].describe(failures[1:]))
 
     def __enter__(self) -> Self:
         return self

@@ -13,14 +13,15 @@ from collections.abc import Sequence
 from envherd._runtime.channel import Buffer, fence
 from envherd._runtime.memory import Allocator, Block
 
-# The index is the first block of a group's memory. It holds the newest version, then for each slot:
+# The index is the first block of a group's memory. Its first word is twice the newest version plus the number
+# of its slot, so that one store publishes both. Then, for each slot:
 _INDEX = Block(0, mmap.ALLOCATIONGRANULARITY)
 _NEWEST = 0
 _VERSION, _OFFSET, _SIZE, _LENGTH = range(4)
 
 
-def _slot(words: memoryview, version: int) -> memoryview:
-    return words[8 + 4 * (version % 2) :]
+def _slot(words: memoryview, place: int) -> memoryview:
+    return words[8 + 4 * place :]
 
 
 class BoardWriter:
@@ -34,15 +35,16 @@ class BoardWriter:
         self._blocks: dict[int, tuple[Block, mmap.mmap]] = {}
         self._lock = threading.Lock()
 
-    def write(self, parts: Sequence[Buffer]) -> int:
-        """Publish the concatenation of `parts`. Returns its version, counted from 1."""
-        version, length = self._words[_NEWEST] + 1, sum(map(len, parts))
-        if version % 2 not in self._blocks or self._blocks[version % 2][0].size < length:
+    def write(self, parts: Sequence[Buffer], version: int = 0) -> int:
+        """Publish the concatenation of `parts`. Returns its version: the next, or `version` to skip ahead."""
+        newest, current = divmod(self._words[_NEWEST], 2)
+        version, place, length = version or newest + 1, 1 - current, sum(map(len, parts))
+        if place not in self._blocks or self._blocks[place][0].size < length:
             # The old block is not given back, for a reader may be in it. Growing by half bounds the waste.
-            grown = self._blocks[version % 2][0].size * 3 // 2 if version % 2 in self._blocks else 0
-            self._blocks[version % 2] = self._allocator.allocate(max(length, grown))
-        block, memory = self._blocks[version % 2]
-        slot = _slot(self._words, version)
+            grown = self._blocks[place][0].size * 3 // 2 if place in self._blocks else 0
+            self._blocks[place] = self._allocator.allocate(max(length, grown))
+        block, memory = self._blocks[place]
+        slot = _slot(self._words, place)
         slot[_VERSION] = 0
         fence(self._lock)
         at = 0
@@ -53,7 +55,7 @@ class BoardWriter:
         fence(self._lock)
         slot[_VERSION] = version
         fence(self._lock)
-        self._words[_NEWEST] = version
+        self._words[_NEWEST] = 2 * version + place
         return version
 
 
@@ -68,13 +70,13 @@ class BoardReader:
     @property
     def version(self) -> int:
         """The newest version; 0 before the first."""
-        return self._words[_NEWEST]
+        return self._words[_NEWEST] >> 1
 
     def read(self) -> tuple[int, bytearray]:
         """The newest version, and a private copy of its bytes. There must be one."""
         while True:
-            version = self._words[_NEWEST]
-            slot = _slot(self._words, version)
+            version, place = divmod(self._words[_NEWEST], 2)
+            slot = _slot(self._words, place)
             fence(self._lock)
             block, length = Block(slot[_OFFSET], slot[_SIZE]), slot[_LENGTH]
             fence(self._lock)
