@@ -44,9 +44,11 @@ class Process(Protocol):
     """Grows while a long message to the worker is still on its way, which is no stall of the worker."""
     awaited_pulse: int
     """The tag of a pulse whose answer `drain` is to put into `inbox`, even if it is empty."""
+    severed: bool
+    """It was lost with its machine, so the last things that it sent may never have arrived."""
 
     def send(self, kind: int, tag: int, payload: Payload) -> None:
-        """Queue a message. Never blocks."""
+        """Queue a message. Never blocks. It leaves at the next wait at the latest, and soon without one."""
 
     def grant(self, number: int) -> None:
         """Set the number that the worker reads as `Session.granted`. It is 0 in a new process."""

@@ -23,7 +23,8 @@ class OptionArgs(TypedDict, total=False):
     threads_per_worker: int
     initializer: Callable[[], object] | None
     env_vars: EnvVars | None
-    backend: Literal["local"]
+    backend: Literal["local", "ray"]
+    ray_options: Mapping[str, Any] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,17 +39,13 @@ class Options:
     threads_per_worker: int = 1
     initializer: Callable[[], object] | None = None
     env_vars: EnvVars | None = None
-    backend: Literal["local"] = "local"
+    backend: Literal["local", "ray"] = "local"
+    ray_options: Mapping[str, Any] | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], **defaults: Any) -> Options:
         """Check a front end's `**options`; `defaults` are that front end's own."""
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in given:
-            if name not in known:
-                close = difflib.get_close_matches(name, known, n=1)
-                hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
-                raise TypeError(f"unexpected keyword argument {name!r}. {hint}")
+        check_names("keyword argument", given, cls)
         return cls(**{**defaults, **given})
 
     def __post_init__(self) -> None:
@@ -60,8 +57,10 @@ class Options:
             raise TypeError(f"initializer must be a function of no arguments, got {self.initializer!r}")
         if not (self.env_vars is None or callable(self.env_vars) or isinstance(self.env_vars, Mapping)):
             raise TypeError(f"env_vars must be a mapping or a function of the worker index, got {self.env_vars!r}")
-        if self.backend != "local":
-            raise ValueError(f"backend must be 'local', got {self.backend!r}")
+        if self.backend not in ("local", "ray"):
+            raise ValueError(f"backend must be 'local' or 'ray', got {self.backend!r}")
+        if self.ray_options is not None and self.backend != "ray":
+            raise ValueError("ray_options has no effect on this machine's own workers: pass backend='ray' too")
 
     def variables_for(self, index: int) -> dict[str, str]:
         """What `env_vars` gives one worker, as text."""
@@ -74,6 +73,16 @@ class Options:
             if not isinstance(value, str | numbers.Real | os.PathLike):
                 raise TypeError(f"env_vars[{name!r}] must be text, a number or a path, got {value!r}")
         return {name: str(value) for name, value in given.items()}
+
+
+def check_names(what: str, given: Mapping[str, Any], fields_of: Any) -> None:
+    """Raise unless each name in `given` is a field of a dataclass."""
+    known = [field.name for field in dataclasses.fields(fields_of)]
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
+            raise TypeError(f"unexpected {what} {name!r}. {hint}")
 
 
 def check_count(name: str, value: object, least: int = 1) -> int:
