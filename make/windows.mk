@@ -1,6 +1,7 @@
 # The suite on other platforms and Pythons: see docs/platforms.md. TESTS= narrows any of these targets.
 .PHONY: test-portable test-windows test-all test-oldest test-newest lint-workflows
 
+JOBS ?= 2
 MICROMAMBA ?= micromamba
 CONDA_CREATE = $(MICROMAMBA) create --quiet --yes --channel conda-forge
 # The project's dependencies as `name>=version`, one a line.
@@ -10,17 +11,18 @@ DEPENDENCIES = sed -n '/^dependencies = \[/,/^]/s/^ *"\(.*\)",$$/\1/p' pyproject
 PORTABLE_TESTS = $(addprefix tests/test_,$(addsuffix .py,starting running ending restarts vector_contract))
 
 test-portable: $(VENV)/.dev
-	ENVHERD_PORTABLE=1 $(BIN)/pytest -n 2 $(or $(TESTS),$(PORTABLE_TESTS))
+	ENVHERD_PORTABLE=1 $(BIN)/pytest -n $(JOBS) $(or $(TESTS),$(PORTABLE_TESTS))
 
 # A real CPython for Windows, under Wine. Wine fails on a stdin or stdout that is a plain file, hence the pipes.
 WINDOWS := .venv-windows
 WINDOWS_PACKAGES := $(WINDOWS)/python/Lib/site-packages
 WINDOWS_PYTHON := 3.11
-WINE = WINEPREFIX="$(CURDIR)/$(WINDOWS)/prefix" WINEDEBUG=-all WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe=" wine
+WINE = env -u PYTHONDONTWRITEBYTECODE WINEPREFIX="$(CURDIR)/$(WINDOWS)/prefix" WINEDEBUG=-all \
+	WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe=" wine
 
 test-windows: SHELL := bash
 test-windows: $(WINDOWS)/.ready
-	set -o pipefail; true | $(WINE) $(WINDOWS)/python/python.exe -m pytest -n 2 $(TESTS) 2>&1 | cat
+	set -o pipefail; true | $(WINE) $(WINDOWS)/python/python.exe -m pytest -n $(JOBS) $(TESTS) 2>&1 | cat
 
 $(WINDOWS)/.ready: pyproject.toml | $(VENV)/.core
 	rm -rf $(WINDOWS)
@@ -35,7 +37,7 @@ $(WINDOWS)/.ready: pyproject.toml | $(VENV)/.core
 test-all: test-oldest test-newest
 
 test-oldest test-newest: test-%: .venv-%/.ready
-	.venv-$*/bin/python -m pytest -n 2 $(TESTS)
+	.venv-$*/bin/python -m pytest -n $(JOBS) $(TESTS)
 
 .venv-oldest/.ready: CONDA_PYTHON = python=3.10
 .venv-oldest/.ready: PINS = $$($(DEPENDENCIES) | sed 's/>=/==/')

@@ -6,6 +6,10 @@ import contextlib
 import os
 import signal
 import socket
+import sys
+
+if sys.platform == "win32":  # also tells type checkers
+    raise ImportError("POSIX only")
 
 
 class Signals:

@@ -5,9 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import sys
 from collections.abc import Iterable
 
 import psutil
+
+if sys.platform == "win32":  # also tells type checkers
+    raise ImportError("POSIX only")
 
 
 def signal_group(pid: int, number: int) -> None:

@@ -21,15 +21,16 @@ import time
 from typing import Any
 
 from envherd._runtime.system import children, descendants, linux, posix, template
-from envherd._runtime.system.interface import Ended, Snapshot, Started
+from envherd._runtime.system.interface import STACK_WAIT, WORKER_MODULE, Ended, Snapshot, Started, closing_times
 from envherd._runtime.system.link import Link
 from envherd._runtime.system.pipes import Pipes
 
-WORKER_MODULE = "envherd._runtime.serving"
+if sys.platform == "win32":  # also tells type checkers
+    raise ImportError("POSIX only")
+
 _TEMPLATE = -1
 _FORKS_AT_ONCE = 4
 _GRACE_WITHOUT_CALLER = 1.0
-_STACK_WAIT = 0.5
 
 
 @dataclasses.dataclass
@@ -219,7 +220,7 @@ class Keeper:
         child.pipes.close()
         if child.serial == _TEMPLATE:
             return
-        self._control.post(Ended(child.serial, code, *child.pipes.texts(), problem))
+        self._control.post(Ended(child.serial, code, *child.pipes.tails.texts(), problem))
         if child.pid is not None:
             descendants.signal_group(child.pid, signal.SIGKILL)
             if not self._closing:
@@ -232,20 +233,20 @@ class Keeper:
                 child = self._children.get(_TEMPLATE)
             if child is not None and child not in asked:
                 child.pipes.read_all()
-                child.pipes.stack = b""
+                child.pipes.tails.stack = b""
                 self._signal(child.serial, posix.STACK_SIGNAL)
             asked.append(child)
-        self._await_stacks(ticket, asked, None, time.monotonic() + _STACK_WAIT)
+        self._await_stacks(ticket, asked, None, time.monotonic() + STACK_WAIT)
 
     def _await_stacks(self, ticket: int, asked: list[_Child | None], sizes: list[int] | None, end: float) -> None:
         """Answer once every stack has come and has stopped growing."""
-        now = [len(child.pipes.stack) for child in asked if child is not None]
+        now = [len(child.pipes.tails.stack) for child in asked if child is not None]
         if (now != sizes or not all(now)) and time.monotonic() < end:
             self._timers.enter(0.01, 0, self._await_stacks, (ticket, asked, now, end))
             return
-        self._control.post((ticket, [Snapshot(*child.pipes.texts()) if child else Snapshot() for child in asked]))
+        self._control.post((ticket, [Snapshot(*child.pipes.tails.texts()) if child else Snapshot() for child in asked]))
         for child in filter(None, asked):
-            child.pipes.stack = b""
+            child.pipes.tails.stack = b""
 
     def do_flush(self, ticket: int) -> None:
         for child in self._children.values():
@@ -279,12 +280,10 @@ class Keeper:
         self._closing = True
         for child in list(self._queue):
             self.do_stop(child.serial, 0)
-        # Each interrupt moves a worker on from a stuck step or `close` to its next env's `close`.
-        interrupts = [(grace * (1 + turn / 10), signal.SIGINT) for turn in range(5) if grace]
-        last_chance = grace * 1.5
+        interrupts, last_chance = closing_times(grace)
         plan = [
             (0.0, signal.SIGCONT),
-            *interrupts,
+            *((delay, signal.SIGINT) for delay in interrupts),
             (last_chance, signal.SIGTERM),
             (last_chance + 1, signal.SIGKILL),
         ]

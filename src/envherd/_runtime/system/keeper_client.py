@@ -11,14 +11,18 @@ import selectors
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
 import uuid
 
-from envherd._runtime.system import descendants
+from envherd._runtime.system import descendants, linux
 from envherd._runtime.system.interface import Ended, OutputSink, Snapshot, Started
 from envherd._runtime.system.link import Link
 from envherd._runtime.system.posix import describe_exit
+
+if sys.platform == "win32":  # also tells type checkers
+    raise ImportError("POSIX only")
 
 _log = logging.getLogger("envherd")
 
@@ -42,6 +46,7 @@ class KeeperClient:
     ) -> None:
         self._marker = f"ENVHERD_GROUP_{uuid.uuid4().hex[:12]}"
         self._alive: dict[int, int | None] = {}
+        self._in_flight: dict[int, socket.socket] = {}
         self._events: list[Started | Ended] = []
         self._answers: dict[int, list[Snapshot]] = {}
         self._tickets = itertools.count(1)
@@ -95,9 +100,16 @@ class KeeperClient:
     ) -> socket.socket:
         ours, theirs = socket.socketpair()
         self._alive[serial] = None
-        with theirs:
-            self._tell("start", serial, channel, variables, after, descriptors=(theirs.fileno(),))
+        self._in_flight[serial] = theirs
+        self._tell("start", serial, channel, variables, after, descriptors=(theirs.fileno(),))
+        if linux.AVAILABLE:  # macOS may break a socket whose sender closes it before it has been received
+            self._landed(serial)
         return ours
+
+    def _landed(self, *serials: int) -> None:
+        for serial in serials:
+            if (theirs := self._in_flight.pop(serial, None)) is not None:
+                theirs.close()
 
     def _listen(self) -> None:
         for message in self._control.receive():
@@ -107,6 +119,7 @@ class KeeperClient:
                 self._answers[message[0]] = message[1]
             else:
                 self._events.append(message)
+                self._landed(message.serial)
                 if isinstance(message, Started):
                     self._alive[message.serial] = message.pid
                 else:
@@ -163,6 +176,7 @@ class KeeperClient:
             raise
         finally:
             self.signal.close()
+            self._landed(*self._in_flight)
         if self._control.open:
             self._take_over()
         with self._process:  # closes its stderr, and reaps it
@@ -173,5 +187,6 @@ class KeeperClient:
     def disown(self) -> None:
         self._control.open = False
         self._process.returncode = 0  # not this process's child: keep Popen from warning about it
+        self._landed(*self._in_flight)
         self.signal.close()
         self._relay.socket.close()

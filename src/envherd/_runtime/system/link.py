@@ -6,9 +6,13 @@ import os
 import pickle
 import socket
 import struct
+import sys
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
+
+if sys.platform == "win32":  # also tells type checkers
+    raise ImportError("POSIX only")
 
 _SIZE = struct.Struct("<I")
 

@@ -10,6 +10,9 @@ from collections.abc import Iterator
 
 from envherd._runtime.system.interface import Limit
 
+if sys.platform == "win32":  # also tells type checkers
+    raise ImportError("POSIX only")
+
 AVAILABLE = sys.platform == "linux" and "ENVHERD_PORTABLE" not in os.environ
 
 _PR_SET_PDEATHSIG = 1

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import os
 import selectors
+import sys
 
 from envherd._runtime.system.interface import LOG, STACK, STDERR, STDOUT
 from envherd._runtime.system.link import Link
+from envherd._runtime.system.streams import Overflow, Tails
 
-_TAIL = 4096
-_LONGEST_STACK = 1 << 18
-_MOST_UNSENT = 64 << 20
+if sys.platform == "win32":  # also tells type checkers
+    raise ImportError("POSIX only")
 
 
 class Pipes:
@@ -19,17 +20,14 @@ class Pipes:
 
     Attributes:
         writers: the process's ends, in the order stdout, stderr, log, stack.
-        stack: what `faulthandler` has written.
-        tail: the end of stderr.
     """
 
     def __init__(self, serial: int, selector: selectors.BaseSelector, relay: Link) -> None:
         self._serial, self._selector, self._relay = serial, selector, relay
         self._readers: dict[int, int] = {}
-        self._dropped = 0
+        self._overflow = Overflow()
         self.writers: list[int] = []
-        self.stack = b""
-        self.tail = b""
+        self.tails = Tails()
 
     def open(self) -> None:
         for stream in (STDOUT, STDERR, LOG, STACK):
@@ -50,30 +48,20 @@ class Pipes:
             return
         if not data:
             self._close(stream)
-        elif stream == STACK:
-            self.stack = (self.stack + data)[-_LONGEST_STACK:]
         else:
-            if stream == STDERR:
-                self.tail = (self.tail + data)[-_TAIL:]
-            if len(self._relay.unsent) > _MOST_UNSENT:
-                self._dropped += len(data)
-            else:
-                self._own_up()
-                self._relay.post((self._serial, stream, data))
+            self.tails.note(stream, data)
+            self._pass_on(stream, data)
 
-    def _own_up(self) -> None:
-        if self._dropped:
-            notice = f"\nenvherd: dropped {self._dropped:,} bytes of output that the console could not keep up with\n"
-            self._relay.post((self._serial, STDERR, notice.encode()))
-            self._dropped = 0
+    def _pass_on(self, stream: int, data: bytes) -> None:
+        if stream != STACK:
+            for piece in self._overflow.admit(stream, data, len(self._relay.unsent)):
+                self._relay.post((self._serial, *piece))
 
     def _close(self, stream: int) -> None:
         reader = self._readers.pop(stream)
         self._selector.unregister(reader)
         os.close(reader)
-        if stream != STACK:
-            self._own_up()
-            self._relay.post((self._serial, stream, b""))
+        self._pass_on(stream, b"")
 
     def read_all(self) -> None:
         """Take in all that the process has written so far."""
@@ -85,7 +73,3 @@ class Pipes:
         self.read_all()
         for stream in list(self._readers):
             self._close(stream)
-
-    def texts(self) -> tuple[str, str]:
-        """The stack, and the end of stderr."""
-        return self.stack.decode(errors="replace"), self.tail.decode(errors="replace")

@@ -17,11 +17,15 @@ from collections.abc import Callable
 
 from envherd._runtime.system import linux
 from envherd._runtime.system.interface import Launcher, Limit, OutputSink, WorkerEnds
+from envherd._runtime.system.signals import describe_signal
+
+if sys.platform == "win32":  # also tells type checkers
+    raise ImportError("POSIX only")
 
 # Ignored by default, so it is harmless to a worker that has not yet set its handler.
 STACK_SIGNAL = signal.SIGURG
-# The bell, and the copy of the memory file's descriptor that `mmap` keeps.
-DESCRIPTORS_PER_WORKER = 2
+# The bell, and the copy of the memory file's descriptor that `mmap` keeps; see also `KeeperClient.start`.
+DESCRIPTORS_PER_WORKER = 2 if linux.AVAILABLE else 3
 
 yield_core = os.sched_yield
 out_of_memory_kills = linux.out_of_memory_kills
@@ -107,27 +111,11 @@ def on_interrupt(handler: Callable[[], None]) -> None:
     signal.signal(signal.SIGINT, lambda *_: handler())
 
 
-_CAUSES = {
-    "SIGSEGV": "A segfault comes from native code that the env calls.",
-    "SIGBUS": "A bus error comes from native code, or from a mapped file whose disk is full.",
-    "SIGABRT": "Native code called abort(), most often after a failed assertion or a C++ exception.",
-    "SIGFPE": "Native code divided an integer by zero.",
-    "SIGILL": "A native library was built for a newer processor than this one.",
-    "SIGKILL": "SIGKILL comes from another process, or from the kernel when memory runs out.",
-    "SIGTERM": "Another process, such as a job scheduler, told it to end.",
-    "SIGXCPU": "It used up its processor time: see `ulimit -t`.",
-}
-
-
 def describe_exit(code: int) -> tuple[str, str]:
     """What happened ("was killed by SIGSEGV"), and the likely cause as a sentence."""
     if code >= 0:
         return f"exited with code {code}", "Something called os._exit(), or exit() in native code."
-    try:
-        name = signal.Signals(-code).name
-    except ValueError:
-        name = f"signal {-code}"
-    return f"was killed by {name}", _CAUSES.get(name, "Another process sent that signal.")
+    return describe_signal(-code)
 
 
 def usable_cores() -> int:

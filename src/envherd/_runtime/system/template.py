@@ -12,10 +12,14 @@ import importlib
 import json
 import os
 import selectors
+import sys
 
 from envherd._runtime.system import linux
 from envherd._runtime.system.children import Signals
 from envherd._runtime.system.link import Link
+
+if sys.platform == "win32":  # also tells type checkers
+    raise ImportError("POSIX only")
 
 
 def run(link: Link, preload: list[str], memory: int, marker: str) -> str:

@@ -62,7 +62,7 @@ class Pipe:
 
     def read(self, everything: bool = False) -> bytes:
         """What has arrived; with `everything`, all that was written before this call. Never waits for the writer."""
-        pieces = []
+        pieces: list[bytes] = []
         while self._reading and len(pieces) < 3 and (piece := self._finish(everything)) is not None:
             pieces.append(piece)
             self._ask()
