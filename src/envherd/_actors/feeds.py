@@ -48,8 +48,8 @@ class Feed:
 
     def begin(self) -> None:
         """Follow the worker's new process. All items of the last one must have been taken."""
+        self.worker.process.grant(self.capacity)
         self.process, self.inbox, self.next_tag = self.worker.process, self.worker.inbox, -1
-        self.process.grant(self.capacity)
 
     @property
     def taken(self) -> int:
@@ -80,9 +80,9 @@ class Feed:
     def advance(self) -> None:
         """Drop the item that is due, and let the actor send one more."""
         tag = self.next_tag
+        self.process.grant(self.capacity - tag)  # first: if Ctrl-C cuts it short, the next call does it again
         del self.inbox[tag]
         self.next_tag, self.gap = tag - 1, False
-        self.process.grant(self.capacity - tag)
 
 
 class Intake:
