@@ -10,6 +10,10 @@ from envherd._runtime import system
 # Waking a blocked process costs tens of microseconds, which is worth saving only on short waits.
 _MOST_TURNS, _FEWEST_TURNS = 256, 16
 _SHORT_WAIT = 600e-6
+# To yield to a process that does not yield back costs a whole time slice, where a blocked process that is
+# woken goes first. A poll that lasts as long as a slice suspends polling, for longer each time it recurs.
+_TIME_SLICE = 1.5e-3
+_LONGEST_ABSTINENCE = 1.0
 
 
 class Poller:
@@ -19,32 +23,50 @@ class Poller:
 
     Attributes:
         turns: how often to yield before blocking. Hot loops iterate over it themselves.
+        too_long: they call `starved` after a poll that took more seconds than this.
     """
 
     def __init__(self) -> None:
         self.crowd(1)
-        self._began = 0.0
+        self._began = self._abstinence = self._resume_at = 0.0
 
     def crowd(self, workers_per_core: float) -> None:
         """The more processes poll on a core, the fewer turns each gets, and the longer a short wait is."""
         crowd = max(1.0, workers_per_core)
         self.turns = self._all_turns = range(max(_FEWEST_TURNS, int(_MOST_TURNS / crowd)))
-        self._short_wait = _SHORT_WAIT * max(1.0, crowd / 4)
+        self._short_wait, self.too_long = (seconds * max(1.0, crowd / 4) for seconds in (_SHORT_WAIT, _TIME_SLICE))
 
     def poll(self, arrived: Callable[[], bool]) -> bool:
         """Poll until `arrived()`. On False the caller blocks."""
         if arrived():
             return True
+        began = perf_counter()
         for _ in self.turns:
             system.yield_core()
-            if arrived():
+            found = arrived()
+            if perf_counter() - began > self.too_long:
+                self.starved(began)
+                return found
+            if found:
                 return True
         return False
+
+    def starved(self, began: float) -> None:
+        """Stop polling for a while."""
+        now = perf_counter()
+        again = began - self._resume_at < 2 * self.too_long
+        self._abstinence = min(_LONGEST_ABSTINENCE, 4 * self._abstinence if again else self.too_long)
+        self.turns, self._resume_at = range(0), now + self._abstinence
 
     def blocking(self) -> None:
         self._began = perf_counter()
 
     def woke(self) -> None:
         """Learn from a wait that polling did not end."""
-        short = perf_counter() - self._began < self._short_wait
-        self.turns = self._all_turns if short else range(len(self.turns) // 2)
+        now = perf_counter()
+        if now - self._began >= self._short_wait:
+            self.turns = range(len(self.turns) // 2)
+        elif now >= self._resume_at:
+            if not self.turns and self._began < self._resume_at + _LONGEST_ABSTINENCE:
+                self._resume_at = now
+            self.turns = self._all_turns

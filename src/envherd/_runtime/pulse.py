@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 from envherd._runtime import system
@@ -47,12 +48,15 @@ class Pulser:
 
     def collect(self) -> list[Payload] | None:
         """The answers that are not empty; or None, with nothing taken, if any is slow or is no answer."""
-        tag, turns, spoke = self.tag, iter(self._poller.turns), []
+        tag, turns, spoke, began = self.tag, iter(self._poller.turns), [], perf_counter()
         try:
             for words, inward, end in self._hearers:
                 if words[DONE] != tag:
                     for _ in turns:
                         system.yield_core()
+                        if perf_counter() - began > self._poller.too_long:
+                            self._poller.starved(began)
+                            return None
                         if words[DONE] == tag:
                             break
                     else:
