@@ -95,14 +95,14 @@ def with_last_words(fault):
 
 
 @pytest.mark.parametrize(
-    ("fault", "posix_words", "frame"),
+    ("fault", "words", "frame"),
     [
         (segfault, "was killed by SIGSEGV", "in segfault"),
         (os.abort, "was killed by SIGABRT", "in with_last_words"),
         (functools.partial(os._exit, 3), "exited with code 3", ""),
     ],
 )
-def test_a_crash_is_reported_with_its_stack_and_output(fault, posix_words, frame):
+def test_a_crash_is_reported_with_its_stack_and_output(fault, words, frame):
     env_fns = scripted(4, {0: {1: hang}, 3: {1: functools.partial(with_last_words, fault)}})
     envs = envherd.VectorEnv(env_fns, num_workers=2)
     pid = envs.call("pid")[3]
@@ -111,9 +111,9 @@ def test_a_crash_is_reported_with_its_stack_and_output(fault, posix_words, frame
         with pytest.raises(envherd.WorkerCrashed) as caught:
             envs.step(zeros(envs))
         message = str(caught.value)
-        assert message.startswith(f"worker 1 (env 3, pid {pid}) {posix_words if os.name == 'posix' else ''}")
-        for words in ("during step", frame, "    physics: contact buffer overflow", "max_restarts="):
-            assert words in message
+        assert message.startswith(f"worker 1 (env 3, pid {pid}) {words}")
+        for part in ("during step", frame, "    physics: contact buffer overflow", "max_restarts="):
+            assert part in message
     envs.close(terminate=True)
 
 

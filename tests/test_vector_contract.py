@@ -335,3 +335,14 @@ def test_messages_larger_than_the_channel_cross_both_ways(envs):
     big = np.random.default_rng(0).bytes(3_000_001)
     envs.set_attr("level", big)
     assert envs.get_attr("level") == (big,) * 3
+
+
+def test_stats_during_a_step_lose_none_of_its_infos():
+    with envherd.VectorEnv([Echo] * 2) as envs:
+        envs.set_attr("info", {"x": 1})
+        envs.reset()
+        for _ in range(5):
+            envs.step_async(np.zeros((2, 2)))
+            wait_until(lambda: all(row.state == "idle" for row in envs.stats()))
+            envs.stats()
+            assert envs.step_wait()[4]["x"].tolist() == [1, 1]

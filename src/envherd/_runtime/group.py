@@ -31,6 +31,7 @@ from envherd.errors import WorkerError
 
 log = logging.getLogger("envherd")
 
+RING_SIZE = 1 << 16
 # Seconds for workers to close by themselves. With the escalation that follows, closing takes under 10.
 CLOSE_GRACE = 5.0
 _RESTART_GRACE = 2.0
@@ -52,7 +53,7 @@ class Group:
     Supervision happens while the caller waits: there is no thread but the one that passes on output.
     """
 
-    def __init__(self, options: Options, code: Iterable[pickling.Parcel], ring_size: int = 1 << 16) -> None:
+    def __init__(self, options: Options, code: Iterable[pickling.Parcel], ring_size: int = RING_SIZE) -> None:
         """`code` is what the workers will run, from which the modules to preload are chosen."""
         self.options = options
         self.workers: list[Worker] = []

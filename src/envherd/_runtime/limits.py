@@ -23,7 +23,7 @@ _SYMPTOMS = {
 }
 
 
-def _amount(resource: str, number: int) -> str:
+def amount(resource: str, number: int) -> str:
     if resource == "processes":
         return f"{number:,} processes and threads"
     return f"{number:,} descriptors" if resource == "descriptors" else f"{number / _MB:,.1f} MB"
@@ -32,8 +32,8 @@ def _amount(resource: str, number: int) -> str:
 def _error(limit: Limit, need: str) -> ResourceLimitError:
     remedy = f"Raise it with {limit.remedy}, or use" if limit.remedy else "Use"
     return ResourceLimitError(
-        f"{need}, but {limit.name} is {_amount(limit.resource, limit.value)}, "
-        f"with {_amount(limit.resource, max(0, limit.room))} to spare. {remedy} fewer workers (num_workers=)."
+        f"{need}, but {limit.name} is {amount(limit.resource, limit.value)}, "
+        f"with {amount(limit.resource, max(0, limit.room))} to spare. {remedy} fewer workers (num_workers=)."
     )
 
 
@@ -45,7 +45,7 @@ def tightest(resource: str) -> Limit | None:
 def _require(resource: str, need: int, who: str) -> None:
     limit = tightest(resource)
     if limit is not None and need > limit.room:
-        raise _error(limit, f"{who} at least {_amount(resource, need)}")
+        raise _error(limit, f"{who} at least {amount(resource, need)}")
 
 
 def check_start(count: int, first: bool, forked: bool, channel_bytes: int) -> None:
@@ -58,7 +58,7 @@ def check_start(count: int, first: bool, forked: bool, channel_bytes: int) -> No
 
 def check_growth(count: int, bytes_each: int) -> None:
     """Raise unless there is memory for `count` more workers like one that has started."""
-    _require("memory", count * bytes_each, f"{count} more workers of {_amount('memory', bytes_each)} each need")
+    _require("memory", count * bytes_each, f"{count} more workers of {amount('memory', bytes_each)} each need")
 
 
 def check_shared_memory(size: int) -> None:
@@ -69,7 +69,7 @@ def check_shared_memory(size: int) -> None:
 
 def shared_memory_refused(size: int, error: OSError) -> ResourceLimitError:
     """The error for a system that would not give `size` bytes of shared memory."""
-    need = f"the workers need {_amount('memory', size)} more of shared memory"
+    need = f"the workers need {amount('memory', size)} more of shared memory"
     resource = {errno.EFBIG: "file size", errno.ENOMEM: "address space", errno.EMFILE: "descriptors"}
     limit = tightest(resource[error.errno]) if error.errno in resource else None
     if limit is not None:

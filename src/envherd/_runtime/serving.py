@@ -14,7 +14,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
-from time import perf_counter_ns
+from time import perf_counter, perf_counter_ns
 from typing import Any, NoReturn, Protocol
 
 from envherd._runtime import identity, memory, output, pickling, system
@@ -41,7 +41,7 @@ from envherd._runtime.channel import (
 from envherd._runtime.context import Context
 from envherd._runtime.exceptions import Raised
 from envherd._runtime.polling import Poller
-from envherd._runtime.status import BEAT, BUSY_NS, DONE, Status
+from envherd._runtime.status import ANSWERING, BEAT, BUSY_NS, DONE, Status
 
 
 class Service(Protocol):
@@ -94,6 +94,7 @@ class Session:
 
     def send(self, kind: int, tag: int, payload: Payload) -> None:
         """Send, and return once all of the message is in shared memory."""
+        self.channel.status.words[ANSWERING] = tag
         self.channel.send(kind, tag, payload)
         if self.channel.backlog:
             self.wait_until(lambda: not self.channel.backlog)
@@ -185,9 +186,14 @@ class Session:
                 tag = next(iter(inbox))
                 kind, request = inbox.pop(tag)
             else:
+                idle_since = perf_counter()
                 for _ in poller.turns:
                     yield_core()
-                    if inward[PULSE] != last_pulse or (inward[HEAD] != inward[TAIL] and channel.drain()):
+                    found = inward[PULSE] != last_pulse or (inward[HEAD] != inward[TAIL] and channel.drain())
+                    if perf_counter() - idle_since > poller.too_long:
+                        poller.starved(idle_since)
+                        break
+                    if found:
                         break
                 else:
                     self._block(lambda: inward[PULSE] >> 8 > words[DONE], None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 SIZE = 256
-DONE, ITEM, STEPS, BUSY_NS, BEAT = range(5)
+DONE, ITEM, STEPS, BUSY_NS, BEAT, ANSWERING = range(6)
 _NOUN = slice(64, 96)
 _STAGE = slice(96, 192)
 
@@ -13,6 +13,7 @@ class Status:
 
     Hot loops write `words` directly:
         DONE: the tag of the last request that was answered.
+        ANSWERING: the tag of the last answer that it began to send.
         ITEM: 1 + the number of the env or task in hand; 0 for none.
         STEPS: units of work finished.
         BUSY_NS: time spent on requests.

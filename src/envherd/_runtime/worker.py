@@ -11,7 +11,7 @@ from envherd._runtime.channel import ERROR, Payload
 from envherd._runtime.exceptions import Raised
 from envherd._runtime.host import Process
 from envherd._runtime.reports import Failure
-from envherd._runtime.status import DONE
+from envherd._runtime.status import ANSWERING, DONE
 
 
 class Worker:
@@ -67,7 +67,8 @@ class Worker:
         self.drop_unwanted()
 
     def drop_unwanted(self) -> None:
-        for tag in [tag for tag in self.inbox if tag > 0 and tag not in self.requests]:
+        """Forget the answers to abandoned requests. The last is spared: it may be a pulse's, which is not listed."""
+        for tag in [tag for tag in self.inbox if 0 < tag != self.last_sent and tag not in self.requests]:
             del self.inbox[tag]
 
     def trouble(self, tag: int) -> Failure | None:
@@ -87,6 +88,8 @@ class Worker:
     def mishap(self, what: str, **details: Any) -> Failure:
         """A failure at the point that the worker's status shows."""
         status = self.process.status
-        stage = status.stage if self.busy else "a pause between calls"
-        subject = status.subject if self.busy else ""
+        # DONE is written after the answer has gone, and the caller may have acted on the answer by then.
+        owed = self.last_sent in self.requests and self.last_sent not in self.inbox
+        at_work = self.busy and (owed or not self.ready or status.words[ANSWERING] < self.last_sent)
+        stage, subject = (status.stage, status.subject) if at_work else ("a pause between calls", "")
         return Failure(self.index, self.process.pid, subject or self.label, what, stage, self.starting, **details)
