@@ -1,0 +1,1 @@
+"""Tests of the Ray back end. They run only under isolate.sh: see make/ray.mk."""
