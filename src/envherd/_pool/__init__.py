@@ -1,0 +1,1 @@
+"""Tasks and populations: work that goes to whichever worker comes free."""

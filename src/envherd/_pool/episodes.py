@@ -1,0 +1,168 @@
+"""The service that plays episodes in an evaluator's worker."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import pickle
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from envherd._pool import actions
+from envherd._pool.dispatch import DECLINED, HEADER, is_taken_back
+from envherd._pool.seeds import GlobalSeeder
+from envherd._runtime import pickling
+from envherd._runtime.channel import Payload
+from envherd._runtime.serving import current_session
+from envherd._runtime.status import STEPS
+
+# How the stage begins after an exception that came from the env, which a restart may cure.
+ENV_STAGE = "the env's "
+# A request is a `HEADER` with a run of episodes, counted row by row, then the board's version in this many bytes.
+VERSION_SIZE = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """One generation, as it lies on the board. `population` is an array, or a pickle of each candidate."""
+
+    population: NDArray[Any] | list[bytes]
+    seeds: NDArray[np.int64]
+    max_steps: int | None
+
+    def parameters(self, candidate: int) -> Any:
+        """A copy of its own for each episode, so that a policy which changes it affects no other."""
+        packed = self.population[candidate]
+        return pickle.loads(packed) if isinstance(self.population, list) else packed.copy()  # type: ignore[union-attr]
+
+
+class _Abandoned(Exception):
+    """The caller has given up on this generation."""
+
+
+class EpisodeService:
+    """Holds one env. Answers a run of episodes with their returns and lengths, and the seconds that they took."""
+
+    def __init__(self, env_fn: bytes, policy_fn: bytes) -> None:
+        self._session = current_session()
+        self._status = self._session.channel.status
+        self._status.noun = "candidate"
+        self._version = 0
+        self._seeder = GlobalSeeder()
+        self._seeder.seed(0)
+        self._policy_fn, make = pickling.loads(policy_fn), pickling.loads(env_fn)
+        self._status.stage = "the building of its env"
+        self._seeder.seed(0)  # an env that draws as it is built must be the same in every worker
+        self._env = env = make()
+        if not (callable(getattr(env, "reset", None)) and callable(getattr(env, "step", None))):
+            hint = " Does it lack a `return`?" if env is None else ""
+            raise TypeError(f"env_fn must return a Gymnasium env, got {env!r}.{hint}")
+
+    def handle(self, request: Payload) -> Payload:
+        tag, first, end = HEADER.unpack_from(request)
+        version = int.from_bytes(request[HEADER.size :], "little")
+        self._status.item = None
+        if is_taken_back(self._session, tag):
+            return DECLINED
+        try:
+            if version != self._version:
+                self._read_plan(version)
+            began = perf_counter()
+            width = self._plan.seeds.shape[1]
+            outcomes = [self._play(*divmod(place, width)) for place in range(first, end)]
+        except _Abandoned:
+            return DECLINED
+        return pickle.dumps((*zip(*outcomes, strict=True), perf_counter() - began))
+
+    def _read_plan(self, version: int) -> None:
+        board = self._session.board
+        self._status.stage = "the reading of the population"
+        self._session.wait_until(lambda: board.version >= version)
+        found, data = board.read()
+        if found != version:
+            raise _Abandoned
+        self._plan: Plan = pickling.loads(data)
+        self._version = version
+
+    def _play(self, candidate: int, episode: int) -> tuple[float, int]:
+        status, plan, env, board = self._status, self._plan, self._env, self._session.board
+        if board.version != self._version:
+            raise _Abandoned
+        seed = int(plan.seeds[candidate, episode])
+        status.item = candidate
+        status.stage = where = f"episode {episode} (seed {seed})"
+        part, length, action = "policy_fn", 0, None
+        try:
+            parameters = plan.parameters(candidate)
+            self._seeder.seed(seed)
+            policy = self._policy_fn(parameters)
+            if not callable(policy):
+                raise TypeError(
+                    f"policy_fn must return a function from observation to action, got {policy!r} "
+                    f"for candidate {candidate}"
+                )
+            part = ENV_STAGE + "reset"
+            observation, space = self._reset(seed)
+            low, high = (int(space.start), int(space.start + space.n)) if type(space) is spaces.Discrete else (0, 0)
+            discrete, step, stepping, total = low < high, env.step, ENV_STAGE + "step", 0.0
+            for length in itertools.count(1) if plan.max_steps is None else range(1, plan.max_steps + 1):
+                part = "the policy"
+                action = policy(observation)
+                part = stepping
+                # The first action is checked in full. After it, only what costs next to nothing.
+                if (length == 1 or (discrete and not low <= action < high)) and actions.fault(action, space, False):
+                    raise _WrongAction
+                observation, reward, terminated, truncated, _ = step(action)
+                total += float(reward)
+                if terminated or truncated or total != total:
+                    break
+                if not length & 15 and board.version != self._version:
+                    raise _Abandoned
+        except _Abandoned:
+            raise
+        except Exception as error:
+            at = f"step {length} of {where}" if length else where
+            if part == ENV_STAGE + "step" and (complaint := actions.complaint(action, space, refused=True)):
+                status.stage = at
+                cause = None if isinstance(error, _WrongAction) else error
+                raise ValueError(f"the policy of candidate {candidate} {complaint}") from cause
+            status.stage = f"{part}, in {at}"
+            raise
+        if total != total:
+            status.stage = f"step {length} of {where}"
+            complaint = actions.complaint(action, space)
+            why = f"Its policy {complaint}." if complaint else "Look for an overflow in the env, or clip the actions."
+            raise ValueError(
+                f"the return of candidate {candidate} is NaN: step {length} of episode {episode} gave the reward "
+                f"{reward}. {why}"
+            )
+        status.words[STEPS] += 1
+        return total, length
+
+    def _reset(self, seed: int) -> tuple[Any, Any]:
+        """Returns the first observation and the action space."""
+        env = self._env
+        space = getattr(env, "action_space", None)
+        # Envs and wrappers sample these. The offsets keep their streams apart from the env's own.
+        for offset, each in enumerate((space, getattr(env, "observation_space", None)), 1):
+            if isinstance(each, spaces.Space):
+                with contextlib.suppress(NotImplementedError):
+                    each.seed(seed + (offset << 31))
+        started = env.reset(seed=seed)
+        if not (isinstance(started, tuple) and len(started) == 2):
+            raise TypeError(f"env.reset must return (observation, info), as in Gymnasium, got {started!r}")
+        return started[0], space
+
+    def closers(self) -> list[Callable[[], object]]:
+        self._status.item = None
+        return [self._env.close] if hasattr(self._env, "close") else []
+
+
+class _WrongAction(Exception):
+    """Leaves the loop for the place where a wrong action is put into words."""

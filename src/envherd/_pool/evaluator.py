@@ -1,0 +1,186 @@
+"""`envherd.Evaluator`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterable, Mapping, Set
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+import numpy as np
+from numpy.typing import NDArray
+
+from envherd._pool.episodes import EpisodeService, Plan
+from envherd._pool.generation import Generation
+from envherd._pool.progress import ProgressBar
+from envherd._pool.seeds import Seeding, episode_seeds
+from envherd._runtime import pickling
+from envherd._runtime.group import Group, recipe
+from envherd._runtime.options import OptionArgs, Options, check_count
+from envherd._runtime.stats import Stats
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+# How long `evaluate` waits for a worker that is still inside an episode of a call that was cut short.
+_PATIENCE = 3.0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Evaluation:
+    """What `Evaluator.evaluate` returns.
+
+    Attributes:
+        fitness: each candidate's mean return, of shape (population,).
+        returns, lengths, seeds: of each episode, of shape (population, episodes).
+    """
+
+    fitness: NDArray[np.float64]
+    returns: NDArray[np.float64]
+    lengths: NDArray[np.int64]
+    seeds: NDArray[np.int64]
+
+
+def _pack_population(population: Iterable[Any]) -> NDArray[Any] | list[bytes]:
+    packed: NDArray[Any] | list[bytes]
+    if isinstance(population, str | bytes | Mapping | Set) or not np.iterable(population):
+        raise TypeError(
+            f"population must be an array or a sequence with one entry for each candidate, got a "
+            f"{type(population).__name__}. To evaluate a single policy, pass [params]."
+        )
+    if type(population) is np.ndarray and not population.dtype.hasobject:
+        packed = population
+    else:
+        if isinstance(population, getattr(sys.modules.get("torch"), "Tensor", ())):
+            population = [row.detach().clone() for row in population]  # a view would pickle the whole tensor
+        packed = [pickling.dumps(each, f"candidate {index}") for index, each in enumerate(population)]
+    if not len(packed):
+        raise ValueError("the population is empty: evaluate needs at least one candidate")
+    return packed
+
+
+class Evaluator:
+    """Plays episodes for a population of policies. The returns do not depend on the workers or on their fate.
+
+    Args:
+        env_fn: makes the env, once in each worker. A Gymnasium id will do.
+        policy_fn: is given a candidate's parameters as each episode starts, and returns a function from
+            observation to action.
+        num_workers: how many processes; by default one for each usable core.
+        **options: those that every envherd class takes. `timeout` is for one episode.
+    """
+
+    def __init__(
+        self,
+        env_fn: Callable[[], gymnasium.Env[Any, Any]] | str,
+        policy_fn: Callable[[Any], Callable[[Any], Any]],
+        num_workers: int | None = None,
+        **options: Unpack[OptionArgs],
+    ) -> None:
+        if isinstance(env_fn, str):
+            env_fn = functools.partial(gymnasium.make, env_fn)
+        if isinstance(env_fn, gymnasium.Env) or not callable(env_fn):
+            raise TypeError(
+                f"env_fn must be a function that makes an env, such as `lambda: gym.make(...)`, got {env_fn!r}"
+            )
+        if not callable(policy_fn):
+            raise TypeError(
+                f"policy_fn must be a function that takes parameters and returns a policy, got {policy_fn!r}"
+            )
+        count = None if num_workers is None else check_count("num_workers", num_workers)
+        parcels = pickling.pack(env_fn, "env_fn"), pickling.pack(policy_fn, "policy_fn")
+        self._group = Group(Options.parse(options), [*parcels, pickling.Parcel(b"", [EpisodeService])])
+        self._lock = threading.RLock()
+        self._cut_short = False
+        self.num_workers = count or self._group.cores()
+        self._group.start([recipe(EpisodeService, *(parcel.data for parcel in parcels))] * self.num_workers)
+
+    def evaluate(
+        self,
+        population: Iterable[Any],
+        episodes: int = 1,
+        seed: int = 0,
+        seeding: Seeding = "common",
+        max_steps: int | None = None,
+        *,
+        progress: bool = False,
+    ) -> Evaluation:
+        """Play `episodes` whole episodes with each candidate.
+
+        Args:
+            population: an array with a row for each candidate, or a sequence of parameters of any kind.
+            episodes: how many for each candidate.
+            seed: with the candidate and the episode's number, it decides each episode's seed.
+            seeding: "common" gives all candidates the same seeds, and "independent" each its own. With
+                "antithetic", candidate i shares its seeds with candidate i + population/2.
+            max_steps: ends an episode that the env has not ended by then.
+            progress: draws a bar on stderr.
+        """
+        episodes, seed = check_count("episodes", episodes), check_count("seed", seed, least=0)
+        max_steps = None if max_steps is None else check_count("max_steps", max_steps)
+        packed = _pack_population(population)
+        seeds = episode_seeds(seed, seeding, len(packed), episodes)
+        plan = pickling.dumps(Plan(packed, seeds, max_steps), "the population")
+        with self._lock:
+            generation = self._play(plan, seeds.size, ProgressBar(seeds.size) if progress else None)
+        returns = generation.returns.reshape(seeds.shape)
+        return Evaluation(returns.mean(axis=1), returns, generation.lengths.reshape(seeds.shape), seeds)
+
+    def _play(self, plan: bytes, count: int, bar: ProgressBar | None) -> Generation:
+        group = self._group
+        version = group.publish([plan])  # a new version also ends the episodes of the last
+        if self._cut_short:
+            self._recover()
+        self._cut_short = True
+        try:
+            generation = Generation(group, version, count)
+            while True:
+                generation.collect()
+                if bar is not None:
+                    bar.update(generation.done)
+                if generation.done == count:
+                    break
+                generation.hand_out()
+                generation.wait()
+        except BaseException:
+            group.publish([b"\0"])
+            raise
+        finally:
+            if bar is not None:
+                bar.close()
+        self._cut_short = False
+        return generation
+
+    def _recover(self) -> None:
+        """After an error or Ctrl-C: give new processes to the workers that it left dead or stuck."""
+        group, deadline = self._group, monotonic() + _PATIENCE
+        for worker in group.workers:
+            worker.abandon()
+        group.supervise()
+        while (stuck := [each for each in group.workers if each.ready and each.busy]) and group.wait(stuck, deadline):
+            pass
+        for worker in group.workers:
+            if worker.failure is not None:
+                worker.start_failures = 0
+                group.replace(worker, worker.failure.headline)
+            elif worker.ready and worker.busy:
+                group.replace(worker, "it is still inside an episode of the call that was cut short")
+
+    def stats(self) -> Stats:
+        """A row for each worker. A step is an episode."""
+        with self._lock:
+            return self._group.stats()
+
+    def close(self) -> None:
+        """Close the envs, and end the workers and all that they started."""
+        self._group.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,95 @@
+"""Pickles the functions of tasks, and reuses a pickle for as long as a new one would say the same."""
+
+from __future__ import annotations
+
+import dis
+import sys
+from collections.abc import Iterator
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from envherd._runtime import pickling
+from envherd._runtime.importable import is_importable
+
+# Values of these types cannot change, and need no code to be shipped.
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+_MOST_KEPT = 64
+_UNBOUND = object()
+
+
+def _globals_read(code: CodeType) -> Iterator[str]:
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "LOAD_NAME")))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _globals_read(constant)
+
+
+def _goes_by_name(value: object) -> bool:
+    """Whether a module, class or function is pickled as a reference, whatever it holds."""
+    if isinstance(value, BuiltinFunctionType):
+        return value.__self__ is None or isinstance(value.__self__, ModuleType)
+    if not isinstance(value, ModuleType | FunctionType | type):
+        return False
+    home = sys.modules.get(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+    if home is None or not (home is value or vars(home).get(value.__name__) is value):
+        return False
+    return is_importable(home)
+
+
+class _Contents:
+    """What went into a function's pickle, if all of it is of a kind whose changes can be seen cheaply."""
+
+    def __init__(self) -> None:
+        self._functions: dict[FunctionType, tuple[CodeType, object]] = {}
+        self._bindings: list[tuple[dict[str, Any], str, object]] = []
+
+    def add(self, value: object) -> bool:
+        """Record a value. False if it could change unseen."""
+        if type(value) in ATOMS or _goes_by_name(value):
+            return True
+        if type(value) is tuple:
+            return all(map(self.add, value))
+        if type(value) is not FunctionType or value.__closure__ or value.__kwdefaults__ or vars(value):
+            return False
+        if value in self._functions:
+            return True
+        self._functions[value] = value.__code__, value.__defaults__
+        names = value.__globals__
+        bindings = [(names, name, names.get(name, _UNBOUND)) for name in set(_globals_read(value.__code__))]
+        self._bindings += bindings
+        return self.add(value.__defaults__) and all(each is _UNBOUND or self.add(each) for _, _, each in bindings)
+
+    def unchanged(self) -> bool:
+        for function, (code, defaults) in self._functions.items():
+            if function.__code__ is not code or function.__defaults__ is not defaults or function.__dict__:
+                return False
+        for names, name, value in self._bindings:  # noqa: SIM110 - a generator would double the cost
+            if names.get(name, _UNBOUND) is not value:
+                return False
+        return True
+
+
+class FunctionPickler:
+    """A function from `__main__` goes by value, and to pickle it takes longer than to run an empty task."""
+
+    def __init__(self) -> None:
+        self._kept: dict[object, tuple[_Contents | None, bytes]] = {}
+
+    def dumps(self, function: object) -> bytes:
+        contents: _Contents | None = None
+        plain = type(function) in (FunctionType, BuiltinFunctionType, type)
+        if plain:
+            contents, data = self._kept.get(function) or (_Contents(), b"")
+            if contents is not None:
+                if data and contents.unchanged():
+                    return data
+                contents = _Contents()
+                contents = contents if contents.add(function) else None
+        data = pickling.dumps(function, "the task's function")
+        # Not closures or methods, which may hold on to much.
+        if plain and (contents is not None or getattr(function, "__closure__", True) is None):
+            if len(self._kept) >= _MOST_KEPT:
+                self._kept.clear()
+            self._kept[function] = contents, b"" if contents is None else data
+        return data

@@ -1,0 +1,80 @@
+"""A task on its way, and the service that runs tasks in a worker."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+from envherd._pool.dispatch import DECLINED, HEADER, is_taken_back
+from envherd._pool.functions import ATOMS
+from envherd._runtime import pickling
+from envherd._runtime.channel import Payload
+from envherd._runtime.serving import current_session
+from envherd._runtime.status import ITEM, STEPS
+
+NOUN = "task"
+_MOST_FUNCTIONS = 16
+
+
+def pack_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    if not kwargs and ATOMS.issuperset(map(type, args)):
+        return pickle.dumps((args, kwargs), 5)
+    try:
+        return pickling.dumps((args, kwargs))
+    except pickle.PicklingError:
+        pass
+    pickling.dumps(functools.partial(print, *args, **kwargs), "the task")  # raises, with the argument's name
+    return pickling.dumps((args, kwargs), "the task")
+
+
+def _name(function: object) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+class TaskService:
+    """A request holds the task's number, the length of its function's pickle, that pickle, and the arguments'."""
+
+    def __init__(self) -> None:
+        self._session = current_session()
+        self._status = self._session.channel.status
+        self._status.noun = NOUN
+        self._functions: dict[bytes, Callable[..., object]] = {}
+        self._named: object = None
+
+    def handle(self, request: Payload) -> Payload:
+        tag, number, size = HEADER.unpack_from(request)
+        if is_taken_back(self._session, tag):
+            return DECLINED
+        words = self._status.words
+        words[ITEM] = number + 1
+        view = memoryview(request)[HEADER.size :]
+        code = bytes(view[:size])
+        function = self._functions.get(code) or self._load(code)
+        if function is not self._named:
+            self._named, self._status.stage = function, f"{_name(function)}()"
+        args, kwargs = pickle.loads(view[size:])
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            words[STEPS] += 1
+        return pickle.dumps(result, 5) if type(result) in ATOMS else pickling.dumps(result, "the task's result")
+
+    def _load(self, code: bytes) -> Callable[..., object]:
+        """A plain function is kept, with its globals, as if imported. An object is made anew for each task."""
+        self._named, self._status.stage = None, "the loading of its function"
+        function: Callable[..., object] = pickle.loads(code)
+        if (type(function) is FunctionType and not function.__closure__) or (
+            type(function) is BuiltinFunctionType and function.__module__
+        ):
+            if len(self._functions) >= _MOST_FUNCTIONS:
+                del self._functions[next(iter(self._functions))]
+            self._functions[code] = function
+        return function
+
+    def closers(self) -> list[Callable[[], object]]:
+        return []
