@@ -100,18 +100,23 @@ def test_workers_inherit_no_handle_of_the_callers():
 
 def test_a_worker_survives_being_asked_for_its_stack_and_no_later_report_repeats_it(tmp_path):
     def compute():
-        while not (tmp_path / "asked").exists():
+        note(tmp_path, "began")
+        while (tmp_path / "began").exists():
             sum(range(100_000))
+        return "done"
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the start takes longer than warn_after
-        envs = envherd.VectorEnv(scripted(1), warn_after=0.5)
-    with envs, warnings.catch_warnings():
-        warnings.simplefilter("always")
-        warnings.showwarning = lambda message, *_: "in compute" in str(message) and note(tmp_path, "asked")
+        envs = envherd.VectorEnv(scripted(1), warn_after=1)
+    with envs:
         for _ in range(2):
-            envs.call("run", compute)
-            (tmp_path / "asked").unlink()
+            envs.call_async("run", compute)
+            wait_until((tmp_path / "began").exists)
+            with pytest.raises(RuntimeWarning, match="in compute"), warnings.catch_warnings():
+                warnings.simplefilter("error")
+                wait_until(lambda: not envs.stats())
+            (tmp_path / "began").unlink()
+            assert envs.call_wait() == ("done",)
         with pytest.raises(envherd.WorkerCrashed) as caught:
             envs.call("run", lambda: os._exit(5))
     assert "in compute" not in report(caught.value)
