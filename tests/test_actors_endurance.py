@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import random
+import signal
 import threading
 import time
 
@@ -16,14 +17,11 @@ from support import linux_only, wait_until
 
 import envherd
 from envherd import Actors
+from envherd._runtime import board, memory
 
 SOAK = "ENVHERD_SOAK" in os.environ
 # In words: under and over the size from which arrays are not copied, and over the size of a ring.
 SIZES = [1, 1100, 5000, 70_000, 400_000]
-
-
-def contents(life, number):
-    return np.arange(SIZES[number * 7 % 11 % len(SIZES)]) + (life << 40) + (number << 20)
 
 
 def weights_for(version):
@@ -36,6 +34,9 @@ def test_every_completed_send_survives_a_kill_at_any_moment(tmp_path, caplog):
     kills, count = 1000 if SOAK else 20, 3
     caplog.set_level(logging.ERROR, "envherd")
 
+    def contents(life, number):  # local, so that a restart need not import this module
+        return np.arange(SIZES[number * 7 % 11 % len(SIZES)]) + (life << 40) + (number << 20)
+
     def act(actor):
         life = envherd.worker_info().restarts
         # The file's length is the actor's own count of the sends that returned.
@@ -47,14 +48,17 @@ def test_every_completed_send_survives_a_kill_at_any_moment(tmp_path, caplog):
                 versions = {int(each) for array in weights.values() for each in (array.min(), array.max())}
                 actor.send((os.getpid(), life, number, contents(life, number), versions, len(weights["a"])))
                 tally.write(b".")
+                if number == 0 and life % 2 and hasattr(signal, "setitimer"):
+                    # Most kills from outside find the actor waiting. This one strikes only while it is at work.
+                    signal.setitimer(signal.ITIMER_PROF, random.uniform(0.001, 0.01))
 
     def kill_soon(process):
-        time.sleep(random.uniform(0, 0.03))
+        time.sleep(random.uniform(0, 0.05))
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
 
     received, killers = collections.Counter(), []
-    with Actors(act, count, weights_for(0), capacity=3, max_restarts=kills) as actors:
+    with Actors(act, count, weights_for(0), capacity=3, max_restarts=2 * kills) as actors:
         newest_life = [0] * count
         for message in actors:
             pid, life, number, array, versions, length = message.data
@@ -65,35 +69,37 @@ def test_every_completed_send_survives_a_kill_at_any_moment(tmp_path, caplog):
             assert np.array_equal(array, contents(life, number))
             assert versions == {message.weights_version}
             assert length == len(weights_for(message.weights_version)["a"])
-            if number == 0 and len(killers) < kills:
+            if number == 0 and not (life % 2 and hasattr(signal, "setitimer")):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     killers.append(threading.Thread(target=kill_soon, args=(psutil.Process(pid),)))
                     killers[-1].start()
-            done = len(killers) == kills and not any(killer.is_alive() for killer in killers)
-            actors.publish("stop" if done else weights_for(actors.weights_version + 1))
-        assert sum(row.restarts for row in actors.stats()) == kills
+            actors.publish("stop" if sum(newest_life) >= kills else weights_for(actors.weights_version + 1))
+        restarts = sum(row.restarts for row in actors.stats())
+    for killer in killers:
+        killer.join()
+    assert restarts >= kills
     for path in tmp_path.iterdir():
         # One more may have come: the kill can fall between the item's last byte and the tally.
         assert received[tuple(map(int, path.name.split("-")))] - path.stat().st_size in (0, 1)
-    print(f"{kills} kills, {received.total()} items, {actors.weights_version} versions of the weights")
+    print(f"{restarts} kills, {received.total()} items, {actors.weights_version} versions of the weights")
 
 
-def test_weights_are_never_torn_by_a_learner_that_publishes_without_pause():
-    def act(actor):
-        seen = []
-        while len(seen) < 100:
-            weights = actor.weights(wait=True)
-            seen.append((weights.min(), weights.max()))
-        actor.send(seen)
+def test_a_reader_that_is_overtaken_in_mid_copy_starts_again(monkeypatch):
+    def overtaken(view):
+        monkeypatch.delattr(board, "bytearray")
+        first_half = bytearray(view[:4])
+        writer.write([b"22222222"], version=5)
+        writer.write([b"33333333"], version=7)
+        return first_half + view[4:]
 
-    weights, results = np.zeros(100_000, int), []
-    with Actors(act, 2) as actors:
-        while len(results) < 2:
-            weights += 1
-            actors.publish(weights)
-            with contextlib.suppress(TimeoutError):
-                results.append(actors.recv(timeout=0).data)
-    assert all(low == high for seen in results for low, high in seen)
+    allocator = memory.Allocator()
+    with contextlib.closing(allocator.file):
+        monkeypatch.setattr(memory, "_inherited", allocator.file)
+        writer, reader = board.BoardWriter(allocator), board.BoardReader()
+        writer.write([b"1111", b"1111"])
+        monkeypatch.setattr(board, "bytearray", overtaken, raising=False)
+        assert reader.read() == (7, b"33333333")
+        assert writer.write([b""]) == reader.version == 8
 
 
 @pytest.mark.soak

@@ -49,13 +49,14 @@ def _array_parts(array: Any, dtype: str) -> tuple[tuple[int, ...], str, Any]:
     return array.shape, dtype, pickle.PickleBuffer(array)
 
 
-def _reduce_tensor(tensor: Any, torch: Any) -> Any:
+def _reduce_tensor(tensor: Any) -> Any:
     """A copy on the CPU that is part of no graph. As in torch's own pickles, a leaf goes on needing grad."""
-    if type(tensor) is not torch.Tensor or tensor.__dict__:
+    if tensor.__dict__:
         return _reduce_rare_tensor(tensor)
     try:
         array = tensor.numpy(force=True)
     except (TypeError, RuntimeError):
+        torch = sys.modules["torch"]
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
             return _reduce_rare_tensor(tensor)
         # A dtype that NumPy lacks goes as bytes.
@@ -77,11 +78,7 @@ def _reduce_rare_tensor(tensor: Any) -> Any:
 
 
 class Encoder(pickle.Pickler):
-    """Encodes one value at a time.
-
-    Attributes:
-        saw_torch: whether any value so far has held a tensor.
-    """
+    """Encodes one value at a time."""
 
     def __init__(self, what: str, classes_change: bool) -> None:
         """`what` names the values in errors. Unless `classes_change`, each class is pickled only once."""
@@ -90,10 +87,17 @@ class Encoder(pickle.Pickler):
         super().__init__(SimpleNamespace(write=self._chunks.append), 5, buffer_callback=self._buffers.append)
         self._what, self._classes_change = what, classes_change
         self._classes: dict[int, tuple[type, Any]] = {}
-        self.saw_torch = False
+        self._torch_tensor: type | None = None
+
+    @property
+    def saw_torch(self) -> bool:
+        """Whether any value so far has held a tensor."""
+        return self._torch_tensor is not None
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
+        if kind is self._torch_tensor:
+            return _reduce_tensor(obj)
         if kind is np.ndarray:
             dtype = _PLAIN_DTYPES.get(obj.dtype)
             if dtype is None or obj.dtype.metadata:
@@ -105,8 +109,8 @@ class Encoder(pickle.Pickler):
             return kind, (obj.item(),)
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(obj, torch.Tensor):
-            self.saw_torch = True
-            return _reduce_tensor(obj, torch)
+            self._torch_tensor = torch.Tensor
+            return _reduce_tensor(obj) if kind is torch.Tensor else _reduce_rare_tensor(obj)
         if isinstance(obj, type):
             if id(obj) not in self._classes:
                 if len(self._classes) >= _MOST_CLASSES:
