@@ -94,6 +94,9 @@ def test_first_ready_gives_each_env_its_lockstep_trajectory(mode, num_workers):
             idle = [env for env in {*idle} - {*chosen} | {*ids.tolist()} if steps[env] < 30]
 
 
+@pytest.mark.skipif(
+    gym.__version__.startswith(("1.1.", "1.2.", "1.3.")), reason="there DictInfoToList fails on episode statistics"
+)
 def test_gymnasiums_vector_wrappers_work_on_ours():
     def wrap(envs):
         envs = wrappers.RecordEpisodeStatistics(wrappers.RescaleAction(envs, -1.0, 1.0))

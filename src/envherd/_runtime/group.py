@@ -5,29 +5,25 @@ from __future__ import annotations
 import itertools
 import logging
 import mmap
-import os
 import pickle
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 from typing import Any, NoReturn
 
-from envherd._runtime import output, pickling, preload, restarts
+from envherd._runtime import pickling, preload, restarts
 from envherd._runtime.backends import open_host
-from envherd._runtime.channel import CALL, RAW, READY, REPLY, SETUP, START_FAILED, WARNING, Buffer, Payload
+from envherd._runtime.channel import CALL, RAW, REPLY, SETUP, Buffer, Payload
 from envherd._runtime.context import Context
-from envherd._runtime.host import Death
 from envherd._runtime.interrupts import uninterrupted
 from envherd._runtime.memory import Block
 from envherd._runtime.options import Options
 from envherd._runtime.pulse import Pulser
 from envherd._runtime.reports import Failure
-from envherd._runtime.stats import Stats, WorkerStats
 from envherd._runtime.status import BUSY_NS, STEPS
+from envherd._runtime.supervisor import Supervisor
 from envherd._runtime.throttle import Throttle
-from envherd._runtime.watchdog import Watchdog
 from envherd._runtime.worker import Worker
-from envherd.errors import WorkerError
 
 log = logging.getLogger("envherd")
 
@@ -47,30 +43,17 @@ def recipe(build: Callable[..., object], *arguments: object) -> bytes:
     return pickling.dumps((build, arguments), "the worker's set-up")
 
 
-class Group:
-    """Workers that are started, watched, restarted and closed together. For one thread at a time, but see `wake`.
-
-    Supervision happens while the caller waits: there is no thread but the one that passes on output.
-    """
+class Group(Supervisor):
+    """Workers that are started, asked, restarted and closed together. For one thread at a time, but see `wake`."""
 
     def __init__(self, options: Options, code: Iterable[pickling.Parcel], ring_size: int = RING_SIZE) -> None:
         """`code` is what the workers will run, from which the modules to preload are chosen."""
-        self.options = options
-        self.workers: list[Worker] = []
         self.new_tag = itertools.count(1).__next__
         self._context = pickle.dumps(Context.capture(options.initializer))
         # The initializer comes before the user's imports, because it may prepare for them.
         modules = [] if options.initializer else preload.modules_for(code)
-        self._host = open_host(options, ["gymnasium", *modules], ring_size)
-        self._news = self._host.news
-        self._watchdog = Watchdog(self._host, options)
-        self._throttle: Throttle | None = None
+        super().__init__(open_host(options, ["gymnasium", *modules], ring_size), options)
         self._crowd = 1.0
-        self._pinned = False
-        self._next_look = 0.0
-        self._warned: dict[Any, Any] = {}
-        self._owner = os.getpid()
-        self._closed_at: float | None = None
         self._finalizer = weakref.finalize(self, self._host.close, CLOSE_GRACE)
 
     @property
@@ -93,16 +76,6 @@ class Group:
     def limit_busy(self, most: int) -> None:
         """From now on, let at most `most` workers work on requests at once."""
         self._throttle = Throttle(most, self.workers)
-
-    def pin(self) -> None:
-        """Give each worker a core of its own, now and after restarts, if there is exactly one for each."""
-        self._pinned = self.options.threads_per_worker == 1
-        for worker in self.workers:
-            self._pin(worker)
-
-    def _pin(self, worker: Worker) -> None:
-        if self._pinned:
-            self._host.pin(worker.process, worker.index, len(self.workers))
 
     # Starting
 
@@ -191,30 +164,6 @@ class Group:
                 worker.requests[tag], worker.process.awaited_pulse = request, tag
         return self._gather_slowly(self.workers, tag, deadline, revive, True, True)
 
-    # Waiting
-
-    def wait(self, workers: Sequence[Worker], deadline: float | None = None, polled: bool = False) -> bool:
-        """Supervise, and wait a little for one of `workers` to send something. False once `deadline` is past.
-
-        Call it in a loop, and look at each worker's `inbox` and `failure` between calls.
-        """
-        self.check_open()
-        now = monotonic()
-        if self._news or now >= self._next_look:
-            self.supervise()
-        else:
-            if self._throttle is not None:
-                workers = [*workers, *self._throttle.release()]
-            until = self._next_look if deadline is None else min(deadline, self._next_look)
-            self._host.block([worker.process for worker in workers], max(0.0, until - now), polled)
-            if self._news:
-                self._read_news()
-        return deadline is None or now < deadline
-
-    def wake(self) -> None:
-        """From any thread: end the present or next `wait`."""
-        self._host.wake()
-
     def gather(
         self,
         workers: Sequence[Worker],
@@ -264,48 +213,6 @@ class Group:
                 return None
             in_time = self.wait(owing[-1:], deadline, polled)  # the last to be asked is likely the last to answer
             polled = len(owing) == 1 or polled
-
-    def keep_watch(self) -> None:
-        """Supervise if it is time to. For a caller that may find its answers without ever having to `wait`."""
-        if self._news or monotonic() >= self._next_look:
-            self.supervise()
-
-    def supervise(self) -> None:
-        """Look at every worker now, without waiting."""
-        self._host.refresh()
-        self._read_news()
-        with uninterrupted():
-            slow = self._watchdog.look(self.workers, monotonic())
-        self._next_look = monotonic() + self._watchdog.interval
-        for worker in self.workers:
-            worker.drop_unwanted()
-        if slow:
-            output.warn(f"envherd: {slow[0].describe(slow[1:])}")
-
-    def _read_news(self) -> None:
-        while self._news:
-            process, kind, body = self._news[0]
-            if kind == WARNING and not isinstance(body, Death):
-                self._news.popleft()
-                output.rewarn(body, self._warned)
-                continue
-            with uninterrupted():
-                self._news.popleft()
-                worker = next((each for each in self.workers if each.process is process), None)
-                if worker is None or worker.failure is not None:
-                    continue
-                if isinstance(body, Death):
-                    details = {
-                        "snapshot": body.snapshot,
-                        "advice": body.cause,
-                        "out_of_memory": body.out_of_memory,
-                    }
-                    worker.failure = worker.mishap(body.what, **details)
-                elif kind == START_FAILED:
-                    worker.failure = worker.exception(body)
-                elif kind == READY:
-                    worker.ready, worker.start_failures = True, 0
-                    self._pin(worker)
 
     # Failures
 
@@ -376,32 +283,6 @@ class Group:
             if limit := self._host.diagnose(words, out_of_memory, len(self.workers)):
                 raise limit from error
         raise error
-
-    # Ending
-
-    def stats(self) -> Stats:
-        """A row for each worker."""
-        closed = self._closed_at is not None
-        if not closed:
-            self.check_open()
-            self.supervise()
-        now = self._closed_at or monotonic()
-        return Stats(
-            WorkerStats.of(
-                worker,
-                now,
-                self._watchdog.stalled_for(worker, now),
-                self._host.memory(worker.process),
-                closed,
-            )
-            for worker in self.workers
-        )
-
-    def check_open(self) -> None:
-        if self._closed_at is not None:
-            raise WorkerError("the workers have been closed")
-        if os.getpid() != self._owner:
-            raise WorkerError(f"these workers belong to process {self._owner}: a forked child must start its own")
 
     def close(self, grace: float = CLOSE_GRACE) -> None:
         """End the workers and all that they started. They get `grace` seconds before any force is used."""

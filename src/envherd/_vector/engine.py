@@ -29,9 +29,6 @@ from envherd._vector.placement import Lane, Placement, pack_factories
 from envherd._vector.protocol import Adapt, Layout, Loss
 from envherd._vector.service import EnvService, Operation
 
-# How long a reset waits for a worker that is still inside a step which Ctrl-C interrupted.
-_PATIENCE_AFTER_INTERRUPT = 3.0
-
 
 class Report:
     """The infos of one step or reset, still in tables: see `infos`."""
@@ -122,12 +119,7 @@ class Engine:
                 worker.requests.pop(self._tag, None)
             self._tag = 0
         if self.interrupted and resetting:
-            deadline = monotonic() + _PATIENCE_AFTER_INTERRUPT
-            while (stuck := [worker for worker in self.workers if worker.ready and worker.busy]) and self.group.wait(
-                stuck, deadline
-            ):
-                pass
-            for worker in stuck:
+            for worker in self.group.stragglers():
                 self.group.replace(worker, "it is still inside the call that Ctrl-C interrupted", self.revive)
             self.interrupted = False
 
