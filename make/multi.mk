@@ -20,8 +20,7 @@ $(UNITY_VENV)/.ready: pyproject.toml
 	$(@D)/bin/python -m pip install --quiet --editable ".[unity]" pytest pytest-timeout
 	touch $@
 
-# conda-forge's CPU build of torch is a download of 80 MB, where PyPI's is several GB. With torch 2.9 the
-# trainer's ONNX export needs packages that its own pins rule out.
+# conda-forge's CPU build of torch is a download of 80 MB, where PyPI's is several GB.
 $(TRAINER_VENV)/.ready: pyproject.toml
 	test -x $(@D)/bin/python || $(UNITY_CREATE) --prefix $(abspath $(@D)) \
 		numpy=1.23.5 "pytorch=2.8=cpu_generic*" "setuptools<81"

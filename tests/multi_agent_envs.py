@@ -78,6 +78,6 @@ def world_comm():
 
 def zombies():
     """Agents die one by one."""
-    from pettingzoo.butterfly import knights_archers_zombies_v11
+    from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies
 
-    return knights_archers_zombies_v11.parallel_env(spawn_delay=2, max_zombies=20)
+    return knights_archers_zombies.parallel_env(spawn_delay=2, max_zombies=20)

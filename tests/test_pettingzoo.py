@@ -13,6 +13,7 @@ import envherd
 
 pytest.importorskip("pettingzoo", minversion="1.25")
 
+import pettingzoo
 from multi_agent_envs import Relay, world_comm, zombies
 
 from envherd.pettingzoo import ParallelVectorEnv
@@ -114,6 +115,20 @@ def test_known_envs_are_packed_and_others_are_not():
         assert envs.num_workers < count
     with ParallelVectorEnv([Mine] * 3) as envs:
         assert envs.num_workers == 3
+
+
+@pytest.mark.filterwarnings("error:Overriding environment")
+def test_workers_know_the_envs_that_the_caller_registered(monkeypatch):
+    pytest.importorskip("mpe2")
+    if not hasattr(pettingzoo, "parallel_registry"):
+        pytest.skip("this PettingZoo has no registry")
+    spec = pettingzoo.EnvSpec("mine/relay-v0", lambda odd: Relay(odd), {"odd": True})
+    monkeypatch.setitem(pettingzoo.parallel_registry, spec.id, spec)
+    with ParallelVectorEnv([lambda: pettingzoo.make("parallel", "mine/relay-v0")]) as envs:
+        assert envs.single_action_space(7) == Relay(odd=True).action_space(7)
+    with ParallelVectorEnv([lambda: pettingzoo.make("parallel", "mpe/simple_v3", max_cycles=1)]) as envs:
+        envs.reset()
+        assert envs.step(sample(envs))[3]["agent_0"].all()
 
 
 def test_actions_arrive_uncast_and_absent_agents_may_be_left_out():
@@ -240,7 +255,7 @@ def test_attributes_are_reached_through_wrappers():
 @pytest.mark.parametrize(
     ("factories", "words"),
     [
-        ([lambda: pytest.importorskip("pettingzoo.utils").parallel_to_aec(Relay())], "turn-based"),
+        ([lambda: pettingzoo.utils.parallel_to_aec(Relay())], "turn-based"),
         ([lambda: type("Open", (Relay,), {"possible_agents": []})()], "no `possible_agents`"),
         ([Relay, lambda: Relay(odd=True)], "observation space of 7 must be the same in every env"),
         ([Relay, lambda: type("Few", (Relay,), {"possible_agents": ["first"]})()], "possible_agents must be equal"),

@@ -17,6 +17,7 @@ from envherd._vector import checks, infos, multi_agent
 from envherd._vector.engine import Engine, Report
 from envherd._vector.frame import Array
 from envherd._vector.leaves import is_array
+from envherd._vector.multi_agent_registry import RegisteringTeam
 from envherd._vector.multi_agent_wire import TABLE, ActionCodec, Agent, nest_infos
 
 with requires("pettingzoo", "pettingzoo", "envherd.pettingzoo"):
@@ -74,7 +75,7 @@ class ParallelVectorEnv:
         **options: Unpack[OptionArgs],
     ) -> None:
         self.autoreset_mode, self.copy = AutoresetMode(autoreset_mode), copy
-        self._engine = engine = Engine(env_fns, num_workers, Options.parse(options), multi_agent.Team)
+        self._engine = engine = Engine(env_fns, num_workers, Options.parse(options), RegisteringTeam())
         try:
             self._roster = roster = _common_roster(engine)
             engine.attach(engine.descriptions[0].observation_space, self.autoreset_mode, shared_memory)

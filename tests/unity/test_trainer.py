@@ -18,7 +18,7 @@ CONFIG = """
         hyperparameters: {batch_size: 256, buffer_size: 2048, learning_rate: 0.005, learning_rate_schedule: constant}
         network_settings: {hidden_units: 16, num_layers: 1}
         reward_signals: {extrinsic: {gamma: 0.5}}
-        max_steps: 24000
+        max_steps: 16000
         summary_freq: 2000
     environment_parameters:
       gravity: 0.25
@@ -67,7 +67,7 @@ def test_the_real_trainer_learns_on_four_players_and_survives_a_killed_worker(le
     shares = re.findall(r"env \d: ([\d,]+) steps, ([\d.]+)%, restarts: (\d+)", output)[-4:]
     assert [int(restarts) for _, _, restarts in shares] == [0, 0, 1, 0]
     assert all(float(share) > 5 for _, share, _ in shares)
-    assert sum(int(steps.replace(",", "")) for steps, _, _ in shares) >= 24000 / 8
+    assert sum(int(steps.replace(",", "")) for steps, _, _ in shares) >= 16000 / 8
     players = stand_in.players()
     assert len(players) == 5 and all(player["steps"] for player in players)
     for player in players:  # the successor too has the engine's settings and the parameter

@@ -31,8 +31,7 @@ from envherd._unity.launch import Launch
 from envherd._unity.steps import UnityStep
 from envherd.errors import WorkerError
 
-# With the trainer's format and level. It is the runtime's logger too, which reports restarts.
-log = logging_util.get_logger("envherd")
+log = logging_util.get_logger("envherd.unity")  # with the trainer's format and level
 
 _REPORT_INTERVAL = 60.0
 # A worker that outlasts its own wait for the player by this many seconds is stuck itself.
