@@ -13,10 +13,10 @@ from envherd._runtime.channel import Payload
 from envherd._runtime.group import Group
 from envherd._runtime.reports import Failure
 
-# Short episodes go out in runs of about this many seconds, so that the caller takes little of the workers' cores.
-_RUN_SECONDS = 0.02
-# No run is more than this share of what is left for each worker, so that all finish together.
-_LARGEST_SHARE = 1 / 8
+# Short episodes go out in runs of about so many seconds, so that the caller takes little of the workers' cores. No run
+# is more than a share of what is left for each worker, so that all finish together. A remote worker idles for
+# milliseconds between runs, so its runs are longer.
+_LOCAL_RUNS, _REMOTE_RUNS = (0.02, 1 / 8), (0.25, 1 / 3)
 
 
 class Generation(Dispatcher[range]):
@@ -27,6 +27,7 @@ class Generation(Dispatcher[range]):
         self.returns, self.lengths = np.zeros(count), np.zeros(count, np.int64)
         self.done, self._next, self._count = 0, 0, count
         self._seconds = 0.0
+        self._run_seconds, self._share = _LOCAL_RUNS if group.shares_memory else _REMOTE_RUNS
         self._version = version.to_bytes(VERSION_SIZE, "little")
         self._losses: Counter[tuple[str, str]] = Counter()
 
@@ -35,8 +36,8 @@ class Generation(Dispatcher[range]):
         if not left:
             return None
         # No longer than all the episodes seen so far, whose pace is then a fair guide.
-        timely = min(self.done, _RUN_SECONDS * self.done / max(self._seconds, 1e-9))
-        run = range(self._next, self._next + max(1, int(min(timely, left * _LARGEST_SHARE / len(self.lanes)))))
+        timely = min(self.done, self._run_seconds * self.done / max(self._seconds, 1e-9))
+        run = range(self._next, self._next + max(1, int(min(timely, left * self._share / len(self.lanes)))))
         self._next = run.stop
         return run
 
