@@ -34,9 +34,6 @@ def needs(kind):
 def _ray_start(address, *arguments):
     assert is_isolated(), "run this under tests/cluster/isolate.sh"
     start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"]
-    # Left to choose these, Ray's agents have 15 seconds to say so, which a loaded machine overruns.
-    agents = ("dashboard-agent-grpc", "dashboard-agent-listen", "metrics-export", "runtime-env-agent")
-    start += [f"--{agent}-port={port}" for port, agent in enumerate(agents, PORT + 1)]
     return [*start, f"--node-ip-address={address}", "--object-store-memory=200000000", *arguments]
 
 
@@ -81,7 +78,8 @@ class Machine:
             "echo; read _",  # until the cable is in
             *(f"mount -t tmpfs tmpfs '{folder}'" for folder in (*hidden, os.environ["RAY_TMPDIR"])),
             f"ip link set lo up; ip addr add {self.address}/24 dev eth0; ip link set eth0 up",
-            '"$@" >/dev/null 2>&1 & exec 3<&0; while read _ <&3; do :; done',
+            # Ray gives up if its agents take 15 seconds to load, as they can on a busy machine.
+            '("$@" || "$@" || "$@") >/dev/null 2>&1 & read _',
         ]
         self._process = subprocess.Popen(
             [

@@ -81,6 +81,12 @@ def test_resources_are_reserved_and_given_back_and_options_reach_workers(ray):
     wait_until_gone(family)
 
 
+def test_rays_own_thread_cap_does_not_pass_for_the_users(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    with envherd.Pool(1, backend="ray", threads_per_worker=2, ray_options={"num_cpus": 1}) as pool:
+        assert pool.submit(os.getenv, "OMP_NUM_THREADS").result() == "2"
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

@@ -4,6 +4,7 @@ import concurrent.futures
 import importlib
 import itertools
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -56,10 +57,16 @@ class Cluster:
 
     def mend(self):
         """See that there are two nodes with two CPUs each, and that Ray knows of no other."""
-        self.machines += [lab.Machine(self.hidden, cpus=2) for _ in range(2 - len(self.machines))]
-        wanted = {lab.HEAD, *(machine.address for machine in self.machines)}
-        wait_until(lambda: {node["NodeManagerAddress"] for node in self.ray.nodes() if node["Alive"]} == wanted, 200)
+        wait_until(self.is_known, 200)
+        while len(self.machines) < 2:
+            self.machines.append(lab.Machine(self.hidden, cpus=2))
+            wait_until(self.is_known, 200)
         wait_until(lambda: self.ray.available_resources().get("CPU") == 4)
+
+    def is_known(self):
+        time.sleep(0.2)  # each question costs the head CPU time that starting nodes need
+        alive = {node["NodeManagerAddress"] for node in self.ray.nodes() if node["Alive"]}
+        return alive == {lab.HEAD, *(machine.address for machine in self.machines)}
 
     def kill(self, machine):
         self.machines.remove(machine)

@@ -56,6 +56,8 @@ class EnvherdNode:
         path += [os.path.abspath(entry) for entry in sys.path if entry not in path]
         packages = {name: self._found(file) for name, file in caller["packages"].items()}
         given = runtime_env.get("env_vars", ())
+        if "OMP_NUM_THREADS" not in given:  # Ray has set it, and it would outrank `threads_per_worker`
+            os.environ.pop("OMP_NUM_THREADS", None)
         os.environ.update({name: value for name, value in caller["variables"].items() if name not in given})
         if "working_dir" not in runtime_env and os.path.isdir(caller["folder"]):
             os.chdir(caller["folder"])

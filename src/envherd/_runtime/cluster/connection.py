@@ -48,7 +48,7 @@ def connected() -> Iterator[bool]:
         _users += 1
     try:
         with _lock:
-            _refuse_client(ray.util.client.ray.is_connected())
+            _refuse_client(ray.util.client.ray.is_connected())  # type: ignore[no-untyped-call]
             if not ray.is_initialized():
                 _connect()
         yield _private

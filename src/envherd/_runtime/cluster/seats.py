@@ -52,8 +52,10 @@ class Seats:
         return {node: resources for node, resources in free.items() if node not in self._lost}
 
     def _totals(self) -> dict[str, dict[str, float]]:
-        nodes = (node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in self._lost)
-        return {node["NodeID"]: node["Resources"] for node in nodes}
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        return {
+            node["NodeID"]: node["Resources"] for node in nodes if node["Alive"] and node["NodeID"] not in self._lost
+        }
 
     def size(self) -> int:
         """How many workers could each have had a seat and cores to themselves, when the group first asked."""

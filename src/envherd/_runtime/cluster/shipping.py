@@ -12,7 +12,6 @@ from typing import Any
 
 import psutil
 
-import envherd
 from envherd._runtime import importable
 
 _log = logging.getLogger("envherd")
@@ -84,7 +83,7 @@ def describe(here: bool) -> dict[str, Any]:
     """The caller's surroundings, in plain types, for a node that is this machine or another."""
     path = importable.search_path()
     packages = {name: file for name, file in importable.stray_packages().items() if not _is_installed(file)}
-    packages["envherd"] = os.path.abspath(envherd.__file__)
+    packages["envherd"] = str(Path(__file__).absolute().parents[2] / "__init__.py")
     roots = {entry: _listing(_importable_from(entry)) for entry in path if not _is_installed(entry)}
     for file in packages.values():
         is_package = os.path.basename(file).startswith("__init__.")

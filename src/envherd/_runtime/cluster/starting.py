@@ -30,7 +30,7 @@ def start_nodes(
 ) -> list[Link]:
     """Start an actor on each of `nodes`, with the caller's code. `arguments` go to its `Node`."""
     deadline = None if timeout is None else monotonic() + timeout
-    names = {node["NodeID"]: f"{node['NodeManagerAddress']} ({node['NodeID'][:8]})" for node in ray.nodes()}
+    addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}  # type: ignore[no-untyped-call]
     context = ray.get_runtime_context()
     # Otherwise Ray kills the keeper along with the actor, before it has ended what the workers started.
     variables = {"RAY_kill_child_processes_on_worker_exit": "0", **settings.runtime_env.get("env_vars", {})}
@@ -57,7 +57,7 @@ def start_nodes(
         for node in nodes:
             where = NodeAffinitySchedulingStrategy(node, soft=False)
             actor = _actor_class().options(scheduling_strategy=where, runtime_env=runtime_env).remote()
-            links.append(Link(node, names[node], actor))
+            links.append(Link(node, f"{addresses[node]} ({node[:8]})", actor))
         here, describe = context.get_node_id(), functools.cache(shipping.describe)
         surveys = [link.actor.survey.remote(describe(link.node == here)) for link in links]
         parcels: dict[tuple[str, ...], Any] = {}
