@@ -9,18 +9,21 @@ import math
 import os
 import sys
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, TextIO
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
 
+from envherd._cli.finding import Finding, counted
 from envherd._cli.target import TargetError
 from envherd.errors import ResourceLimitError
 
 # Takes what is being done, and the share of the whole that is finished.
 Advance = Callable[[str, float], None]
+_STYLES = {"ok": "green", "warning": "yellow", "fault": "bold red", "skipped": "dim"}
 
 
 def seconds_above_zero(value: float) -> float:
@@ -51,13 +54,36 @@ def output() -> Console:
     return _console(sys.stdout)
 
 
-def say(console: Console, text: str, indent: int = 0, style: str | None = None) -> None:
-    """Print prose, wrapped between words only. Lines that begin with a space are code, and stay whole."""
+def say(console: Console, text: str, indent: int = 0, style: str = "", label: Text | None = None) -> None:
+    """Print prose, wrapped between words only. Lines that begin with a space are code, and stay whole.
+
+    `label` takes the place of the first line's indent.
+    """
     for line in text.splitlines() or [""]:
         width = max(20, min(console.width, 100) - indent)
         rows = textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)
         for row in [line] if line.startswith(" ") or not rows else rows:
-            console.print(" " * indent * bool(row) + row, style=style, soft_wrap=True)
+            console.print(Text.assemble(label or " " * indent * bool(row), (row, style)), soft_wrap=True)
+            label = None
+
+
+def print_findings(console: Console, findings: Sequence[Finding]) -> None:
+    """Print each finding with its fix, and then how many call for action."""
+    width = max(len(finding.topic) for finding in findings)
+    for finding in findings:
+        word = finding.level.upper() if finding.level == "fault" else finding.level
+        label = Text.assemble((f"{word:<8} ", _STYLES[finding.level]), (f"{finding.topic:<{width}}  ", "bold"))
+        say(console, finding.text, len(label), label=label)
+        if finding.evidence:
+            say(console, finding.evidence, len(label) - 2, "dim")
+        if finding.fix:
+            say(console, f"Fix: {finding.fix}", len(label), "cyan")
+    totals = (counted(sum(finding.level == level for finding in findings), level) for level in ("fault", "warning"))
+    say(console, f"\n{', '.join(totals)}.", style="bold")
+
+
+def print_code(console: Console, code: str) -> None:
+    say(console, "\n" + textwrap.indent(code, "    "), style="bold")
 
 
 def print_json(value: object) -> None:

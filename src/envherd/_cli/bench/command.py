@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import textwrap
 from typing import Annotated
 
 import psutil
@@ -14,6 +13,7 @@ from rich.text import Text
 
 from envherd._cli import terminal
 from envherd._cli.bench.contenders import APART, ASYNC, LIMIT, PACKED, SYNC, Costs, Race, Row, survey
+from envherd._cli.finding import counted
 from envherd._cli.sandbox import Mishap, isolated
 from envherd._cli.target import Target, TargetError
 from envherd._runtime import limits, system
@@ -44,7 +44,7 @@ def _advice(race: Race, num_envs: int, rows: list[Row]) -> tuple[str, str | None
     pack = packed * _WORTH_PACKING > apart if race.costs.packable else packed > apart * _WORTH_PACKING
     ours = packed if pack else apart
     ratios = " and ".join(f"{ours / rates[peer]:.1f}x as fast as {peer}" for peer in (SYNC, ASYNC) if rates[peer])
-    words = [f"With {num_envs} env{'s' * (num_envs > 1)}, envherd is {ratios}."] * bool(ratios)
+    words = [f"With {counted(num_envs, 'env')}, envherd is {ratios}."] * bool(ratios)
     if rates[SYNC] > ours:
         words.append("At this size SyncVectorEnv is the faster: more envs would spread the cost of each exchange.")
     if rates[LIMIT] and apart > 1.5 * rates[LIMIT]:
@@ -62,7 +62,7 @@ def _number(rate: float) -> str:
 def _print_table(console: Console, num_envs: int, rows: list[Row]) -> None:
     block = "#" if console.options.ascii_only else "\N{LOWER SEVEN EIGHTHS BLOCK}"
     best = max(row.rate for row in rows)
-    heading = f"{num_envs} env{'s' * (num_envs > 1)}"
+    heading = counted(num_envs, "env")
     console.print(f"\n{heading:<28} {'steps/s':>9} {'spread':>6}", style="bold", soft_wrap=True)
     for row in rows:
         line = Text(f"  {row.name:<26} ")
@@ -90,17 +90,17 @@ def _report(race: Race, results: dict[int, list[Row]], remark: str, as_json: boo
         terminal.print_json({**terms, "results": tables, "advice": advice, "code": code})
         return
     console = terminal.output()
-    terminal.say(console, f"{race.target.text} on {race.cores} core{'s' * (race.cores > 1)}", style="bold")
+    terminal.say(console, f"{race.target.text} on {counted(race.cores, 'core')}", style="bold")
     for count, rows in results.items():
         _print_table(console, count, rows)
     legend = (
-        f"Medians of {race.rounds} round{'s' * (race.rounds > 1)} of {race.seconds:g} s, taken in turns. "
+        f"Medians of {counted(race.rounds, 'round')} of {race.seconds:g} s, taken in turns. "
         "The spread is from the slowest round to the fastest. The limit is one process a core with no communication."
     )
     terminal.say(console, f"\n{legend}", style="dim")
     terminal.say(console, f"\n{advice}")
     if code is not None:
-        terminal.say(console, "\n" + textwrap.indent(code, "    "), style="bold")
+        terminal.print_code(console, code)
 
 
 def bench(
@@ -137,7 +137,7 @@ def bench(
             remark += f" Other programs kept the machine {others_load:.0%} busy: measure again when it is quiet."
 
         def advance_within(place: int, doing: str, done: float) -> None:
-            advance(f"{counts[place]} envs: {doing}", (place + done) / len(counts))
+            advance(f"{counted(counts[place], 'env')}: {doing}", (place + done) / len(counts))
 
         results = {
             count: race.run(count, functools.partial(advance_within, place)) for place, count in enumerate(counts)

@@ -1,0 +1,1 @@
+"""`envherd check`. The command runs in the caller, and every probe in a sandbox."""

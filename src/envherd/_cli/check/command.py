@@ -1,0 +1,55 @@
+"""The arguments of `envherd check`, and what it prints."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from envherd._cli import terminal
+from envherd._cli.check.examination import Examination
+from envherd._cli.target import Target
+from envherd._runtime import system
+
+
+def _code(examination: Examination, num_envs: int) -> str | None:
+    if examination.safe_to_pack is None:
+        return None
+    pack = examination.safe_to_pack and not examination.waits
+    workers = min(system.usable_cores(), num_envs) if pack else num_envs
+    return examination.target.code(num_envs, None if pack == examination.packed_by_default else workers)
+
+
+def check(
+    env: terminal.EnvArgument,
+    num_envs: Annotated[
+        int, typer.Option("--num-envs", "-n", min=1, metavar="N", help="How many envs the printed code makes.")
+    ] = 16,
+    steps: Annotated[int, typer.Option(min=30, metavar="N", help="The most random steps to watch.")] = 3000,
+    seconds: Annotated[
+        float,
+        typer.Option(metavar="SECONDS", help="The most time for those steps.", callback=terminal.seconds_above_zero),
+    ] = 5,
+    timeout: terminal.TimeoutOption = 30,
+    as_json: terminal.JsonOption = False,
+    verbose: terminal.VerboseOption = False,
+) -> None:
+    """Run your env in workers, and say what is wrong with it."""
+    with terminal.working(verbose) as advance:
+        examination = Examination(Target.parse(env), steps, seconds, timeout)
+        examination.run(advance)
+    findings, code = examination.findings, _code(examination, num_envs)
+    passed = all(finding.level != "fault" for finding in findings)
+    if as_json:
+        verdicts = {"passed": passed, "safe_to_pack": examination.safe_to_pack, "waits": examination.waits}
+        terminal.print_json({"env": env, **verdicts, "findings": list(map(dataclasses.asdict, findings)), "code": code})
+    else:
+        console = terminal.output()
+        terminal.say(console, f"{env}\n\n", style="bold")
+        terminal.print_findings(console, findings)
+        if code is not None:
+            terminal.say(console, "Use:" if passed else "Once the faults are mended, check again. For now:")
+            terminal.print_code(console, code)
+    if not passed:
+        raise typer.Exit(1)

@@ -1,0 +1,127 @@
+"""Runs the probes, each in a new worker, and draws the conclusions."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from envherd._cli.check import contract, replaying, running
+from envherd._cli.finding import Finding, Level
+from envherd._cli.sandbox import Mishap, isolated
+from envherd._cli.target import Target
+
+_MOST_REPLAYED_STEPS = 300
+_FIXES = {
+    "raised": "Mend the error. It would end a training run at the same place.",
+    "crashed": "Look at the native code or the exit there. To train on through a rare crash, pass max_restarts=.",
+    "hung": "Find what it waits for there, or raise --timeout if it is only slow. In training, pass timeout=.",
+}
+
+
+def _fault(topic: str, mishap: Mishap) -> Finding:
+    return Finding(topic, "fault", f"It {mishap.what}", _FIXES[mishap.kind], mishap.evidence)
+
+
+@dataclasses.dataclass
+class Examination:
+    """One env's check.
+
+    Attributes:
+        packed_by_default: `num_workers="auto"` packs this env.
+        safe_to_pack: None if the check did not get that far.
+        waits: the env waits more than it computes.
+    """
+
+    target: Target
+    steps: int
+    seconds: float
+    timeout: float
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    packed_by_default: bool = False
+    safe_to_pack: bool | None = None
+    waits: bool = False
+    _trace: replaying.Trace | None = None
+
+    def run(self, advance: Callable[[str, float], None]) -> None:
+        """After a mishap in a probe that the later ones depend on, those are left out."""
+        probes = [
+            ("start", "building one env", self._identify, True),
+            ("start", "starting two workers", self._start, False),
+            ("run", "playing with random actions", self._play, True),
+            ("checker", "running Gymnasium's checker", self._checker, False),
+            ("seed", "replaying a seed", self._seed, False),
+            ("packing", "running two envs in one process", self._packing, False),
+        ]
+        for place, (topic, doing, probe, vital) in enumerate(probes):
+            advance(doing, place / len(probes))
+            try:
+                probe()
+            except Mishap as mishap:
+                self.findings.append(_fault(topic, mishap))
+                if vital:
+                    self.findings.append(Finding("the rest", "skipped", "The other checks need an env that runs."))
+                    return
+
+    def _identify(self) -> None:
+        self.target, self.packed_by_default = isolated(self.timeout, contract.identify, self.target)
+
+    def _start(self) -> None:
+        # This worker has workers of its own, whose time limit must come first.
+        limit = self.timeout + 10
+        self.findings.append(isolated(2 * limit + 10, contract.start, self.target, limit))
+
+    def _play(self) -> None:
+        findings, self.steps, self.waits = isolated(self.timeout, running.play, self.target, self.steps, self.seconds)
+        self.findings += findings
+
+    def _checker(self) -> None:
+        # The checker resets and steps about 20 times, with no word between.
+        self.findings.append(isolated(5 * self.timeout, contract.gymnasium_checker, self.target))
+
+    def _seed(self) -> None:
+        steps = max(4, min(_MOST_REPLAYED_STEPS, self.steps // 4))
+        (first, again), declared = isolated(self.timeout, replaying.alone, self.target, steps)
+        (elsewhere, _), _ = isolated(self.timeout, replaying.alone, self.target, steps)
+        if where := replaying.parting(first, elsewhere):
+            text = f"The same seed and actions give other results in another process, {where}."
+            fix = (
+                "Call super().reset(seed=seed), and draw from self.np_random only. Look for a generator "
+                "with no seed, the clock, and the order of a set."
+            )
+        elif where := replaying.parting(first, again):
+            text = f"The same seed and actions give other results the second time, {where}."
+            fix = "Some state outlives reset. Set all of it there, and seed every generator from its seed."
+        else:
+            self._trace = first
+            self.findings.append(Finding("seed", "ok", f"A seed reproduces {steps} steps, also in another process."))
+            return
+        if declared:
+            self.findings.append(Finding("seed", "warning", f"{text} It is registered as nondeterministic."))
+        else:
+            self.findings.append(Finding("seed", "fault", text, fix))
+
+    def _packing(self) -> None:
+        self.safe_to_pack, evidence = False, ""
+        fix = "Keep its state on the instance, and none in globals, classes or a library that all instances share."
+        if self._trace is None:
+            reason, fix = "without a seed that reproduces, nothing shows that two envs leave each other alone.", ""
+        else:
+            try:
+                traces = isolated(self.timeout, replaying.in_company, self.target, len(self._trace) - 1)
+            except Mishap as mishap:
+                reason, evidence = f"with two envs in one process it {mishap.what}", mishap.evidence
+            else:
+                where = next(filter(None, (replaying.parting(self._trace, trace) for trace in traces)), None)
+                if where is None:
+                    self.safe_to_pack = True
+                    text = "safe to pack: a second env in the same process changes none of its results."
+                    self.findings.append(Finding("packing", "ok", text))
+                    return
+                reason = f"a second env in the same process changes its results, {where}."
+        wrong = self.packed_by_default and self._trace is not None
+        if self.packed_by_default:
+            fix += " envherd packs it by default: set metadata['envherd_pack'] = False, or use the code below."
+        else:
+            fix += " By default envherd gives it a process of its own, which is safe."
+        level: Level = "fault" if wrong else "warning"
+        self.findings.append(Finding("packing", level, f"not safe to pack: {reason}", fix.strip(), evidence))

@@ -1,0 +1,130 @@
+"""The probe that plays an env for a while, and watches its values, its time and what it holds."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import pickle
+import random
+import sys
+from time import perf_counter, process_time, sleep
+
+import numpy as np
+import psutil
+
+from envherd._cli.check.contract import Inspector
+from envherd._cli.check.playing import Player, build, close
+from envherd._cli.finding import Finding, counted
+from envherd._cli.target import Target
+from envherd._runtime.seeding import seed_globals
+
+_MB = 1 << 20
+_SEED = 0
+# Memory leaks if it grows by this much in each of the two spans that follow the warm-up.
+_LEAK_BYTES = _MB
+
+
+def _generator_states() -> dict[str, bytes]:
+    states = {"random": pickle.dumps(random.getstate()), "np.random": pickle.dumps(np.random.get_state())}
+    if "torch" in sys.modules:
+        states["torch"] = sys.modules["torch"].get_rng_state().numpy().tobytes()
+    return states
+
+
+def _generators() -> Finding:
+    """After play: which global generators have moved since they were seeded."""
+    now = _generator_states()
+    seed_globals(_SEED)
+    used = [name for name, state in _generator_states().items() if state != now[name]]
+    if not used:
+        return Finding("generators", "ok", "It draws from no global generator.")
+    text = f"It uses the global generator of {' and '.join(used)}, which envs in one process share."
+    return Finding("generators", "warning", text, "Draw from self.np_random, which super().reset(seed=seed) seeds.")
+
+
+class _Holdings:
+    """What this process and its descendants hold at one moment."""
+
+    def __init__(self, steps: int) -> None:
+        gc.collect()
+        me = psutil.Process()
+        self.steps, self.threads, self.memory, self.children = steps, me.num_threads(), me.memory_info().rss, 0
+        for child in me.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if child.status() != psutil.STATUS_ZOMBIE:
+                    self.memory += child.memory_info().rss
+                    self.children += 1
+
+
+def _memory(marks: list[_Holdings]) -> Finding:
+    first, middle, last = marks
+    if min(middle.memory - first.memory, last.memory - middle.memory) < _LEAK_BYTES:
+        return Finding("memory", "ok", f"Its worker holds {last.memory / _MB:,.0f} MB, with no steady growth.")
+    each = (last.memory - first.memory) / (last.steps - first.steps)
+    text = f"It grows by {each / 1024:,.1f} KB a step, which is {each * 1e6 / 2**30:,.1f} GB in a million steps."
+    fix = "Look for a list or cache that reset never clears. Until then, max_restarts= recovers from the kill."
+    return Finding("memory", "warning", text, fix)
+
+
+def _company(before: _Holdings, marks: list[_Holdings], after: _Holdings) -> list[Finding]:
+    findings = []
+    for topic, field, nouns, fix in (
+        ("threads", "threads", ("thread", "threads"), "Start them once, or join each when its work is done."),
+        ("processes", "children", ("child process", "child processes"), "End each, and wait for it, in close."),
+    ):
+        first, middle, last, left = (max(0, getattr(each, field) - getattr(before, field)) for each in (*marks, after))
+        if first < middle < last:
+            text = f"It keeps starting {nouns[1]}: {last} after {marks[-1].steps:,} steps."
+            findings.append(Finding(topic, "warning", text, fix))
+        elif left and topic == "processes":
+            text = f"It leaves {counted(left, *nouns)} running after close, for envherd to end."
+            findings.append(Finding(topic, "warning", text, fix))
+        else:
+            findings.append(
+                Finding(topic, "ok", f"It runs {counted(last, *nouns)}." if last else f"It runs no {nouns[1]}.")
+            )
+    return findings
+
+
+def _time(steps: int, seconds: float, computing: float, pauses: int | None) -> tuple[Finding, bool]:
+    """On a busy machine an env that computes is off the core too, but not of its own accord: `pauses` tells."""
+    waits = computing < seconds / 2 and (pauses is None or pauses >= max(5, steps / 50))
+    each = seconds / steps * 1e3
+    text = f"A step takes {each:,.0f} ms. " if each >= 100 else f"A step takes {each:.3g} ms. "
+    if waits:
+        text += f"It waits for {1 - computing / seconds:.0%} of that, so it gains from more workers than cores."
+    else:
+        text += "It computes, so it gains nothing from more workers than cores."
+    return Finding("time", "ok", text), waits
+
+
+def play(target: Target, most_steps: int, most_seconds: float) -> tuple[list[Finding], int, bool]:
+    """The findings, the number of steps that were taken, and whether the env waits more than it computes."""
+    before = _Holdings(0)
+    env = build(target)
+    player, inspector, me = Player(env, _SEED), Inspector(env.observation_space), psutil.Process()
+    inspector.look(player.begin(), 0.0)
+    marks: list[_Holdings] = []
+    seconds = computing = 0.0
+    pauses = 0
+    for third in (1, 2, 3):
+        pauses -= me.num_ctx_switches().voluntary
+        while True:
+            action = player.action()
+            began, used = perf_counter(), process_time()
+            observation, reward, _ = player.advance(action)
+            computing += process_time() - used
+            seconds += perf_counter() - began
+            inspector.look(observation, reward)
+            if player.steps >= most_steps * third / 3 or (
+                seconds >= most_seconds * third / 3 and player.steps >= 5 * third
+            ):
+                break
+        pauses += me.num_ctx_switches().voluntary
+        marks.append(_Holdings(player.steps))
+    generators = _generators()
+    close(env)
+    sleep(0.001)  # after this, a system that counts pauses has counted one
+    time, waits = _time(player.steps, seconds, computing, pauses if me.num_ctx_switches().voluntary else None)
+    findings = [*inspector.findings(), generators, time, *_company(before, marks, _Holdings(0)), _memory(marks)]
+    return findings, player.steps, waits
