@@ -17,8 +17,10 @@ test-portable: $(VENV)/.dev
 WINDOWS := .venv-windows
 WINDOWS_PACKAGES := $(WINDOWS)/python/Lib/site-packages
 WINDOWS_PYTHON := 3.11
+# Debian's Wine has no preloader, so a randomly placed heap can take an address that a new process needs.
+FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 WINE = env -u PYTHONDONTWRITEBYTECODE WINEPREFIX="$(CURDIR)/$(WINDOWS)/prefix" WINEDEBUG=-all \
-	WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe=" wine
+	WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe=" $(FIXED_ADDRESSES) wine
 
 test-windows: SHELL := bash
 test-windows: $(WINDOWS)/.ready

@@ -68,7 +68,7 @@ class Child:
             if running is not None:
                 code, problem = self._watch(running), ""
         except Exception as error:
-            problem = f"could not be started: {error}"
+            problem = f"could not be started: {error}".rstrip(".")
         finally:
             self._let_go()
             self.gone.set()
