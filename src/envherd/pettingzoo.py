@@ -32,8 +32,8 @@ _Batches = dict[Any, Any]
 
 
 def _common_roster(engine: Engine) -> multi_agent.Roster:
-    first: multi_agent.Roster
-    first, *others = (description.metadata[multi_agent.ROSTER] for description in engine.descriptions)
+    rosters: list[multi_agent.Roster] = [each.metadata[multi_agent.ROSTER] for each in engine.descriptions]
+    first, *others = rosters
     for env, other in enumerate(others, 1):
         agents, theirs = list(first.action_spaces), list(other.action_spaces)
         if agents != theirs:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from mlagents_envs.base_env import ActionTuple, BehaviorSpec
     from typing_extensions import Self, Unpack
 
-__all__ = ["UnityEnvs", "UnityStep"]
+__all__ = ["UnityEnvs"]
 
 
 class UnityEnvs:
