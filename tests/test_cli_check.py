@@ -57,14 +57,14 @@ def test_a_fault_gets_its_finding_and_a_fix(name, methods, expected, words, monk
         ("OldApi", "run", "step must return (observation, reward, terminated, truncated, info), got 4", ""),
         ("Exits", "run", "raised SystemExit during step: 3", "in act"),
         ("Crashes", "run", "during step", "in act"),
-        ("Hangs", "run", "hung for 2 s during step", "in act"),
+        ("Hangs", "run", "hung for 5 s during step", "in act"),
     ],
 )
 def test_an_env_that_cannot_run_is_a_finding(name, topic, words, frame, monkeypatch):
     real = examination.isolated
 
     def isolated(timeout, function, *arguments):  # only the probe that hangs is short of time
-        return real(2 if name == "Hangs" and function.__name__ == "play" else timeout, function, *arguments)
+        return real(5 if name == "Hangs" and function.__name__ == "play" else timeout, function, *arguments)
 
     monkeypatch.setattr(examination, "isolated", isolated)
     monkeypatch.setattr(Examination, "_start", lambda self: None)
