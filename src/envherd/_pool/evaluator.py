@@ -7,7 +7,6 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Set
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -25,9 +24,6 @@ from envherd._runtime.stats import Stats
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
-
-# How long `evaluate` waits for a worker that is still inside an episode of a call that was cut short.
-_PATIENCE = 3.0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -157,17 +153,15 @@ class Evaluator:
 
     def _recover(self) -> None:
         """After an error or Ctrl-C: give new processes to the workers that it left dead or stuck."""
-        group, deadline = self._group, monotonic() + _PATIENCE
+        group = self._group
         for worker in group.workers:
             worker.abandon()
-        group.supervise()
-        while (stuck := [each for each in group.workers if each.ready and each.busy]) and group.wait(stuck, deadline):
-            pass
+        stuck = group.stragglers()
         for worker in group.workers:
             if worker.failure is not None:
                 worker.start_failures = 0
                 group.replace(worker, worker.failure.headline)
-            elif worker.ready and worker.busy:
+            elif worker in stuck:
                 group.replace(worker, "it is still inside an episode of the call that was cut short")
 
     def stats(self) -> Stats:
