@@ -21,15 +21,16 @@ def _connect() -> None:
     global _private
     if address := os.environ.get("RAY_ADDRESS"):
         _refuse_client(address.startswith("ray://"))
+        _undo.callback(ray.shutdown)
         ray.init(address, logging_level=logging.WARNING)
     else:
         folder = _undo.enter_context(tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True))
         # Ray's sockets lie in this folder, and a socket's path holds about 100 bytes.
         where = {"_temp_dir": folder} if len(folder) < 36 else {}
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        _undo.callback(ray.shutdown)  # also after a start that fails half way
         ray.init("local", include_dashboard=False, logging_level=logging.WARNING, **where)  # type: ignore[arg-type]
     _private = address in (None, "", "local")
-    _undo.callback(ray.shutdown)
 
 
 def _refuse_client(is_client: bool) -> None:

@@ -64,7 +64,8 @@ class Courier:
         self.arrived: deque[tuple[Link, Report | None]] = deque()
         self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.version = 0
-        self._board: Any = None
+        self._board: Any = b""  # what goes with a call: `_board_data`, or Ray's reference to it
+        self._board_data = b""
         self._lock, self._printing = threading.RLock(), threading.RLock()
         self._output: deque[tuple[Link, list[tuple[int, int, bytes]]]] = deque()
         self._delayed: deque[tuple[float, Link, list[Command]]] = deque()
@@ -99,7 +100,7 @@ class Courier:
         """Each node gets the newest version with its next batch. Ray spreads a large one from node to node."""
         board = ray.put(data) if len(data) > _BY_REFERENCE and ray.is_initialized() else data
         with uninterrupted(), self._lock:
-            self._board, self.version = board, self.version + 1
+            self._board, self._board_data, self.version = board, data, self.version + 1
             self._send_batches()
             return self.version
 
@@ -161,6 +162,7 @@ class Courier:
         with self._lock:
             if link.lost is None:
                 link.lost, link.commands = why, []
+                self._board = self._board_data  # Ray might look for the shared copy on that node, and wait
                 self.links = {node: other for node, other in self.links.items() if other is not link}
                 self.arrived.append((link, None))
                 self.bell.put(None)
@@ -209,7 +211,7 @@ class Courier:
         return pause
 
     def stop(self) -> None:
-        self._stopped, self._board = True, None
+        self._stopped, self._board, self._board_data = True, b"", b""
         self._nudge.put(None)
         self._thread.join(1)
         self.print_output()
