@@ -1,6 +1,5 @@
 """`envherd bench`, and the measuring under it."""
 
-import functools
 import time
 from contextlib import closing
 
@@ -51,7 +50,8 @@ def test_a_meter_counts_the_steps_of_every_env(monkeypatch):
 
 
 class Slow(faulty_envs.Sound):
-    act = functools.partial(time.sleep, 0.02)
+    def act(self):
+        time.sleep(0.02)
 
 
 def test_the_limit_is_of_real_steps():
