@@ -146,6 +146,7 @@ class Search:
 
     def restore(self, state):
         es = self.es
+        es.tell(self.ask(), list(range(es.popsize)))  # pycma finishes its set-up in a generation; this one is discarded
         es.countiter, es.sigma = int(state["generation"]), float(state["sigma"])
         es.countevals = es.countiter * es.popsize
         es.mean, es.sm.C = state["mean"], state["covariance"]
@@ -216,8 +217,8 @@ def parse_arguments():
     if min(args.seed, args.hidden) < 0:
         parser.error("--seed_start and --hidden cannot be negative")
     args.population = args.num_worker * args.num_worker_trial
-    if args.population < 2 or (args.antithetic and args.population % 2):
-        parser.error(f"the population, n x t = {args.population}, must be 2 or more, and even unless --antithetic 0")
+    if args.population < 3 or (args.antithetic and args.population % 2):
+        parser.error(f"the population, n x t = {args.population}, must be 3 or more, and even unless --antithetic 0")
     args.seeding = "antithetic" if args.antithetic else "independent"
     args.out = args.out or Path("runs") / f"{args.env.replace('/', '-').replace(':', '-')}-{args.seed}"
     return args

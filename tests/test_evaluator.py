@@ -218,12 +218,11 @@ def test_a_missing_library_is_one_error():
 def test_too_low_a_process_limit_is_one_error(run):
     source = """
         import os, resource, envherd
-        Evaluator = envherd.Evaluator
         if os.getuid() == 0:  # root is exempt from the limit
-            os.setuid(54321)
+            os.setreuid(54321, 0)
         resource.setrlimit(resource.RLIMIT_NPROC, (40, 40))
         try:
-            Evaluator("CartPole-v1", print, 64)
+            envherd.Evaluator("CartPole-v1", print, 64)
         except envherd.ResourceLimitError as error:
             print(error)
     """

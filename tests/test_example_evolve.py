@@ -20,7 +20,7 @@ def test_a_resumed_run_equals_an_unbroken_one(run, tmp_path):
     whole, parts = (dict(np.load(tmp_path / name / "checkpoint.npz")) for name in ("whole", "parts"))
     assert whole["format"] == 1 and whole["mean"].shape == (71,)
     for name in ("mean", "sigma", "covariance", "history"):
-        np.testing.assert_allclose(parts[name], whole[name], rtol=1e-6, atol=1e-9)
+        np.testing.assert_array_equal(parts[name], whole[name])
     assert (tmp_path / "parts" / "curve.png").read_bytes().startswith(b"\x89PNG")
     assert "began with population 8" in run(SOURCE, "--out", "parts", "--resume", *flags, 9, code=1).stderr
 
