@@ -146,22 +146,27 @@ def network(outputs):
     )
 
 
-@torch.no_grad()
-def best_level(policy, state, noise=0.0):
-    return int(np.argmax(policy(torch.from_numpy(state)).numpy() + noise))
+def chooser(weights, rng=None):
+    """The policy as `choose(state)`: its best bitrate, or with `rng` a draw. On one state NumPy is the faster."""
+    w1, b1, w2, b2, w3, b3 = (tensor.numpy() for tensor in weights.values())
+
+    def choose(state):
+        logits = w3 @ np.maximum(w2 @ np.maximum(w1 @ state.ravel() + b1, 0) + b2, 0) + b3
+        # The largest logit after Gumbel noise is a draw from the softmax.
+        return int((logits + rng.gumbel(size=len(MBPS)) if rng else logits).argmax())
+
+    return choose
 
 
 def act(actor, traces, epochs):
     """An actor: one video for each version of the policy. It returns as soon as it has sent the last."""
-    policy, rng = network(len(MBPS)), np.random.default_rng(actor.seed)
-
-    def sample(state):  # the largest logit after Gumbel noise is a draw from the softmax
-        return best_level(policy, state, rng.gumbel(size=len(MBPS)))
-
+    rng = np.random.default_rng(actor.seed)
     for _ in range(epochs):
-        policy.load_state_dict(actor.weights(wait=True))
-        trace = traces[rng.integers(len(traces))]
-        states, levels, rewards = play(sample, trace, int(rng.integers(len(trace[0]))))
+        choose = chooser(actor.weights(wait=True), rng)
+        durations, mbps = traces[rng.integers(len(traces))]
+        # Scaled and roughened anew each time, so that a few traces cannot be learned by heart.
+        mbps = (rng.lognormal(0, 0.3) * rng.lognormal(0, 0.3, len(mbps)) * mbps).tolist()
+        states, levels, rewards = play(choose, (durations, mbps), int(rng.integers(len(mbps))))
         actor.send(([torch.from_numpy(state) for state in states], levels, rewards))
 
 
@@ -196,8 +201,7 @@ def train(traces, test_traces, epochs, num_actors, seed):
         [{"params": policy.parameters(), "lr": 1e-4}, {"params": critic.parameters(), "lr": 1e-3}]
     )
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, epochs)
-    greedy = functools.partial(best_level, policy)
-    curve = [(0, score(greedy, test_traces))]
+    curve = [(0, score(chooser(policy.state_dict()), test_traces))]
     epoch = consumed = 0
     job = functools.partial(act, traces=traces, epochs=epochs)
     with envherd.Actors(job, num_actors, weights=policy.state_dict(), seed=seed) as actors:
@@ -208,7 +212,7 @@ def train(traces, test_traces, epochs, num_actors, seed):
             schedule.step()
             actors.publish(policy.state_dict())
             if epoch % max(10, epochs // 25) == 0 or epoch == epochs:
-                curve.append((epoch, score(greedy, test_traces)))
+                curve.append((epoch, score(chooser(policy.state_dict()), test_traces)))
                 print(f"epoch {epoch:>6}  test reward {curve[-1][1]:7.3f}", flush=True)
     print(f"consumed {epoch} epochs, {consumed} rollouts")
     return curve
@@ -229,7 +233,7 @@ def plot(curve, baseline, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--epochs", type=int, default=3000)
+    parser.add_argument("--epochs", type=int, default=2000)
     parser.add_argument("--actors", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--traces", type=Path, metavar="DIR", help="to train on (default: synthetic)")
