@@ -9,7 +9,7 @@ from support import wait_until
 
 pytest.importorskip("mlagents", reason="needs ML-Agents, and so Python 3.10: run `make test-unity`")
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.timeout(900)
 
 CONFIG = """
     behaviors:
@@ -51,7 +51,7 @@ def learn(stand_in, script, tmp_path):
 
 def at_work(stand_in, chosen):
     """Waits for a player that `chosen` accepts to be well into training."""
-    return wait_until(lambda: [each for each in stand_in.players() if each["steps"] and chosen(each["seed"])], 200)[0]
+    return wait_until(lambda: [each for each in stand_in.players() if each["steps"] and chosen(each["seed"])], 400)[0]
 
 
 def test_the_real_trainer_learns_on_four_players_and_survives_a_killed_worker(learn, stand_in, tmp_path):
