@@ -251,11 +251,13 @@ def test_wrong_arguments_are_named(stand_in, tmp_path):
 
 
 PROGRAM = """
+    import signal
     import sys
     from concurrent.futures import ThreadPoolExecutor
     import grpc
     from envherd.unity import UnityEnvs
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits "ignore"
     server = grpc.server(ThreadPoolExecutor(1))  # a caller in which gRPC is at work
     server.add_insecure_port("127.0.0.1:0")
     server.start()
