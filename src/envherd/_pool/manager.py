@@ -225,6 +225,7 @@ class Manager(Dispatcher[Task]):
 
     def lost(self, lane: Lane[Task], job: Task | None, failure: Failure) -> None:
         self._in_hand = job
+        severed = lane.worker.process.severed  # its node was lost, so its last status may be out of date
         refusal = self.group.restart(lane.worker, failure)
         if refusal is not None:
             self.lanes.remove(lane)
@@ -236,8 +237,7 @@ class Manager(Dispatcher[Task]):
                 self._break(report.strip(), failure.error(remark=refusal))
         if job is not None:
             job.false_starts += 1
-            # Where memory is not shared, the status that names the task may be out of date.
-            begun = failure.subject == f"{NOUN} {job.number}" or not self.group.shares_memory
+            begun = failure.subject == f"{NOUN} {job.number}" or severed
             if begun or job.false_starts >= _MOST_FALSE_STARTS:
                 job.losses, job.false_starts = job.losses + 1, 0
             if job.losses > self._retries:
