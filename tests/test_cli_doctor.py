@@ -37,7 +37,7 @@ def test_the_number_that_it_says_fits_is_what_starts():
     import resource
 
     def limit():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (32, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48))
 
     findings = envherd_json("doctor", "--workers", 64, code=1, preexec_fn=limit)["findings"]
     room = by_topic(findings)["room"]

@@ -97,7 +97,7 @@ class Group(Supervisor):
                 starting = [worker for worker in added if not worker.ready]
                 if not starting:
                     break
-                self.wait(starting)
+                self.wait(starting, polled=True)  # the workers need the cores
             self._host.refresh()  # the last pid
             for worker in added:
                 worker.created = monotonic()

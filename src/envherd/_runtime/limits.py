@@ -14,6 +14,7 @@ _MB = 1 << 20
 _FORKED_BYTES, _EXECUTED_BYTES = 3 * _MB, 15 * _MB
 # The keeper, the template and the output thread; and what they hold open in the caller.
 _GROUP_PROCESSES, _GROUP_DESCRIPTORS = 3, 10
+_STREAMS = 4  # of each worker, which the keeper reads
 
 # How a shortage reads in a worker's last words.
 _SYMPTOMS = {
@@ -45,13 +46,14 @@ def tightest(resource: str) -> Limit | None:
 def _require(resource: str, need: int, who: str) -> None:
     limit = tightest(resource)
     if limit is not None and need > limit.room:
-        raise _error(limit, f"{who} at least {amount(resource, need)}")
+        raise _error(limit, f"{who} at least {amount(limit.resource, need)}")
 
 
 def check_start(count: int, first: bool, forked: bool, channel_bytes: int) -> None:
     """Raise unless `count` more workers fit. `first` says that their group is new too."""
     who = f"{count} workers need" if count != 1 else "a worker needs"
     _require("descriptors", count * system.DESCRIPTORS_PER_WORKER + (_GROUP_DESCRIPTORS if first else 2), who)
+    _require("keeper's descriptors", count * _STREAMS, who)
     _require("processes", count + _GROUP_PROCESSES * first, who)
     _require("memory", count * (channel_bytes + (_FORKED_BYTES if forked else _EXECUTED_BYTES)), who)
 

@@ -160,6 +160,7 @@ def fork_hazard(files_before: set[tuple[str, str]]) -> str | None:
     """
     if len(os.listdir("/proc/self/task")) > 1:
         return "an import started a thread"
-    if opened := open_files() - files_before:
+    # OpenSSL 1.1 keeps /dev/urandom open, which has no state to share.
+    if opened := {file for file in open_files() - files_before if file[0] != "/dev/urandom"}:
         return f"an import opened {min(opened)[0]}"
     return None

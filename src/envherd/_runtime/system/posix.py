@@ -27,6 +27,8 @@ STACK_SIGNAL = signal.SIGURG
 # The bell, and the copy of the memory file's descriptor that `mmap` keeps; see also `KeeperClient.start`.
 DESCRIPTORS_PER_WORKER = 2 if linux.AVAILABLE else 3
 
+_AS_ROOT = "`ulimit {} N` as root, or in /etc/security/limits.conf"
+
 yield_core = os.sched_yield
 out_of_memory_kills = linux.out_of_memory_kills
 
@@ -154,6 +156,10 @@ def resource_limits(kind: str) -> list[Limit]:
         except OSError as error:
             return limit if error.errno == errno.EMFILE else 0
 
+    if kind == "keeper's descriptors":  # it raises its soft limit to the hard one
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        limit = Limit("descriptors", "the hard RLIMIT_NOFILE (ulimit -Hn)", hard, 24, _AS_ROOT.format("-n"))
+        return [] if hard == resource.RLIM_INFINITY else [limit]
     limits = list(linux.cgroup_limits(kind))
     if kind == "memory":
         machine = psutil.virtual_memory()
@@ -170,6 +176,6 @@ def resource_limits(kind: str) -> list[Limit]:
     if soft != resource.RLIM_INFINITY and not (kind == "processes" and os.getuid() == 0):
         remedy = f"`ulimit {flag} {'unlimited' if hard == resource.RLIM_INFINITY else 'hard'}`"
         if soft == hard:
-            remedy = f"`ulimit {flag} N` as root, or in /etc/security/limits.conf"
+            remedy = _AS_ROOT.format(flag)
         limits.append(Limit(kind, f"{name} (ulimit {flag})", soft, usage(soft), remedy))
     return limits
