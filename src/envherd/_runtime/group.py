@@ -277,7 +277,7 @@ class Group(Supervisor):
         first = next(failure for failure in failures if first is None or failure.is_like(first))
         self._host.flush_output()
         error = first.error([failure for failure in failures if failure.index != first.index], remark)
-        if first.starting:
+        if first.starting or not tag:
             words = " ".join(f"{failure.what} {failure.snapshot.output}" for failure in failures)
             out_of_memory = any(failure.out_of_memory for failure in failures)
             if limit := self._host.diagnose(words, out_of_memory, len(self.workers)):

@@ -8,10 +8,10 @@ from time import perf_counter
 from envherd._runtime import system
 
 # Waking a blocked process costs tens of microseconds, which is worth saving only on short waits.
-_MOST_TURNS, _FEWEST_TURNS = 256, 16
-_SHORT_WAIT = 600e-6
+_MOST_TURNS, _FEWEST_TURNS = 2048, 16
+_SHORT_WAIT = 2.5e-3
 # To yield to a process that does not yield back costs a whole time slice, where a blocked process that is
-# woken goes first. A poll that lasts as long as a slice suspends polling, for longer each time it recurs.
+# woken goes first. A turn that lasts as long as a slice suspends polling, for longer each time it recurs.
 _TIME_SLICE = 1.5e-3
 _LONGEST_ABSTINENCE = 1.0
 
@@ -23,7 +23,7 @@ class Poller:
 
     Attributes:
         turns: how often to yield before blocking. Hot loops iterate over it themselves.
-        too_long: they call `starved` after a poll that took more seconds than this.
+        too_long: they call `starved` after a turn that took more seconds than this.
     """
 
     def __init__(self) -> None:
@@ -33,18 +33,18 @@ class Poller:
     def crowd(self, workers_per_core: float) -> None:
         """The more processes poll on a core, the fewer turns each gets, and the longer a short wait is."""
         crowd = max(1.0, workers_per_core)
-        self.turns = self._all_turns = range(max(_FEWEST_TURNS, int(_MOST_TURNS / crowd)))
+        self.turns = self._all_turns = range(max(_FEWEST_TURNS, int(_MOST_TURNS / crowd**2)))
         self._short_wait, self.too_long = (seconds * max(1.0, crowd / 4) for seconds in (_SHORT_WAIT, _TIME_SLICE))
 
     def poll(self, arrived: Callable[[], bool]) -> bool:
         """Poll until `arrived()`. On False the caller blocks."""
         if arrived():
             return True
-        began = perf_counter()
         for _ in self.turns:
+            began = perf_counter()
             system.yield_core()
-            found = arrived()
-            if perf_counter() - began > self.too_long:
+            starved, found = perf_counter() - began > self.too_long, arrived()
+            if starved:
                 self.starved(began)
                 return found
             if found:

@@ -48,11 +48,12 @@ class Pulser:
 
     def collect(self) -> list[Payload] | None:
         """The answers that are not empty; or None, with nothing taken, if any is slow or is no answer."""
-        tag, turns, spoke, began = self.tag, iter(self._poller.turns), [], perf_counter()
+        tag, turns, spoke = self.tag, iter(self._poller.turns), []
         try:
             for words, inward, end in self._hearers:
                 if words[DONE] != tag:
                     for _ in turns:
+                        began = perf_counter()
                         system.yield_core()
                         if perf_counter() - began > self._poller.too_long:
                             self._poller.starved(began)

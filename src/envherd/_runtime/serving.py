@@ -186,14 +186,13 @@ class Session:
                 tag = next(iter(inbox))
                 kind, request = inbox.pop(tag)
             else:
-                idle_since = perf_counter()
                 for _ in poller.turns:
+                    yielded = perf_counter()
                     yield_core()
-                    found = inward[PULSE] != last_pulse or (inward[HEAD] != inward[TAIL] and channel.drain())
-                    if perf_counter() - idle_since > poller.too_long:
-                        poller.starved(idle_since)
+                    if perf_counter() - yielded > poller.too_long:
+                        poller.starved(yielded)
                         break
-                    if found:
+                    if inward[PULSE] != last_pulse or (inward[HEAD] != inward[TAIL] and channel.drain()):
                         break
                 else:
                     self._block(lambda: inward[PULSE] >> 8 > words[DONE], None)
