@@ -1,8 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+MICROMAMBA ?= micromamba
 BIN := $(VENV)/bin
 # The version that the suite is run with. To save a large download, point pip at a CPU build of it.
 TORCH ?= torch==2.13.0
+# More than the cores, because many tests mostly wait.
+JOBS ?= 3
 
 .PHONY: demo test lint bench soak
 
@@ -10,7 +13,7 @@ demo: $(VENV)/.core
 	$(BIN)/envherd bench CartPole-v1
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n $(JOBS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 def draw(tables, path):
     figure = Figure(figsize=(11, 3.1), layout="constrained")
     for axes, table in zip(figure.subplots(1, len(tables), sharey=True), tables, strict=True):
-        names = [name for name in table.samples if name != table.baseline]
+        names = [name for name in table.samples if not name.startswith(table.baseline)]
         shares = [100 * table.ratio(name, table.baseline) for name in names]
         colours = ["#1b6ca8" if "envherd" in name else "#dddddd" if "C++" in name else "#999999" for name in names]
         axes.bar_label(axes.barh(names, shares, color=colours), fmt="%.0f%%", padding=2, fontsize=9)

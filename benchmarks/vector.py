@@ -18,6 +18,7 @@ WORKLOADS = {
     "Pong 4x84x84 x8": (workloads.pong, 8, "Pong-v5"),
 }
 LIMIT, OURS, APART = "the limit", "envherd", "envherd, one env a process"
+SLOWEST = "the limit, at its slowest core's pace"
 
 
 def best(builders, seconds):
@@ -30,6 +31,12 @@ def best(builders, seconds):
     return winner
 
 
+def slowest_pace(limit, seconds):
+    """What lockstep could reach at no cost, on cores whose speeds differ."""
+    rates = limit.rates(seconds)
+    return len(rates) * min(rates)
+
+
 def run(quick: bool = False) -> Iterator[harness.Table]:
     seconds, rounds = (0.02, 1) if quick else (0.2, 21)
     for title, (make, count, task) in WORKLOADS.items():
@@ -38,7 +45,7 @@ def run(quick: bool = False) -> Iterator[harness.Table]:
             # The peers come first, because they fork.
             meters = {name: best(builders, seconds) for name, builders in peers.settings(make, count, task).items()}
             meters = {
-                LIMIT: Limit(make),
+                LIMIT: Limit(make, num_envs=count),
                 OURS: Meter(envherd.make_vec(make, count)),
                 APART: Meter(envherd.make_vec(make, count, num_workers=count)),
                 **meters,
@@ -46,6 +53,7 @@ def run(quick: bool = False) -> Iterator[harness.Table]:
             for meter in meters.values():
                 stack.callback(meter.close)
             contenders = {name: functools.partial(meter.rate, seconds) for name, meter in meters.items()}
+            contenders[SLOWEST] = functools.partial(slowest_pace, meters[LIMIT], seconds)
             yield harness.Table(title, "env steps a second", harness.in_turns(contenders, rounds), LIMIT)
 
 

@@ -7,7 +7,13 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-OPTIONAL = {"stable_baselines3": "stable_baselines3|envherd.sb3", "torch": "torch", "mpe2": "mpe2", "cma": r"\bcma\b", "pettingzoo": "pettingzoo"}
+OPTIONAL = {
+    "stable_baselines3": "stable_baselines3|envherd.sb3",
+    "torch": "torch",
+    "mpe2": "mpe2",
+    "cma": r"\bcma\b",
+    "pettingzoo": "pettingzoo",
+}
 SAMPLES = [
     pytest.param(sample, id=f"{page.name}-{number}")
     for page in PAGES

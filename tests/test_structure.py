@@ -47,7 +47,11 @@ def test_the_public_names():
 
 @pytest.mark.parametrize(
     ("module", "needs", "name"),
-    [("sb3", "stable_baselines3", "VecEnv"), ("pettingzoo", "pettingzoo", "ParallelVectorEnv"), ("unity", "mlagents_envs", "UnityEnvs")],
+    [
+        ("sb3", "stable_baselines3", "VecEnv"),
+        ("pettingzoo", "pettingzoo", "ParallelVectorEnv"),
+        ("unity", "mlagents_envs", "UnityEnvs"),
+    ],
 )
 def test_each_adapter_exports_one_name_or_says_what_to_install(module, needs, name, run):
     assert f'__all__ = ["{name}"]' in (SOURCE / f"{module}.py").read_text(encoding="utf-8")

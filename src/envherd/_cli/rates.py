@@ -71,51 +71,63 @@ class Meter:
 
 
 class BareLoop:
-    """In a sandbox: one env, and nothing around it. As in Gymnasium's vector envs, a reset counts as a step."""
+    """In a sandbox: envs, and nothing around them. As in Gymnasium's vector envs, a reset counts as a step."""
 
-    def __init__(self, env_fn: Callable[[], gymnasium.Env[Any, Any]]) -> None:
+    def __init__(self, env_fn: Callable[[], gymnasium.Env[Any, Any]], count: int = 1) -> None:
         doing("the building of the env")
-        self.env = env_fn()
-        self._actions = itertools.cycle(_draw(self.env.action_space))
+        self.envs = [env_fn() for _ in range(count)]
+        self._actions = itertools.cycle(_draw(self.envs[0].action_space))
         doing("reset")
-        self.env.reset(seed=0)
-        self._done = False
+        for seed, env in enumerate(self.envs):
+            env.reset(seed=seed)
+        self._done: set[int] = set()
+        self._turns = itertools.cycle(self.envs)
 
     def _run(self, steps: int) -> None:
-        step, done = self.env.step, self._done
-        for action in itertools.islice(self._actions, steps):
-            if done:
-                self.env.reset()
-                done = False
+        done = self._done
+        for env, action in zip(itertools.islice(self._turns, steps), self._actions, strict=False):
+            if done and id(env) in done:
+                env.reset()
+                done.remove(id(env))
             else:
-                _, _, terminated, truncated, _ = step(action)
-                done = terminated or truncated
-        self._done = done
+                _, _, terminated, truncated, _ = env.step(action)
+                if terminated or truncated:
+                    done.add(id(env))
 
     def rate(self, seconds: float) -> float:
         doing("stepping")
         return _rate(self._run, seconds)
 
     def close(self) -> None:
-        self.env.close()
+        for env in self.envs:
+            env.close()
 
 
 class Limit:
-    """One process for each usable core, or `workers` of them, each stepping one env with no communication."""
+    """One process for each usable core, or `workers` of them, each stepping its share of envs, talking to none."""
 
     def __init__(
-        self, env_fn: Callable[[], gymnasium.Env[Any, Any]], workers: int | None = None, timeout: float | None = None
+        self,
+        env_fn: Callable[[], gymnasium.Env[Any, Any]],
+        workers: int | None = None,
+        timeout: float | None = None,
+        num_envs: int = 1,
     ) -> None:
-        self._sandbox = Sandbox(timeout, workers or system.usable_cores())
+        workers = workers or system.usable_cores()
+        self._sandbox = Sandbox(timeout, workers)
         try:
-            self._sandbox.keep(BareLoop, env_fn)
+            self._sandbox.keep(BareLoop, env_fn, max(1, num_envs // workers))
         except BaseException:
             self.close()
             raise
 
+    def rates(self, seconds: float) -> list[float]:
+        """Env steps a second in each process, over about `seconds`."""
+        return self._sandbox.use("rate", seconds)
+
     def rate(self, seconds: float) -> float:
-        """Env steps a second in all the processes together, over about `seconds`."""
-        return float(sum(self._sandbox.use("rate", seconds)))
+        """The same, in all the processes together."""
+        return sum(self.rates(seconds))
 
     def close(self) -> None:
         self._sandbox.close()

@@ -43,7 +43,7 @@ def survey(target: Target) -> tuple[Target, Costs]:
     with contextlib.closing(BareLoop(target)) as loop:
         build = perf_counter() - began
         memory = psutil.Process().memory_info().rss
-        costs = Costs(build, 1 / loop.rate(0.1), memory, is_packable(loop.env))
+        costs = Costs(build, 1 / loop.rate(0.1), memory, is_packable(loop.envs[0]))
         doing("close")
     return target, costs
 
@@ -90,7 +90,8 @@ class Race:
     def _enter(self, row: Row, num_envs: int, stack: contextlib.ExitStack) -> Callable[[], float]:
         timeout = round(self.timeout + self.seconds + 3 * num_envs * max(self.costs.build, 2 * self.costs.step), 1)
         if row.name == LIMIT:
-            limit = stack.enter_context(contextlib.closing(Limit(self.target, row.processes, timeout)))
+            held = num_envs if self.costs.packable else 1
+            limit = stack.enter_context(contextlib.closing(Limit(self.target, row.processes, timeout, held)))
             return functools.partial(limit.rate, self.seconds)
         sandbox = stack.enter_context(contextlib.closing(Sandbox(timeout)))
         sandbox.keep(_Entrant, row.name, self.target, num_envs, row.processes)

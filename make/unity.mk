@@ -1,5 +1,4 @@
 # ML-Agents needs Python 3.10.1 to 3.10.12 and NumPy 1.23, so its tests have environments of their own.
-MICROMAMBA ?= micromamba
 UNITY_VENV ?= .venv-unity
 TRAINER_VENV ?= .venv-unity-trainer
 UNITY_CREATE = $(MICROMAMBA) create --yes --quiet --override-channels --channel conda-forge python=3.10.12 pip

@@ -1,8 +1,6 @@
 # The suite on other platforms and Pythons: see docs/platforms.md. TESTS= narrows any of these targets.
 .PHONY: test-portable test-windows test-all test-oldest test-newest lint-workflows
 
-JOBS ?= 2
-MICROMAMBA ?= micromamba
 CONDA_CREATE = $(MICROMAMBA) create --quiet --yes --channel conda-forge
 # The project's dependencies as `name>=version`, one a line.
 DEPENDENCIES = sed -n '/^dependencies = \[/,/^]/s/^ *"\(.*\)",$$/\1/p' pyproject.toml
