@@ -24,12 +24,13 @@ test-windows: SHELL := bash
 test-windows: $(WINDOWS)/.ready
 	set -o pipefail; true | $(WINE) $(WINDOWS)/python/python.exe -m pytest -n $(JOBS) $(TESTS) 2>&1 | cat
 
+# Newer Typers need pydantic, whose DLL does not load under Wine 8.
 $(WINDOWS)/.ready: pyproject.toml | $(VENV)/.core
 	rm -rf $(WINDOWS)
 	CONDA_OVERRIDE_WIN=10 $(CONDA_CREATE) --prefix ./$(WINDOWS)/python --platform win-64 python=$(WINDOWS_PYTHON)
 	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --target $(WINDOWS_PACKAGES) \
 		--platform win_amd64 --python-version $(WINDOWS_PYTHON) --only-binary=:all: \
-		$$($(DEPENDENCIES)) "numpy<2" colorama --group core-test
+		$$($(DEPENDENCIES)) "numpy<2" "typer<0.17" colorama --group core-test
 	echo ../../../../src > $(WINDOWS_PACKAGES)/envherd.pth
 	$(WINE) wineboot --init
 	touch $@

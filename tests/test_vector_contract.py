@@ -214,7 +214,7 @@ def test_infos_are_widened_and_never_cut():
 def test_views_outlive_close():
     with envherd.VectorEnv(scripted(2), copy=False) as envs:
         view = envs.reset()[0]
-    assert not view.flags.owndata
+        assert any(np.shares_memory(view, envs.reset()[0]) for _ in range(2))
     assert view[:, 0].tolist() == [0, 1]
 
 
