@@ -142,8 +142,8 @@ class Fleet:
     def _land(self, worker: Worker, tag: int) -> list[Message]:
         env, reply = worker.index, worker.take(tag)
         _, sent, resetting = self._flights.pop(env)
-        received: list[Message]
-        steps, received, specs, restarted = pickle.loads(reply)
+        steps, messages, specs, restarted = pickle.loads(reply)
+        received: list[Message] = messages
         self.specs.update(specs)
         self.mail.arrived(env, sent)
         step, cast = UnityStep(steps), self._casts[env]

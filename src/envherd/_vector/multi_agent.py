@@ -66,7 +66,8 @@ class Team(gymnasium.Env[dict[Any, Any], Any]):
             dict(getattr(env, "metadata", {})),
         )
         table = spaces.Box(-np.inf, np.inf, (4, len(agents)), np.float64)
-        self.observation_space = spaces.Dict([(TABLE, table), *roster.observation_spaces.items()])
+        parts: list[tuple[Any, spaces.Space[Any]]] = [(TABLE, table), *roster.observation_spaces.items()]
+        self.observation_space = spaces.Dict(parts)
         self._codec = ActionCodec(roster.action_spaces)
         self.action_space = self._codec.space
         self.render_mode = getattr(env.unwrapped, "render_mode", None)
@@ -120,7 +121,8 @@ class Team(gymnasium.Env[dict[Any, Any], Any]):
         """The observation when agents may have come or gone. Also notes which agents act next."""
         result, table = dict(self._blanks), np.zeros((4, len(self._agents)))
         alive = dict.fromkeys(self.env.agents)
-        present, acting = dict.fromkeys(self._acting or ()) | alive, {}
+        present = dict.fromkeys(self._acting or ()) | alive
+        acting: dict[Any, Any] = {}
         for agent in present:
             if agent not in self._places:
                 raise ValueError(f"{self.env} has the agent {agent!r}, which is not among its `possible_agents`")
