@@ -116,6 +116,7 @@ def test_a_timed_out_wait_leaves_the_envs_in_step(tmp_path, then, caplog):
         ({"env_fns": [Scripted()]}, TypeError, r"env_fns\[0\] must be a function"),
         ({"env_fns": "CartPole-v1"}, TypeError, "make_vec"),
         ({"env_fns": [lambda: None]}, TypeError, "lack a `return`"),
+        ({"max_concurrency": 1.5}, ValueError, "positive integer"),
         ({"worker": print}, ValueError, "custom `worker`"),
         ({"num_workers": 0}, ValueError, "num_workers must be at least 1"),
         ({"num_workers": "all"}, ValueError, "'auto' or an integer"),

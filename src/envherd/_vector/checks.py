@@ -71,6 +71,12 @@ def split_actions(batched: Space | None, actions: Any, count: int) -> list[Any]:
     return each
 
 
+def check_max_concurrency(most: Any) -> None:
+    """As in Gymnasium, a wrong type is a ValueError too."""
+    if most is not None and not (isinstance(most, numbers.Integral) and int(most) >= 1):
+        raise ValueError(f"`max_concurrency` must be a positive integer or None, got {most!r}")
+
+
 def check_observation_mode(mode: Any) -> None:
     if isinstance(mode, tuple) and len(mode) == 2:
         if not all(isinstance(space, spaces.Space) for space in mode):

@@ -99,8 +99,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ig
                 f"autoreset_mode must be an AutoresetMode or one of {modes}, got {autoreset_mode!r}"
             ) from None
         checks.check_observation_mode(observation_mode)
-        if max_concurrency is not None:
-            check_count("max_concurrency", max_concurrency)
+        checks.check_max_concurrency(max_concurrency)
         self.env_fns, self.shared_memory, self.copy = env_fns, shared_memory, copy
         self.context, self.daemon = context, daemon
         self.observation_mode, self.max_concurrency = observation_mode, max_concurrency
