@@ -200,7 +200,7 @@ class LocalHost:
         return self._allocator.allocate(size)
 
     def publish(self, parts: Sequence[channel.Buffer], version: int = 0) -> int:
-        version = self._board.write(parts, version) if version else self._board.write(parts)
+        version = self._board.write(parts, version)
         for process in list(self._processes.values()):
             process.rouse()
         return version
