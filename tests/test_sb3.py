@@ -1,10 +1,11 @@
 import functools
 import random
+import sys
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from envs import Random, scripted, zeros
+from envs import Random, Scripted, scripted, zeros
 from gymnasium import spaces
 from support import assert_same, segfault
 
@@ -92,3 +93,26 @@ def test_ppo_solves_cartpole():
             if (score := evaluate_policy(model, envs, 16)[0]) >= 475:
                 break
     assert score >= 475
+
+
+def test_make_vec_env_costs_the_workers_no_import_of_torch(tmp_path):
+    def imported():
+        return {"torch", "stable_baselines3"} & set(sys.modules)
+
+    def import_sb3():
+        import stable_baselines3.common.env_util
+
+        return stable_baselines3.common.monitor.Monitor is stable_baselines3.common.env_util.Monitor is Monitor
+
+    settings = {"env_kwargs": {"length": 2}, "monitor_dir": tmp_path, "vec_env_cls": VecEnv}
+    with make_vec_env(Scripted, 2, **settings) as envs:
+        envs.reset()
+        envs.step(zeros(envs))
+        assert [info["episode"]["r"] for info in envs.step(zeros(envs))[3]] == [2, 2]
+        assert envs.env_is_wrapped(Monitor) == [True, True]
+        assert envs.env_method("run", lambda: Monitor) == [Monitor, Monitor]
+        assert envs.env_method("run", imported) == [set(), set()]
+        # Imported after all, the package has the same class as the envs are already wrapped in.
+        assert envs.env_method("run", import_sb3, indices=0) == [True]
+        assert envs.env_is_wrapped(Monitor) == [True, True]
+    assert (tmp_path / "1.monitor.csv").read_text().splitlines()[2].startswith("2.0,2,")

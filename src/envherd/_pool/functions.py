@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-import dis
 import sys
-from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from envherd._runtime import pickling
+from envherd._runtime.blame import globals_read
 from envherd._runtime.importable import is_importable
-
-# Values of these types cannot change, and need no code to be shipped.
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+from envherd._runtime.pickling import ATOMS
 
 _MOST_KEPT = 64
 _UNBOUND = object()
-
-
-def _globals_read(code: CodeType) -> Iterator[str]:
-    yield from (each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "LOAD_NAME")))
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _globals_read(constant)
 
 
 def _goes_by_name(value: object) -> bool:
@@ -56,7 +46,7 @@ class _Contents:
             return True
         self._functions[value] = value.__code__, value.__defaults__
         names = value.__globals__
-        bindings = [(names, name, names.get(name, _UNBOUND)) for name in set(_globals_read(value.__code__))]
+        bindings = [(names, name, names.get(name, _UNBOUND)) for name in set(globals_read(value.__code__))]
         self._bindings += bindings
         return self.add(value.__defaults__) and all(each is _UNBOUND or self.add(each) for _, _, each in bindings)
 

@@ -9,9 +9,9 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from envherd._pool.dispatch import DECLINED, HEADER, is_taken_back
-from envherd._pool.functions import ATOMS
 from envherd._runtime import pickling
 from envherd._runtime.channel import Payload
+from envherd._runtime.pickling import ATOMS
 from envherd._runtime.serving import current_session
 from envherd._runtime.status import ITEM, STEPS
 
@@ -62,7 +62,7 @@ class TaskService:
             result = function(*args, **kwargs)
         finally:
             words[STEPS] += 1
-        return pickle.dumps(result, 5) if type(result) in ATOMS else pickling.dumps(result, "the task's result")
+        return pickling.dumps(result, "the task's result")
 
     def _load(self, code: bytes) -> Callable[..., object]:
         """A plain function is kept, with its globals, as if imported. An object is made anew for each task."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType
@@ -10,11 +11,12 @@ from types import CodeType, FunctionType, MethodType
 _MOST_TRIES = 2000
 
 
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def globals_read(code: CodeType) -> Iterator[str]:
+    """The global names that some code uses, that of its inner functions included."""
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "LOAD_NAME")))
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _global_names(constant)
+            yield from globals_read(constant)
 
 
 def _parts(value: object) -> Iterator[tuple[str, object]]:
@@ -24,7 +26,7 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
         for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # an empty cell
                 yield f"the variable {name!r}", cell.cell_contents
-        for name in _global_names(code):
+        for name in globals_read(code):
             if name in value.__globals__:
                 yield f"the global {name!r}", value.__globals__[name]
         defaults = zip(code.co_varnames[: code.co_argcount][::-1], (value.__defaults__ or ())[::-1], strict=False)

@@ -18,12 +18,17 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from envherd._runtime import standalone
 from envherd._runtime.blame import blame
 from envherd._runtime.importable import is_importable
 
 loads = pickle.loads
 
+# Values of these types cannot change, and need no code to be shipped.
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
 _SMALL_ARRAY = 1 << 14
+_MOST_PLAIN_PARTS = 32  # with more, to look at each costs more than the slower pickler does
 _by_value_lock = threading.RLock()  # cloudpickle's list of modules to pickle by value is global
 _verdicts: weakref.WeakKeyDictionary[ModuleType, tuple[list[str], bool]] = weakref.WeakKeyDictionary()
 
@@ -82,8 +87,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind not in copyreg.dispatch_table
     }
 
-    def __init__(self, file: io.BytesIO, track: type | None, buffer_callback: Any = None) -> None:
-        super().__init__(file, protocol=5, buffer_callback=buffer_callback)
+    def __init__(self, file: io.BytesIO, track: type | None) -> None:
+        super().__init__(file, protocol=5)
         self.code: list[Any] = []
         self.tracked: list[object] = []
         self.classes: list[tuple[type, str]] = []
@@ -110,13 +115,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     def _reduce_code(self, obj: Any) -> Any:
-        is_module, is_class = isinstance(obj, ModuleType), isinstance(obj, type)
+        is_module, is_class = issubclass(type(obj), ModuleType), issubclass(type(obj), type)
         name = obj.__name__ if is_module else getattr(obj, "__module__", None)
-        if name == __name__:
+        if name in (__name__, standalone.__name__):
             return NotImplemented
         if is_class and obj in _received:
             return _original, (_received[obj],)
         self.code.append(obj)
+        own = "" if is_module else obj.__qualname__
+        if isinstance(name, str) and name in standalone.MODULES and standalone.member(name, own) is obj:
+            return standalone.member, (name, own)
         module = sys.modules.get(name) if isinstance(name, str) else None
         with _by_value_lock:
             register = (
@@ -145,9 +153,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-def _dump(value: object, track: type | None = None, buffer_callback: Any = None) -> tuple[bytes, _Pickler]:
+def _dump(value: object, track: type | None = None) -> tuple[bytes, _Pickler]:
     file = io.BytesIO()
-    pickler = _Pickler(file, track, buffer_callback)
+    pickler = _Pickler(file, track)
     classes, tracked = pickler.classes, pickler.tracked
     if track is not None:
         value = value, _Later(lambda: (list, ([(id(item), item) for item in tracked],)))
@@ -156,16 +164,28 @@ def _dump(value: object, track: type | None = None, buffer_callback: Any = None)
     return file.getvalue(), pickler
 
 
-def _explained(value: object, what: str, **arguments: Any) -> tuple[bytes, _Pickler]:
+def _explained(value: object, what: str, track: type | None = None) -> tuple[bytes, _Pickler]:
     try:
-        return _dump(value, **arguments)
+        return _dump(value, track)
     except Exception as error:
         raise pickle.PicklingError(blame(value, what, error, _dump)) from error
 
 
-def dumps(value: object, what: str = "the value", buffer_callback: Any = None) -> bytes:
+def _is_plain(value: Any, depth: int = 2) -> bool:
+    """Whether a value is an atom, or a shallow nest of them."""
+    kind = type(value)
+    if kind is dict:
+        value = (*value, *value.values())
+    elif kind is not tuple and kind is not list:
+        return kind in ATOMS
+    if ATOMS.issuperset(map(type, value)):
+        return True
+    return depth > 1 and len(value) < _MOST_PLAIN_PARTS and all(_is_plain(part, depth - 1) for part in value)
+
+
+def dumps(value: object, what: str = "the value") -> bytes:
     """Pickle `value`. If that fails, the PicklingError calls it `what` and names the part at fault."""
-    return _explained(value, what, buffer_callback=buffer_callback)[0]
+    return pickle.dumps(value, 5) if _is_plain(value) else _explained(value, what)[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,5 +202,5 @@ def pack(value: object, what: str, track: type | None = None) -> Parcel:
     With `track`, the pickle loads as `(value, [(the original's id, instance), ...])`, which lists each
     instance of that class inside `value`.
     """
-    data, pickler = _explained(value, what, track=track)
+    data, pickler = _explained(value, what, track)
     return Parcel(data, pickler.code)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
 
+from envherd._runtime import standalone
 from envherd._runtime.pickling import Parcel
 
 # Only packages known to keep nothing from import time that workers must not share. Any other module
@@ -40,11 +41,22 @@ def _home(item: object) -> str:
     return str(getattr(owner, "__module__", ""))
 
 
+def _needs(item: object) -> Iterable[str]:
+    """The modules that a worker imports for one thing in a pickle."""
+    home = _home(item)
+    if issubclass(type(item), type | FunctionType):
+        if home in standalone.MODULES and home in sys.modules:
+            return [each for each in map(_home, vars(sys.modules[home]).values()) if each != home]
+        if "<locals>" in getattr(item, "__qualname__", "") and home.partition(".")[0] in _SHAREABLE:
+            return []  # it goes by value, and all that it uses is in the pickle too
+    return [home]
+
+
 def modules_for(parcels: Iterable[Parcel]) -> list[str]:
     """The shareable modules that loading and calling `parcels` is likely to import."""
     queue: list[str] = []
     for parcel in parcels:
-        queue += map(_home, parcel.code)
+        queue += (name for item in parcel.code for name in _needs(item))
         for name in mentioned_envs(parcel):
             entry = sys.modules["gymnasium"].registry[name].entry_point
             queue.append(entry.partition(":")[0] if isinstance(entry, str) else _home(entry))
