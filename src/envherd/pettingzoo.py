@@ -14,8 +14,9 @@ from envherd._extras import requires
 from envherd._runtime.options import OptionArgs, Options
 from envherd._runtime.stats import Stats
 from envherd._vector import checks, infos, multi_agent
-from envherd._vector.engine import Engine, Report
+from envherd._vector.engine import Engine
 from envherd._vector.frame import Array
+from envherd._vector.infos import Report
 from envherd._vector.leaves import is_array
 from envherd._vector.multi_agent_registry import RegisteringTeam
 from envherd._vector.multi_agent_wire import TABLE, ActionCodec, Agent, nest_infos
@@ -74,7 +75,7 @@ class ParallelVectorEnv:
         num_workers: int | Literal["auto"] = "auto",
         **options: Unpack[OptionArgs],
     ) -> None:
-        self.autoreset_mode, self.copy = AutoresetMode(autoreset_mode), copy
+        self.autoreset_mode, self.copy = checks.autoreset_mode(autoreset_mode), copy
         self._engine = engine = Engine(env_fns, num_workers, Options.parse(options), RegisteringTeam())
         try:
             self._roster = roster = _common_roster(engine)
@@ -116,12 +117,7 @@ class ParallelVectorEnv:
         self, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[_Batches, _Batches]:
         """Reset every env, or those of `options["reset_mask"]`. An integer seed gives env `i` `seed + i`."""
-        seeds = checks.seeds(seed, self.num_envs)
-        envs: Sequence[int] = range(self.num_envs)
-        if options is not None and "reset_mask" in options:
-            options = dict(options)
-            envs = checks.masked_envs(options.pop("reset_mask"), self.num_envs)
-        self._engine.begin_reset(envs, [{"seed": seeds[env], "options": options} for env in envs])
+        self._engine.begin_reset(*checks.resets(seed, options, self.num_envs))
         observations, *_, agent_infos = self._results(self._engine.finish())
         return observations, agent_infos
 
@@ -134,8 +130,7 @@ class ParallelVectorEnv:
         if type(actions) is not dict or actions.keys() != self._action_spaces.keys():
             self._check_agents(actions)
         rows = self._codec.encode([actions.get(agent) for agent in self._agents], self.num_envs)
-        self._engine.begin_step(actions if rows is None else rows, self._split)
-        return self._results(self._engine.finish())
+        return self._results(self._engine.step(actions if rows is None else rows, self._split))
 
     def _check_agents(self, actions: Any) -> None:
         self._engine.check_open()
@@ -215,8 +210,7 @@ class ParallelVectorEnv:
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, looking through wrappers. An attribute that is no method is returned."""
-        if name in ("reset", "step", "close"):
-            raise ValueError(f"call `{name}` directly, not through `call`")
+        checks.check_callable_name(name)
         operation = multi_agent.call, name, args, kwargs
         return tuple(self._engine.call(f"the call of {name!r}", range(self.num_envs), operation))
 
@@ -226,10 +220,8 @@ class ParallelVectorEnv:
 
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute of every env, also after restarts. A list or tuple has one value for each env."""
-        each = values if isinstance(values, list | tuple) else [values] * self.num_envs
-        if len(each) != self.num_envs:
-            raise ValueError(f"a list of values must have one for each of {self.num_envs} envs, got {len(each)}")
-        self._engine.set_attr(name, range(self.num_envs), [(multi_agent.assign, name, value) for value in each])
+        each = checks.attribute_values(values, self.num_envs)
+        self._engine.set_attr(multi_agent.assign, name, range(self.num_envs), each)
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""

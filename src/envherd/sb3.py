@@ -94,17 +94,15 @@ class VecEnv(_base.VecEnv):
         report, frame = self._engine.finish(), self._engine.frame
         step_infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]
         if report is not None:
-            for env, info in infos.as_dicts(report.infos):
-                step_infos[env] = info
-                if not (frame.terminations[env] or frame.truncations[env]):
-                    info["TimeLimit.truncated"] = False
-            finals = dict(infos.as_dicts(report.final_infos))
-            had_info = {env for envs, _ in report.infos.values() for env in envs} if report.final_observations else ()
+            found, finals = dict(infos.as_dicts(report.infos)), dict(infos.as_dicts(report.final_infos))
             for env, holder in infos.as_dicts(report.final_observations):
-                self.reset_infos[env] = step_infos[env] if env in had_info else {}
+                self.reset_infos[env] = found.pop(env, {})
                 step_infos[env] = info = finals.get(env, {})
                 info["TimeLimit.truncated"] = not frame.terminations[env]
                 info["terminal_observation"] = holder["obs"]
+            for env, info in found.items():
+                info["TimeLimit.truncated"] = False
+                step_infos[env] = info
         dones = frame.terminations | frame.truncations
         return frame.observations(), frame.rewards.astype(np.float32), dones, step_infos
 
@@ -126,7 +124,7 @@ class VecEnv(_base.VecEnv):
 
     def set_attr(self, attr_name: str, value: Any, indices: _base.VecEnvIndices = None) -> None:
         envs = self._envs(indices)
-        self._engine.set_attr(attr_name, envs, [(setattr, attr_name, value)] * len(envs))
+        self._engine.set_attr(setattr, attr_name, envs, [value] * len(envs))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: _base.VecEnvIndices = None, **method_kwargs: Any

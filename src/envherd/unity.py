@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from envherd._extras import requires
-from envherd._runtime.options import OptionArgs, Options, check_count
+from envherd._runtime.options import OptionArgs, Options
 from envherd._runtime.stats import Stats
 from envherd._vector import checks
 
@@ -96,7 +96,7 @@ class UnityEnvs:
 
     def send(self, actions: Sequence[Mapping[str, ActionTuple]], env_ids: Sequence[int] | None = None) -> None:
         """Start a step of some envs, by default all, without waiting. `actions` has a dict for each of them."""
-        envs = range(self.num_envs) if env_ids is None else checks.env_ids(env_ids, self.num_envs)
+        envs = checks.env_ids(env_ids, self.num_envs)
         if isinstance(actions, Mapping):
             raise TypeError(f"actions must be a list with a dict for each of {len(envs)} envs, got one dict")
         self._fleet.send(envs, checks.split_actions(None, actions, len(envs)))
@@ -107,8 +107,7 @@ class UnityEnvs:
         After `timeout` seconds it raises `multiprocessing.TimeoutError`, and nothing is lost.
         """
         self._fleet.group.check_open()
-        if check_count("min_envs", min_envs) > (out := len(self._fleet.out)):
-            raise ValueError(f"`recv` would wait for ever for {min_envs} envs: {out} have been sent an action")
+        checks.check_min_envs(min_envs, len(self._fleet.out))
         return self._fleet.recv(min_envs, timeout)
 
     def stats(self) -> Stats:

@@ -1,3 +1,4 @@
+import _thread
 import logging
 import multiprocessing
 import os
@@ -5,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import uuid
 
 import numpy as np
@@ -209,6 +211,23 @@ def test_a_frozen_player_is_killed_at_the_time_limit(stand_in):
         os.kill(pid, signal.SIGSTOP)
         with pytest.raises(envherd.WorkerTimeout, match=rf"(?s)timeout=5.*player {pid} is loading"):
             advance(envs, steps, 100)
+        wait_until_gone([pid])
+
+
+def test_after_ctrl_c_a_reset_replaces_a_player_that_is_still_stuck(stand_in):
+    with UnityEnvs(stand_in.path, 2, timeout_wait=600) as envs:
+        steps, pid = envs.reset(), stand_in.with_seed(1)["pid"]
+        os.kill(pid, signal.SIGSTOP)
+        envs.send([policy(step) for step in steps])
+        ctrl_c = threading.Timer(0.5, _thread.interrupt_main)
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+        with pytest.raises(KeyboardInterrupt):
+            ctrl_c.start()
+            envs.recv(2)
+        signal.signal(signal.SIGINT, handler)
+        steps = envs.reset()
+        assert [step.worker_restarted for step in steps] == [False, True]
+        advance(envs, steps)
         wait_until_gone([pid])
 
 

@@ -16,7 +16,8 @@ from typing import Any
 from envherd._pool.dispatch import HEADER, Dispatcher, Lane
 from envherd._pool.tasks import NOUN
 from envherd._runtime.channel import Payload
-from envherd._runtime.group import CLOSE_GRACE, Group, log
+from envherd._runtime.group import Group, log
+from envherd._runtime.host import CLOSE_GRACE
 from envherd._runtime.reports import Failure
 from envherd._runtime.stats import Stats
 from envherd.errors import WorkerError

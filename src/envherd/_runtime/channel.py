@@ -46,7 +46,7 @@ _COUNTERS = 576
 _RINGS = 1024
 SMALL = 1 << 15  # up to here, a copy costs less than the calls that would avoid it
 # Each direction's counters, as indices of 8-byte words a cache line apart.
-HEAD, TAIL, READER_ASLEEP, _WRITER_STUCK = 0, 8, 16, 24
+HEAD, TAIL, READER_ASLEEP, WRITER_STUCK = 0, 8, 16, 24
 PULSE, GRANT = 1, 2  # towards the worker only: see `pulse`, and `grant`
 _CLOSED = 64
 
@@ -146,7 +146,7 @@ class Channel:
         """Move the backlog into the ring as far as it fits, and wake the reader. True if any moved."""
         out, backlog = self.outward, self.backlog
         first = head = out[HEAD]
-        out[_WRITER_STUCK] = bool(backlog)
+        out[WRITER_STUCK] = bool(backlog)
         fence(self._lock)
         while backlog:
             start, data = backlog[0]
@@ -165,7 +165,7 @@ class Channel:
             self._memory[self._out_base : self._out_base + len(piece) - before_wrap] = piece[before_wrap:]
             fence(self._lock)
             out[HEAD] = head = head + len(piece)
-        out[_WRITER_STUCK] = bool(backlog)
+        out[WRITER_STUCK] = bool(backlog)
         fence(self._lock)
         if (backlog and head != first) or (out[READER_ASLEEP] and (head != out[TAIL] or self._pulse_unanswered())):
             self.ring()
@@ -194,7 +194,7 @@ class Channel:
             tail = self._drain_piece(tail, head)
         with self._lock:
             pass
-        if counters[_WRITER_STUCK]:
+        if counters[WRITER_STUCK]:
             self.ring()
         return True
 
@@ -237,18 +237,6 @@ class Channel:
         self.inward[READER_ASLEEP] = wanted
         if wanted:
             fence(self._lock)
-
-    def acknowledge(self, tag: int) -> None:
-        """In the worker: give the empty answer to a pulse."""
-        if WEAK_ORDER:
-            fence(self._lock)
-        self.status.words[status.DONE] = tag
-        with self._lock:
-            pass
-        if WEAK_ORDER:
-            fence(self._lock)
-        if self.outward[READER_ASLEEP]:
-            self.ring()
 
     def ring(self) -> None:
         try:  # noqa: SIM105 - contextlib.suppress costs as much as the call

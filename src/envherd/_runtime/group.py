@@ -15,6 +15,7 @@ from envherd._runtime import pickling, preload, restarts
 from envherd._runtime.backends import open_host
 from envherd._runtime.channel import CALL, RAW, REPLY, SETUP, Buffer, Payload
 from envherd._runtime.context import Context
+from envherd._runtime.host import CLOSE_GRACE
 from envherd._runtime.interrupts import uninterrupted
 from envherd._runtime.memory import Block
 from envherd._runtime.options import Options
@@ -28,8 +29,6 @@ from envherd._runtime.worker import Worker
 log = logging.getLogger("envherd")
 
 RING_SIZE = 1 << 16
-# Seconds for workers to close by themselves. With the escalation that follows, closing takes under 10.
-CLOSE_GRACE = 5.0
 _RESTART_GRACE = 2.0
 # After one failure, how long to listen for the next, so that they are reported together.
 _ECHO_RUNNING, _ECHO_STARTING = 0.02, 2.0
@@ -54,6 +53,8 @@ class Group(Supervisor):
         modules = [] if options.initializer else preload.modules_for(code)
         super().__init__(open_host(options, ["gymnasium", *modules], ring_size), options)
         self._crowd = 1.0
+        self.interrupted = False
+        """Set by whoever waits, when Ctrl-C ends the wait: see `recover`."""
         self._finalizer = weakref.finalize(self, self._host.close, CLOSE_GRACE)
 
     @property
@@ -260,6 +261,13 @@ class Group(Supervisor):
             for tag, (kind, payload) in list(worker.requests.items()):
                 self.send(worker, tag, payload, kind)
             log.warning("envherd is restarting worker %d (restart %d): %s", worker.index, worker.restarts, reason)
+
+    def recover(self, revive: Revive) -> None:
+        """After Ctrl-C: give a new process to each worker that stays inside the request that it cut short."""
+        if self.interrupted:
+            for worker in self.stragglers():
+                self.replace(worker, "it is still inside the call that Ctrl-C interrupted", revive)
+            self.interrupted = False
 
     def _raise(self, workers: Sequence[Worker], tag: int, first: Failure | None, remark: str) -> NoReturn:
         """Raise one error for all of `workers` that have failed request `tag`, or are about to."""

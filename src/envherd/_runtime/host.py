@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from envherd._runtime.pulse import Pulser
     from envherd._runtime.worker import Worker
 
+# Seconds for workers to close by themselves. With the escalation that follows, closing takes under 10.
+CLOSE_GRACE = 5.0
+
 
 @dataclasses.dataclass(frozen=True)
 class Death:

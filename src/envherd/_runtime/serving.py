@@ -14,7 +14,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
-from time import perf_counter, perf_counter_ns
+from time import perf_counter_ns
 from typing import Any, NoReturn, Protocol
 
 from envherd._runtime import identity, memory, output, pickling, system
@@ -26,6 +26,7 @@ from envherd._runtime.channel import (
     POST,
     PULSE,
     RAW,
+    READER_ASLEEP,
     READY,
     REPLY,
     SMALL,
@@ -41,7 +42,7 @@ from envherd._runtime.channel import (
 from envherd._runtime.context import Context
 from envherd._runtime.exceptions import Raised
 from envherd._runtime.polling import Poller
-from envherd._runtime.status import ANSWERING, BEAT, BUSY_NS, DONE, Status
+from envherd._runtime.status import ANSWERING, BEAT, BUSY_NS, DONE, DONE_AT_NS, Status
 
 
 class Service(Protocol):
@@ -67,7 +68,7 @@ class Session:
         self._selector = selectors.DefaultSelector()
         self._selector.register(channel.bell, selectors.EVENT_READ)
         self._owner = os.getpid(), threading.get_ident()
-        self._in_user_code = False
+        self._in_user_code = self._warned = False
         self._beat = 1.0
         self._posts = 0
 
@@ -122,6 +123,7 @@ class Session:
     def send_warning(self, payload: bytes) -> bool:
         if not self._in_user_code or self._owner != (os.getpid(), threading.get_ident()) or self.channel.closed:
             return False
+        self._warned = True
         self.channel.send(WARNING, 0, payload)
         return True
 
@@ -167,37 +169,43 @@ class Session:
         return service
 
     def serve(self, service: Service) -> None:
-        """Answer requests, in order, until the caller hangs up."""
+        """Answer requests, in order, until the caller hangs up. For pulses, every line here counts."""
         channel, poller, yield_core = self.channel, self._poller, system.yield_core
-        inbox, inward, words = channel.inbox, channel.inward, channel.status.words
+        inbox, inward, outward, words = channel.inbox, channel.inward, channel.outward, channel.status.words
         codes = [bytes([code]) for code in range(256)]
-        last_pulse = 0
+        last_pulse, unheard, now, too_long = 0, False, perf_counter_ns(), int(poller.too_long * 1e9)
         request: Payload
         while True:
-            pulsed = inward[PULSE] != last_pulse  # a pulse is older than any request that waits beside it
-            if pulsed:
-                last_pulse = inward[PULSE]
-                tag, kind, request = last_pulse >> 8, RAW, codes[last_pulse & 255]
+            pulse = inward[PULSE]
+            if pulse == last_pulse and not inbox:
+                for _ in poller.turns:
+                    yield_core()
+                    pulse, before, now = inward[PULSE], now, perf_counter_ns()
+                    if now - before > too_long:
+                        poller.starved(before / 1e9)
+                        break
+                    if pulse != last_pulse or (inward[HEAD] != inward[TAIL] and channel.drain()):
+                        break
+                    if unheard:
+                        unheard = False
+                        channel.rouse()
+                else:
+                    if unheard:
+                        unheard = False
+                        channel.rouse()
+                    self._block(lambda: inward[PULSE] >> 8 > words[DONE], None)
+                    now = perf_counter_ns()
+                if pulse == last_pulse:
+                    continue
+            if pulse != last_pulse:  # a pulse is older than any request that waits beside it
+                last_pulse, tag, kind, request, quiet = pulse, pulse >> 8, RAW, codes[pulse & 255], True
                 if WEAK_ORDER:
                     fence(threading.Lock())
-            elif inbox:
-                if channel.closed:
-                    return
-                tag = next(iter(inbox))
-                kind, request = inbox.pop(tag)
+            elif channel.closed:
+                return
             else:
-                for _ in poller.turns:
-                    yielded = perf_counter()
-                    yield_core()
-                    if perf_counter() - yielded > poller.too_long:
-                        poller.starved(yielded)
-                        break
-                    if inward[PULSE] != last_pulse or (inward[HEAD] != inward[TAIL] and channel.drain()):
-                        break
-                else:
-                    self._block(lambda: inward[PULSE] >> 8 > words[DONE], None)
-                continue
-            began = perf_counter_ns()
+                tag, quiet = next(iter(inbox)), False
+                kind, request = inbox.pop(tag)
             self._in_user_code = True
             try:
                 reply = service.handle(request) if kind == RAW else _call(service, request)
@@ -208,13 +216,21 @@ class Session:
                 self._report(ERROR, tag, error)
             else:
                 self._in_user_code = False
-                words[BUSY_NS] += perf_counter_ns() - began
-                if reply or not pulsed or channel.backlog:
-                    self.send(REPLY, tag, reply)
-                else:
-                    channel.acknowledge(tag)
+                began, now = now, perf_counter_ns()
+                words[BUSY_NS] += now - began
+                words[DONE_AT_NS] = now
+                if quiet and not reply and not self._warned:
+                    if WEAK_ORDER:
+                        fence(threading.Lock())
+                    words[DONE] = tag
+                    # With no barrier, this can miss a caller that falls asleep just now. So the wait looks again.
+                    unheard = not outward[READER_ASLEEP]
+                    if not unheard:
+                        channel.ring()
                     continue
-            words[DONE] = tag
+                self._warned = False  # only a reply makes the caller look into the channel
+                self.send(REPLY, tag, reply)
+            words[DONE], now = tag, perf_counter_ns()
 
     def close(self, service: Service) -> None:
         self.channel.status.stage = "close"

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 SIZE = 256
-DONE, ITEM, STEPS, BUSY_NS, BEAT, ANSWERING = range(6)
-_NOUN = slice(64, 96)
-_STAGE = slice(96, 192)
+ITEM, STEPS, BUSY_NS, BEAT, DONE_AT_NS, RESETTING = range(6)
+DONE, ANSWERING = 8, 9  # in a cache line of their own, because the caller polls it
+_NOUN = slice(128, 160)
+_STAGE = slice(160, SIZE)
 
 
 class Status:
@@ -13,16 +14,18 @@ class Status:
 
     Hot loops write `words` directly:
         DONE: the tag of the last request that was answered.
+        DONE_AT_NS: when it last finished a request, by `perf_counter_ns`.
         ANSWERING: the tag of the last answer that it began to send.
         ITEM: 1 + the number of the env or task in hand; 0 for none.
         STEPS: units of work finished.
         BUSY_NS: time spent on requests.
+        RESETTING: while it is set, `stage` is "reset". An autoreset would take longer to write that than to run.
         BEAT: raised to show the watchdog progress that the others do not show.
     """
 
     def __init__(self, memory: memoryview) -> None:
         self.memory = memory
-        self.words = memory[:64].cast("q")
+        self.words = memory[:128].cast("q")
 
     def _text(self, field: slice) -> str:
         return bytes(self.memory[field]).rstrip(b"\0").decode(errors="ignore")
@@ -34,11 +37,12 @@ class Status:
     @property
     def stage(self) -> str:
         """What the worker is doing, worded to follow "during"."""
-        return self._text(_STAGE) or "start-up"
+        return "reset" if self.words[RESETTING] else self._text(_STAGE) or "start-up"
 
     @stage.setter
     def stage(self, stage: str) -> None:
         self._set_text(_STAGE, stage)
+        self.words[RESETTING] = 0
 
     @property
     def noun(self) -> str:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import mmap
-import multiprocessing
 import pickle
+from collections import deque
 from collections.abc import Callable, Sequence
-from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from envherd._runtime import pickling
-from envherd._runtime.channel import REPLY
+from envherd._runtime.channel import Payload
+from envherd._runtime.flights import Flights
 from envherd._runtime.group import Group, recipe
 from envherd._runtime.interrupts import uninterrupted
 from envherd._runtime.memory import Block
@@ -24,6 +24,7 @@ from envherd._unity.launch import TAIL_SIZE, Launch
 from envherd._unity.mail import Mail, Message, SideChannels
 from envherd._unity.service import PlayerService
 from envherd._unity.steps import Cast, UnityStep
+from envherd._vector import checks
 
 # gRPC's handlers for fork would run, and complain, when a worker starts its player.
 _QUIET_GRPC = {"GRPC_ENABLE_FORK_SUPPORT": "0"}
@@ -39,7 +40,12 @@ def _quieted(options: Options) -> Options:
     return dataclasses.replace(options, env_vars=_QUIET_GRPC | options.variables_for(0))
 
 
-class Fleet:
+class _Request(NamedTuple):
+    messages: list[Message]
+    resetting: bool
+
+
+class Fleet(Flights[_Request]):
     """Worker `i` holds the player of env `i`.
 
     Attributes:
@@ -52,11 +58,10 @@ class Fleet:
         self.mail = Mail(channels, len(envs))
         self._launch, self._veto = launch, veto
         self._casts = [Cast(env) for env in envs]
-        # By env: the tag of the request in flight, its messages, and whether it is a reset.
-        self._flights: dict[int, tuple[int, list[Message], bool]] = {}
+        self._heard: deque[tuple[int, list[Message]]] = deque()  # for the side channels, by env
         self._landed: dict[int, UnityStep] = {}
         self._unreported: set[int] = set()  # restarts that came to light in steps which a reset discarded
-        self.group = group = Group(_quieted(options), [], _RING_SIZE)
+        super().__init__(group := Group(_quieted(options), [], _RING_SIZE))
         self._block: Block | None = None
         self._tails: mmap.mmap | bytes = b""
         try:
@@ -85,15 +90,15 @@ class Fleet:
     @property
     def out(self) -> set[int]:
         """The envs that have been sent something, and not yet received."""
-        return {*self._flights, *self._landed}
+        return {*(worker.index for worker, _ in self.flying.values()), *self._landed}
 
     def _request(self, env: int, actions: dict[str, Any] | None) -> None:
-        tag, messages = self.group.new_tag(), self.mail.take(env)
-        self._flights[env] = tag, messages, actions is None
-        self.group.send(self.group.workers[env], tag, pickle.dumps((actions, messages), 5))
+        messages = self.mail.take(env)
+        self.launch(self.group.workers[env], pickle.dumps((actions, messages), 5), _Request(messages, actions is None))
 
     def reset(self) -> list[UnityStep]:
         """Reset every env. Steps in flight are finished first, so that their side channel messages arrive."""
+        self.group.recover(self._revive)
         self._unreported.update(step.env_id for step in self.recv(len(self.out)) if step.worker_restarted)
         with uninterrupted():
             for env in range(len(self._casts)):
@@ -105,8 +110,7 @@ class Fleet:
 
     def send(self, envs: Sequence[int], actions: Sequence[Any]) -> None:
         self.group.check_open()
-        if again := self.out.intersection(envs):
-            raise ValueError(f"envs {sorted(again)} were already sent an action: `recv` them, or `reset`, first")
+        checks.check_unsent(envs, self.out)
         checked = [self._casts[env].checked(each, self.specs) for env, each in zip(envs, actions, strict=True)]
         with uninterrupted():
             for env, each in zip(envs, checked, strict=True):
@@ -114,57 +118,39 @@ class Fleet:
 
     def recv(self, min_envs: int, timeout: float | None = None) -> list[UnityStep]:
         """Every step that is ready, once `min_envs` are, in the order of their envs."""
-        group = self.group
-        deadline = None if timeout is None else monotonic() + timeout
-        group.check_open()
-        group.keep_watch()
-        in_time = True
-        while True:
-            for env, (tag, _, _) in list(self._flights.items()):
-                self._look(group.workers[env], tag)
-            if len(self._landed) >= min_envs:
-                landed, self._landed = self._landed, {}
-                return [landed[env] for env in sorted(landed)]
-            if not in_time:
-                raise multiprocessing.TimeoutError(f"The call to `recv` has timed out after {timeout} second(s).")
-            in_time = group.wait([group.workers[env] for env in self._flights], deadline)
 
-    def _look(self, worker: Worker, tag: int) -> None:
-        worker.process.drain()
-        answer = worker.inbox.get(tag)
-        if answer is not None and answer[0] == REPLY:
-            with uninterrupted():
-                received = self._land(worker, tag)
-            self.mail.deliver(worker.index, received)
-        elif failure := worker.trouble(tag):
-            self._mend(worker, tag, failure)
+        def enough() -> bool:
+            while self._heard:
+                self.mail.deliver(*self._heard.popleft())
+            return len(self._landed) >= min_envs
 
-    def _land(self, worker: Worker, tag: int) -> list[Message]:
-        env, reply = worker.index, worker.take(tag)
-        _, sent, resetting = self._flights.pop(env)
-        steps, messages, specs, restarted = pickle.loads(reply)
-        received: list[Message] = messages
+        self.wait(enough, timeout)
+        landed, self._landed = self._landed, {}
+        return [landed[env] for env in sorted(landed)]
+
+    def land(self, worker: Worker, note: _Request, answer: Payload) -> None:
+        env = worker.index
+        steps, messages, specs, restarted = pickle.loads(answer)
         self.specs.update(specs)
-        self.mail.arrived(env, sent)
+        self.mail.arrived(env, note.messages)
+        self._heard.append((env, messages))
         step, cast = UnityStep(steps), self._casts[env]
         step.env_id, step.worker_restarted = env, restarted
-        if resetting:
+        if note.resetting:
             cast.clear()
         elif restarted:
             cast.interrupt(step, self.specs)
-        cast.note(step, reply)
+        cast.note(step, answer)
         self._landed[env] = step
-        return received
 
-    def _mend(self, worker: Worker, tag: int, failure: Failure) -> None:
-        env = worker.index
+    def mend(self, worker: Worker, tag: int) -> None:
+        env, failure = worker.index, worker.trouble(tag)
+        assert failure is not None
         if failure.raised is None and self._launch.file_name is not None:
             printed = self._tails[env * TAIL_SIZE : (env + 1) * TAIL_SIZE]
             failure = dataclasses.replace(failure, advice=f"{self._launch.quote(env, printed)}\n  {failure.advice}")
         remark = self._veto(worker, failure) if self._veto else None
         if remark is None:
             remark = self.group.restart(worker, failure, self._revive, tag)
-        if remark is not None:  # this env is no longer in flight; the others go on
-            del self._flights[env]
-            worker.abandon()
+        if remark is not None:
             raise failure.error(remark=remark)

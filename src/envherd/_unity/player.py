@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import logging
-import signal
 import subprocess
 import threading
 import time
@@ -17,6 +16,7 @@ from mlagents_envs.environment import UnityEnvironment
 from mlagents_envs.exception import UnityEnvironmentException, UnityWorkerInUseException
 from mlagents_envs.rpc_communicator import RpcCommunicator
 
+from envherd._runtime import system
 from envherd._unity.launch import Launch, Tail
 from envherd.errors import WorkerCrashed, WorkerTimeout
 
@@ -108,9 +108,7 @@ class Player(UnityEnvironment):  # type: ignore[misc]
     def _poll_process(self) -> None:
         code = None if self._process is None else self._process.poll()
         if code is not None:
-            names = {-number: number.name for number in signal.Signals}
-            what = f"was killed by {names[code]}" if code in names else f"exited with code {code}"
-            raise WorkerCrashed(self._report(what))
+            raise WorkerCrashed(self._report(system.describe_exit(code)[0]))
 
     def watched(self, method: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         """Call a method that waits for the player. A player that does not answer in time is killed."""

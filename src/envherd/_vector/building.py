@@ -32,6 +32,12 @@ def require_gymnasium(env: Any) -> Any:
     return env
 
 
+def check_spaces(env: Any) -> None:
+    for name in ("observation_space", "action_space"):
+        if not isinstance(getattr(env, name, None), gymnasium.Space):
+            raise TypeError(f"{env}.{name} must be a Gymnasium space, got {getattr(env, name, None)!r}")
+
+
 def same_env_error(first: int, second: int) -> ValueError:
     return ValueError(
         f"env_fns[{first}] and env_fns[{second}] returned the same env object. Each factory must make a new "
@@ -43,9 +49,7 @@ def build(factory: bytes, adapt: Adapt) -> tuple[Any, Description]:
     """Call a pickled factory."""
     make, captured = pickling.loads(factory)
     env = adapt(make())
-    for name in ("observation_space", "action_space"):
-        if not isinstance(getattr(env, name, None), gymnasium.Space):
-            raise TypeError(f"{env}.{name} must be a gymnasium space, got {getattr(env, name, None)!r}")
+    check_spaces(env)
     identity = next((original for original, copy in captured if copy is env.unwrapped), None)
     spaces = env.observation_space, env.action_space
     return env, Description(*spaces, dict(env.metadata), env.render_mode, is_packable(env), identity)

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
+from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space, iterate
 
+from envherd._runtime.options import check_count
 from envherd._vector.protocol import Description
 
 Space = spaces.Space[Any]
+
+
+def autoreset_mode(given: Any) -> AutoresetMode:
+    try:
+        return AutoresetMode(given)
+    except ValueError:
+        modes = [mode.value for mode in AutoresetMode]
+        raise ValueError(f"autoreset_mode must be an AutoresetMode or one of {modes}, got {given!r}") from None
 
 
 def seeds(seed: Any, num_envs: int) -> list[int | None]:
@@ -32,8 +42,17 @@ def seeds(seed: Any, num_envs: int) -> list[int | None]:
     return [None if each is None else int(each) for each in given]
 
 
-def masked_envs(mask: Any, num_envs: int) -> list[int]:
-    """The envs that a reset mask chooses."""
+def resets(seed: Any, options: dict[str, Any] | None, num_envs: int) -> tuple[Sequence[int], list[dict[str, Any]]]:
+    """The envs that a Gymnasium-style `reset` chooses, and the keyword arguments for each."""
+    each = seeds(seed, num_envs)
+    envs: Sequence[int] = range(num_envs)
+    if options is not None and "reset_mask" in options:
+        options = dict(options)
+        envs = _masked_envs(options.pop("reset_mask"), num_envs)
+    return envs, [{"seed": each[env], "options": options} for env in envs]
+
+
+def _masked_envs(mask: Any, num_envs: int) -> list[int]:
     name = "`options['reset_mask']`"
     if not isinstance(mask, np.ndarray):
         raise TypeError(f"{name} must be a numpy array, got {type(mask)}")
@@ -46,8 +65,10 @@ def masked_envs(mask: Any, num_envs: int) -> list[int]:
     return [int(env) for env in np.flatnonzero(mask)]
 
 
-def env_ids(given: Any, num_envs: int) -> list[int]:
-    """Distinct env indices."""
+def env_ids(given: Any, num_envs: int) -> Sequence[int]:
+    """Distinct env indices; all of them for None."""
+    if given is None:
+        return range(num_envs)
     array = np.asarray(given)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(f"env_ids must be a sequence of integers, got {given!r}")
@@ -55,6 +76,36 @@ def env_ids(given: Any, num_envs: int) -> list[int]:
     if envs and not (min(envs) >= 0 and max(envs) < num_envs and len(set(envs)) == len(envs)):
         raise ValueError(f"env_ids must be distinct and from 0 to {num_envs - 1}, got {envs}")
     return envs
+
+
+def check_unsent(envs: Sequence[int], out: Set[int]) -> None:
+    """`out` are the envs that have been sent an action, and not yet received."""
+    if again := [env for env in envs if env in out]:
+        raise ValueError(f"envs {sorted(again)} were already sent an action: `recv` them, or `reset`, first")
+
+
+def check_min_envs(min_envs: Any, out: int) -> None:
+    if check_count("min_envs", min_envs) > out:
+        raise ValueError(
+            f"min_envs is {min_envs}, but only {out} envs have been sent an action, so `recv` would wait for ever"
+        )
+
+
+def check_callable_name(name: str) -> None:
+    if name in ("reset", "step", "close"):
+        raise ValueError(f"Trying to call function `{name}` with `call`, use `{name}` directly instead.")
+
+
+def attribute_values(values: Any, num_envs: int) -> Sequence[Any]:
+    """One value an env, from a list or tuple of them, or from one for all."""
+    if not isinstance(values, list | tuple):
+        return [values] * num_envs
+    if len(values) != num_envs:
+        raise ValueError(
+            "Values must be a list or tuple with length equal to the number of environments. "
+            f"Got `{len(values)}` values for {num_envs} environments."
+        )
+    return values
 
 
 def split_actions(batched: Space | None, actions: Any, count: int) -> list[Any]:

@@ -13,10 +13,12 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
+from numpy import ndarray
 
 from envherd._runtime import pickling
 from envherd._runtime.channel import Payload
-from envherd._runtime.group import CLOSE_GRACE, Group, log, recipe
+from envherd._runtime.group import Group, log, recipe
+from envherd._runtime.host import CLOSE_GRACE
 from envherd._runtime.options import Options, check_count
 from envherd._runtime.pulse import Pulser
 from envherd._runtime.worker import Worker
@@ -24,21 +26,12 @@ from envherd._vector import infos, protocol
 from envherd._vector.advice import PackingAdvice
 from envherd._vector.building import require_gymnasium
 from envherd._vector.frame import Array, Frame
+from envherd._vector.infos import Report
 from envherd._vector.leaves import is_array
 from envherd._vector.placement import Lane, Placement, pack_factories
 from envherd._vector.protocol import Adapt, Layout, Loss
 from envherd._vector.service import EnvService, Operation
-
-
-class Report:
-    """The infos of one step or reset, still in tables: see `infos`."""
-
-    __slots__ = ("final_infos", "final_observations", "infos")
-
-    def __init__(self) -> None:
-        self.infos: infos.Tables = {}
-        self.final_infos: infos.Tables = {}
-        self.final_observations: infos.Tables = {}
+from envherd._vector.sheet import SheetReader
 
 
 class Engine:
@@ -79,13 +72,13 @@ class Engine:
         self._running = np.zeros(self.num_envs, bool)
         self._settings: dict[tuple[int, str], bytes] = {}
         self._inlets: dict[np.dtype[Any], tuple[Array, int]] = {}
+        self._habit: tuple[Any, Any, int] = None, None, 0  # for `step`: the last actions' dtype, inlet and code
         self._pulser: Pulser | None = None  # set while nothing but pulses has been sent
         # The operation in hand: its tag (0 for none), its workers, and its envs unless it has them all.
         self._tag = 0
         self._asked: list[Worker] = []
         self._envs: Sequence[int] | None = None
-        self._stepping = self.interrupted = False
-        self.closed = False
+        self._stepping = self._pulsed = self.closed = False
 
     def attach(self, space: spaces.Space[Any], autoreset: AutoresetMode, shared: bool = True) -> None:
         """Lay out the frames for one env's observation space."""
@@ -95,6 +88,7 @@ class Engine:
             block, memory = self.group.share(layout.size)
             layout = dataclasses.replace(layout, block=block)
             self.frames = layout.frames(memory)
+            self._sheet = SheetReader(memory, layout.sheet_offset, self.num_envs)
             for operation, inlet in enumerate(layout.actions(memory), protocol.STEP_ALL):
                 self._inlets.setdefault(inlet.dtype, (inlet, protocol.first_byte(operation, 0)))
         else:
@@ -118,10 +112,8 @@ class Engine:
             for worker in self.workers:
                 worker.requests.pop(self._tag, None)
             self._tag = 0
-        if self.interrupted and resetting:
-            for worker in self.group.stragglers():
-                self.group.replace(worker, "it is still inside the call that Ctrl-C interrupted", self.revive)
-            self.interrupted = False
+        if resetting:
+            self.group.recover(self.revive)
 
     # Steps and resets
 
@@ -131,16 +123,45 @@ class Engine:
             self.settle()
         if self._advice is not None:
             self._advice.begin()
-        if type(actions) is not np.ndarray or actions.shape != self._batch_shape:
+        if type(actions) is not ndarray or actions.shape != self._batch_shape:
             actions = split(actions)
         elif actions.dtype in self._inlets and (pulser := self._pulser or self.group.pulser()):
             inlet, code = self._inlets[actions.dtype]
+            if self._advice is None:
+                self._habit = actions.dtype, inlet, code
             inlet[...] = actions
             tag = self.group.new_tag()
-            self._tag, self._envs, self._stepping, self._pulser = tag, None, True, pulser
+            self._tag, self._envs, self._pulser = tag, None, pulser
+            self._stepping = self._pulsed = True
             pulser.send(tag, code | self.spare)
             return
         self._begin(protocol.STEP, range(self.num_envs), actions)
+
+    def step(self, actions: Any, split: Callable[[Any], Sequence[Any]]) -> Report | None:
+        """`begin_step` and `finish`, by a short cut for a pulse that is like the last one and gets no reply."""
+        pulser, (dtype, inlet, code) = self._pulser, self._habit
+        if (
+            pulser is None
+            or self._tag
+            or type(actions) is not ndarray
+            or actions.dtype is not dtype
+            or actions.shape != self._batch_shape
+        ):
+            self.begin_step(actions, split)
+            return self.finish()
+        inlet[...] = actions
+        self._tag = tag = self.group.new_tag()
+        spare = self.spare
+        try:
+            pulser.send(tag, code | spare)
+            quiet = pulser.poll()
+        except KeyboardInterrupt:
+            self.group.interrupted = True
+            raise
+        if not quiet:
+            return self.finish()
+        self.frame, self.spare, self._tag = self.frames[spare], 1 - spare, 0
+        return self._sheet.read() if self._sheet.listed else None
 
     def begin_reset(self, envs: Sequence[int], arguments: Sequence[dict[str, Any]]) -> None:
         """Reset `envs`, each with its keyword arguments."""
@@ -156,7 +177,7 @@ class Engine:
         """The request for each lane that holds some of `envs`."""
         what = "the actions" if operation == protocol.STEP else "the reset options"
         start = bytes([protocol.first_byte(operation, self.spare)])
-        if isinstance(values, np.ndarray):  # one array pickles much faster than its rows
+        if isinstance(values, ndarray):  # one array pickles much faster than its rows
             shares = [(lane, members, values[rows]) for lane, members, rows in self._by_lane(envs, range(len(envs)))]
         else:
             shares = list(self._by_lane(envs, values))
@@ -175,7 +196,7 @@ class Engine:
         requests = self.requests(operation, envs, values)
         self._asked, self._pulser = [lane.worker for lane, _, _ in requests], None
         self._envs = None if len(envs) == self.num_envs else envs
-        self._stepping = operation == protocol.STEP
+        self._stepping, self._pulsed = operation == protocol.STEP, False
         self._tag = tag = self.group.new_tag()
         for lane, _, request in requests:
             self.group.send(lane.worker, tag, request)
@@ -188,7 +209,7 @@ class Engine:
             else:
                 answers = self.group.gather(self._asked, self._tag, deadline, self.revive, fragile)
         except KeyboardInterrupt:
-            self.interrupted = True
+            self.group.interrupted = True
             raise
         if answers is None:
             raise multiprocessing.TimeoutError(f"The call to `{name}` has timed out after {timeout} second(s).")
@@ -197,11 +218,15 @@ class Engine:
     def finish(self, timeout: float | None = None) -> Report | None:
         """Wait for the step or reset. Its results are then in `frame`, and its infos, if any, are returned."""
         answers = self._gather(timeout, "step_wait" if self._stepping else "reset_wait", True)
-        report = None
+        report = self._sheet.read() if self._pulsed and self._sheet.listed else None
         if any(answers):
-            report = Report()
+            report, on_sheet = Report(), report
             for answer in answers:
                 self.unpack(answer, report)
+            if self._pulsed:
+                self._sheet.learn(report.infos)
+            if on_sheet is not None:
+                infos.join(report.infos, on_sheet.infos)
         if self._envs is None:
             self.frame, self.spare = self.frames[self.spare], 1 - self.spare
         else:
@@ -258,8 +283,10 @@ class Engine:
         self.begin_calls(stage, envs, [operation] * len(envs))
         return self.finish_calls()
 
-    def set_attr(self, name: str, envs: Sequence[int], operations: Sequence[Operation]) -> None:
-        """Do operations that set attribute `name`, now and after every restart."""
+    def set_attr(self, assign: Callable[..., None], name: str, envs: Sequence[int], values: Sequence[Any]) -> None:
+        """Call `assign(env, name, value)` for each of `envs`, now and after every restart."""
+        distinct = {id(value): (assign, name, value) for value in values}  # so that each is pickled once
+        operations = [distinct[id(value)] for value in values]
         pickled = self.begin_calls(f"set_attr({name!r})", envs, operations)
         self.finish_calls()
         for env, operation in zip(envs, pickled, strict=True):
@@ -289,6 +316,7 @@ class Engine:
         self.closed = True
         self.group.close(grace)
         # Let go of the shared memory. Views that the user holds keep their part of it.
+        self._pulser, self._habit = None, (None, None, 0)
         self._inlets.clear()
-        vars(self).pop("frames", None)
-        vars(self).pop("frame", None)
+        for name in ("frames", "frame", "_sheet"):
+            vars(self).pop(name, None)

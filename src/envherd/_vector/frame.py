@@ -27,8 +27,13 @@ def _columns(space: spaces.Space[Any]) -> list[tuple[tuple[int, ...], np.dtype[A
     return [((), np.dtype(np.float64)), ((), np.dtype(bool)), ((), np.dtype(bool)), *observed]
 
 
+def aligned(size: int) -> int:
+    """Rounded up to whole cache lines."""
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
 def _bytes(count: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
-    return -(-count * int(np.prod(shape)) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    return aligned(count * int(np.prod(shape)) * dtype.itemsize)
 
 
 def _batch(space: spaces.Space[Any], values: Sequence[Any]) -> Any:

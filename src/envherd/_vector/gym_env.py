@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import gymnasium
 import numpy as np
@@ -12,18 +12,20 @@ from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
-from envherd._runtime.group import CLOSE_GRACE
-from envherd._runtime.options import OptionArgs, Options, check_count
+from envherd._runtime.host import CLOSE_GRACE
+from envherd._runtime.options import OptionArgs, Options
 from envherd._runtime.stats import Stats
 from envherd._vector import checks, infos
-from envherd._vector.engine import Engine, Report
+from envherd._vector.engine import Engine
 from envherd._vector.first_ready import FirstReady
 from envherd._vector.frame import Array
+from envherd._vector.infos import Report
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 Infos = dict[str, Any]
+T = TypeVar("T")
 
 
 def _call(env: gymnasium.Env[Any, Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -39,6 +41,8 @@ def _vector_infos(report: Report | None, count: int, places: dict[int, int] | No
     result: Infos = {}
     if report is None:
         return result
+    if report.columns is not None:
+        return {key: column.copy() for key, column in report.columns}
     infos.as_columns(report.infos, count, result, places)
     if report.final_observations:
         result["final_obs"], result["final_info"], ended = np.full(count, None), {}, []
@@ -91,13 +95,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ig
                 "a custom `worker` is not supported: envherd's workers speak their own protocol. "
                 "Move its logic into a gymnasium.Wrapper, or into `initializer=`."
             )
-        try:
-            self.autoreset_mode = AutoresetMode(autoreset_mode)
-        except ValueError:
-            modes = [mode.value for mode in AutoresetMode]
-            raise ValueError(
-                f"autoreset_mode must be an AutoresetMode or one of {modes}, got {autoreset_mode!r}"
-            ) from None
+        self.autoreset_mode = checks.autoreset_mode(autoreset_mode)
         checks.check_observation_mode(observation_mode)
         checks.check_max_concurrency(max_concurrency)
         self.env_fns, self.shared_memory, self.copy = env_fns, shared_memory, copy
@@ -150,7 +148,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ig
             )
         self._timed_out = None
 
-    def _wait(self, name: str, finish: Callable[[float | None], Any], timeout: float | None) -> Any:
+    def _wait(self, name: str, finish: Callable[[float | None], T], timeout: float | None) -> T:
         self._engine.check_open()
         if name not in (self._pending, self._timed_out):
             raise NoAsyncCallError(f"Calling `{name}_wait` without any prior call to `{name}_async`.", name)
@@ -178,18 +176,14 @@ class VectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ig
 
     def _begin_reset(self, seed: Any, options: dict[str, Any] | None) -> None:
         self._begin("reset_async", alone=False)
-        seeds = checks.seeds(seed, self.num_envs)
-        envs: Sequence[int] = range(self.num_envs)
-        if options is not None and "reset_mask" in options:
-            options = dict(options)
-            envs = checks.masked_envs(options.pop("reset_mask"), self.num_envs)
+        envs, arguments = checks.resets(seed, options, self.num_envs)
         if len(envs) == self.num_envs:
             self._first_ready.abandon()
         elif flying := self._first_ready.out.intersection(envs):
             raise AlreadyPendingCallError(
                 f"Cannot reset envs {sorted(flying)} before `recv` has returned them.", "send"
             )
-        self._engine.begin_reset(envs, [{"seed": seeds[env], "options": options} for env in envs])
+        self._engine.begin_reset(envs, arguments)
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
         """Finish a `reset_async`. Raises `multiprocessing.TimeoutError` after `timeout` seconds."""
@@ -205,8 +199,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ig
         """Step every env. Returns observations, rewards, terminations, truncations and infos."""
         if self._pending or self._timed_out or self._first_ready.out:
             self._begin("step_async")
-        self._engine.begin_step(actions, self._split)
-        return self._step_result(self._engine.finish())
+        return self._step_result(self._engine.step(actions, self._split))
 
     def step_async(self, actions: Any) -> None:
         """Begin a `step`."""
@@ -231,7 +224,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ig
     def send(self, actions: Any, env_ids: Sequence[int] | Array | None = None) -> None:
         """Start a step of some envs, by default all, without waiting. `actions` is a batch over `env_ids`."""
         self._begin("send", alone=False)
-        envs = range(self.num_envs) if env_ids is None else checks.env_ids(env_ids, self.num_envs)
+        envs = checks.env_ids(env_ids, self.num_envs)
         self._first_ready.send(envs, checks.split_actions(self.action_space, actions, len(envs)))
 
     def recv(self, min_envs: int = 1, timeout: float | None = None) -> tuple[Any, Array, Array, Array, Infos, Array]:
@@ -243,7 +236,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ig
         self._begin("recv", alone=False)
         if not self._first_ready.out:
             raise NoAsyncCallError("Calling `recv` without any prior call to `send`.", "send")
-        envs, report = self._first_ready.recv(check_count("min_envs", min_envs), timeout)
+        envs, report = self._first_ready.recv(min_envs, timeout)
         frame, ids = self._engine.frame, np.array(envs)
         places = {env: place for place, env in enumerate(envs)}
         flags = frame.terminations[ids], frame.truncations[ids]
@@ -267,8 +260,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ig
 
     def _begin_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._begin("call_async", alone=False)
-        if name in ("reset", "step", "close"):
-            raise ValueError(f"Trying to call function `{name}` with `call`, use `{name}` directly instead.")
+        checks.check_callable_name(name)
         operations = [(_call, name, args, kwargs)] * self.num_envs
         self._engine.begin_calls(f"the call of {name!r}", range(self.num_envs), operations)
 
@@ -283,16 +275,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ig
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute of every env, also after restarts. A list or tuple has one value for each env."""
         self._begin("set_attr", alone=False)
-        if not isinstance(values, list | tuple):
-            operations = [(_set, name, values)] * self.num_envs
-        elif len(values) == self.num_envs:
-            operations = [(_set, name, value) for value in values]
-        else:
-            raise ValueError(
-                "Values must be a list or tuple with length equal to the number of environments. "
-                f"Got `{len(values)}` values for {self.num_envs} environments."
-            )
-        self._engine.set_attr(name, range(self.num_envs), operations)
+        self._engine.set_attr(_set, name, range(self.num_envs), checks.attribute_values(values, self.num_envs))
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""

@@ -18,15 +18,35 @@ import numpy as np
 from envherd._runtime import pickling
 from envherd._vector.frame import Array
 
-# Maps a table's pickled schema to its envs and their rows. The empty schema holds pickled infos.
-Tables = dict[bytes, tuple[list[int], list[bytes]]]
+# Maps a table's pickled schema to its envs and their rows, of which several may share one piece of bytes.
+# The empty schema holds pickled infos, one a piece.
+Tables = dict[bytes, tuple[list[int], list[bytes | memoryview]]]
 
+# As in Gymnasium, a column of Python integers has NumPy's default dtype: 32 bits on Windows, before NumPy 2.
+_DEFAULT_INTEGER = "q" if np.dtype(int).itemsize == 8 else "i"
 _CODES: dict[type, str] = {
-    **{float: "d", int: "q", bool: "?", np.float64: "d", np.float32: "f", np.bool_: "?"},
+    **{float: "d", int: _DEFAULT_INTEGER, bool: "?", np.float64: "d", np.float32: "f", np.bool_: "?"},
     **{np.int64: "q", np.int32: "i", np.int16: "h", np.int8: "b"},
     **{np.uint64: "Q", np.uint32: "I", np.uint16: "H", np.uint8: "B"},
 }
 _MOST_SCHEMAS = 256
+
+
+class Report:
+    """The infos of one step or reset.
+
+    Attributes:
+        final_infos, final_observations: of same-step autoresets. Each of the latter is {"obs": observation}.
+        columns: if this is set, copies of them are the whole vector info.
+    """
+
+    __slots__ = ("columns", "final_infos", "final_observations", "infos")
+
+    def __init__(self) -> None:
+        self.infos: Tables = {}
+        self.final_infos: Tables = {}
+        self.final_observations: Tables = {}
+        self.columns: list[tuple[str, Array]] | None = None
 
 
 def _field(value: Any) -> tuple[type, str, tuple[int, ...] | None] | None:
@@ -36,13 +56,18 @@ def _field(value: Any) -> tuple[type, str, tuple[int, ...] | None] | None:
 
 
 class Packer:
-    """A worker's side: collects one step's infos in `tables`."""
+    """A worker's side: collects one step's infos in `tables`, but for the rows that `divert` takes."""
 
     def __init__(self) -> None:
         self.tables: Tables = {}
+        self.divert: Callable[[int, bytes, bytes], bool] | None = None
         self._formats: dict[tuple[Any, ...], tuple[bytes, Callable[..., bytes] | None]] = {}
 
     def add(self, env: int, info: dict[Any, Any]) -> None:
+        if not isinstance(info, dict):
+            raise TypeError(f"env {env}'s info must be a dict, got {repr(info)[:200]}")
+        if not info:
+            return
         values = info.values()
         signature = (*info, *map(type, values))
         schema, pack = self._formats.get(signature) or self._learn(signature, info)
@@ -57,10 +82,12 @@ class Packer:
                 schema, pack = self._formats.get(longer) or self._learn(longer, info, arrays=True)
                 if pack is not None:
                     row = pack(*[item.tobytes() if type(item) is np.ndarray else item for item in values])
-        except struct.error:  # an integer beyond 64 bits
+        except struct.error:  # an integer that does not fit
             pack = None
         if pack is None:
             schema, row = b"", pickling.dumps(info, f"the info of env {env}")
+        elif self.divert is not None and self.divert(env, schema, row):
+            return
         table = self.tables.get(schema)
         if table is None:
             self.tables[schema] = [env], [row]
@@ -81,7 +108,7 @@ class Packer:
             known = b"", None
         else:
             schema = pickle.dumps((list(info), fields))
-            known = schema, _schema(schema).row.pack
+            known = schema, schema_of(schema).row.pack
         self._formats[signature] = known
         return known
 
@@ -90,10 +117,11 @@ class Packer:
         return tables
 
 
-class _Schema:
+class Schema:
+    """The keys and types of a table."""
+
     def __init__(self, data: bytes) -> None:
         self.keys, fields = pickle.loads(data)
-        self.masks = [f"_{key}" for key in self.keys]
         self.kinds = [kind for kind, _, _ in fields]
         self.dtype = np.dtype([(f"f{at}", code, shape or ()) for at, (_, code, shape) in enumerate(fields)])
         self.names = self.dtype.names or ()
@@ -103,18 +131,29 @@ class _Schema:
         ]
         self.row = struct.Struct("=" + "".join(codes))
         self.plain = all(kind in (float, int, bool) for kind in self.kinds)
+        self.has_arrays = np.ndarray in self.kinds
         self._makers = [
             kind if shape is None else functools.partial(_array, code, shape) for kind, code, shape in fields
         ]
 
-    def info(self, row: bytes) -> dict[Any, Any]:
-        values = self.row.unpack(row)
+    def columns(self, rows: bytes | memoryview) -> list[tuple[str, Array]] | None:
+        """Views of the vector info that a row for every env makes; None if it takes more than views."""
+        if np.bool_ in self.kinds:
+            return None
+        table = np.frombuffer(rows, self.dtype)
+        everyone = np.ones(len(table), bool)
+        pairs = (((key, table[name]), (f"_{key}", everyone)) for key, name in zip(self.keys, self.names, strict=True))
+        return [item for pair in pairs for item in pair]
+
+    def infos(self, rows: list[bytes | memoryview]) -> list[dict[Any, Any]]:
+        keys, unpacked = self.keys, self.row.iter_unpack(b"".join(rows))
         if self.plain:
-            return dict(zip(self.keys, values, strict=False))
-        return {key: make(value) for key, make, value in zip(self.keys, self._makers, values, strict=False)}
+            return [dict(zip(keys, values, strict=False)) for values in unpacked]
+        makers = self._makers
+        return [{key: make(value) for key, make, value in zip(keys, makers, row, strict=False)} for row in unpacked]
 
 
-_schema = functools.lru_cache(maxsize=_MOST_SCHEMAS)(_Schema)
+schema_of = functools.lru_cache(maxsize=_MOST_SCHEMAS)(Schema)
 
 
 def _array(dtype: str, shape: tuple[int, ...], data: bytes) -> Array:
@@ -134,18 +173,15 @@ def join(into: Tables, more: Tables) -> None:
 def as_dicts(tables: Tables) -> Iterable[tuple[int, dict[Any, Any]]]:
     """Each env that has an info, with the info as the env returned it."""
     for schema, (envs, rows) in tables.items():
-        yield from zip(envs, map(_schema(schema).info if schema else pickling.loads, rows), strict=True)
+        yield from zip(envs, schema_of(schema).infos(rows) if schema else map(pickling.loads, rows), strict=True)
 
 
 def as_columns(tables: Tables, count: int, into: dict[Any, Any], places: dict[int, int] | None = None) -> None:
     """Add infos to a Gymnasium vector info. `places` gives each env's row; by default that is its index."""
     if len(tables) == 1 and places is None and not into:
         ((data, (envs, rows)),) = tables.items()
-        if data and len(envs) == count and np.bool_ not in (schema := _schema(data)).kinds:
-            table, everyone = np.frombuffer(b"".join(rows), schema.dtype), _everyone(count)
-            for key, mask, name in zip(schema.keys, schema.masks, schema.names, strict=False):
-                into[key] = table[name].copy()
-                into[mask] = everyone.copy()
+        if data and envs == list(range(count)) and (columns := schema_of(data).columns(b"".join(rows))):
+            into.update({key: column.copy() for key, column in columns})
             return
     parts = []
     for data, (envs, rows) in tables.items():
@@ -155,16 +191,11 @@ def as_columns(tables: Tables, count: int, into: dict[Any, Any], places: dict[in
         if not data:
             _put_info(into, pickling.loads(rows[0]), at, count)
             continue
-        schema = _schema(data)
+        schema = schema_of(data)
         table = np.frombuffer(b"".join(rows), schema.dtype)
         for key, kind, name in zip(schema.keys, schema.kinds, schema.names, strict=False):
             # Gymnasium takes `np.bool_` for no number, and gives it an object column.
             _put(into, key, _objects(table[name]) if kind is np.bool_ else table[name], at, count)
-
-
-@functools.lru_cache(maxsize=8)
-def _everyone(count: int) -> Array:
-    return np.ones(count, bool)
 
 
 def _objects(values: Any) -> Array:

@@ -57,16 +57,16 @@ class Leaf:
         except ValueError:
             raise refuse("that is no array") from None
         if array.shape != shape:
-            raise refuse("of the wrong shape")
+            raise refuse("of the wrong shape") from None
         if array.dtype.kind not in "biuf":
-            raise refuse("that is not made of real numbers")
+            raise refuse("that is not made of real numbers") from None
         if array.dtype == dtype or (dtype.kind == "f" and np.can_cast(array.dtype, dtype)):
             return array
         with np.errstate(all="ignore"):
             cast = array.astype(dtype)
         lost = np.isinf(cast) != np.isinf(array) if dtype.kind == "f" else cast != array
         if lost.any():
-            raise refuse(f"whose cast would turn {array[lost].flat[0]} into {cast[lost].flat[0]}")
+            raise refuse(f"whose cast would turn {array[lost].flat[0]} into {cast[lost].flat[0]}") from None
         return cast
 
 

@@ -1,7 +1,7 @@
 """What the engine and its workers say to each other.
 
-A request's first byte holds the frame to write, and the operation. A reply is empty if the frame says it all,
-and otherwise a pickled `Extras`.
+A request's first byte holds the frame to write, and the operation. A reply is empty if the frame and the sheet
+say it all, and otherwise a pickled `Extras`.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from envherd._runtime.memory import Block
-from envherd._vector.frame import Array, Frame
+from envherd._vector import sheet
+from envherd._vector.frame import Array, Frame, aligned
 from envherd._vector.infos import Tables
 
 RESET = 0  # then a pickle of the envs and the keyword arguments of each one's `reset`
@@ -50,7 +51,7 @@ class Description:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """What lies in the shared block, if there is one: two frames, then room for a batch of array actions."""
+    """What lies in the shared block, if there is one: two frames, the sheet, and a batch of array actions."""
 
     space: spaces.Space[Any]
     action_shape: tuple[int, ...] | None
@@ -59,9 +60,17 @@ class Layout:
     block: Block | None = None
 
     @property
+    def sheet_offset(self) -> int:
+        return 2 * Frame.size(self.space, self.num_envs)
+
+    @property
+    def _actions_offset(self) -> int:
+        return self.sheet_offset + aligned(sheet.size(self.num_envs))
+
+    @property
     def size(self) -> int:
         actions = 0 if self.action_shape is None else 8 * self.num_envs * math.prod(self.action_shape)
-        return 2 * Frame.size(self.space, self.num_envs) + actions
+        return self._actions_offset + actions
 
     def frames(self, memory: mmap.mmap) -> list[Frame]:
         offsets = 0, Frame.size(self.space, self.num_envs)
@@ -71,7 +80,7 @@ class Layout:
         """The room for actions, seen as each of ACTION_DTYPES: envs get their actions uncast."""
         if self.action_shape is None:
             return []
-        shape, offset = (self.num_envs, *self.action_shape), 2 * Frame.size(self.space, self.num_envs)
+        shape, offset = (self.num_envs, *self.action_shape), self._actions_offset
         return [np.frombuffer(memory, dtype, math.prod(shape), offset).reshape(shape) for dtype in ACTION_DTYPES]
 
 

@@ -18,7 +18,7 @@ from envherd._cli.check.playing import build, close, leaves
 from envherd._cli.finding import Finding
 from envherd._cli.sandbox import Mishap, doing
 from envherd._cli.target import Target
-from envherd._vector.building import is_packable
+from envherd._vector.building import check_spaces, is_packable
 from envherd._vector.gym_env import VectorEnv
 
 # The checker's warnings that are about taste, or about how it was called.
@@ -30,9 +30,7 @@ def identify(target: Target) -> tuple[Target, bool]:
     doing("the loading of its code")
     target = target.resolved()
     env = build(target)
-    for name in ("observation_space", "action_space"):
-        if not isinstance(getattr(env, name, None), gymnasium.Space):
-            raise TypeError(f"the env's {name} must be a Gymnasium space, got {getattr(env, name, None)!r}")
+    check_spaces(env)
     packable = is_packable(env)
     close(env)
     return target, packable

@@ -24,7 +24,7 @@ from envherd._runtime.cluster.seats import Seat, Seats
 from envherd._runtime.cluster.settings import RayOptions
 from envherd._runtime.cluster.starting import start_nodes
 from envherd._runtime.cluster.wire import Command, Report
-from envherd._runtime.host import Death
+from envherd._runtime.host import CLOSE_GRACE, Death
 from envherd._runtime.interrupts import uninterrupted
 from envherd._runtime.options import Options
 from envherd._runtime.system.interface import Snapshot
@@ -304,7 +304,7 @@ class RayHost:
             self._ask_all("close", grace, timeout=grace * 1.5 + 2)
 
     def _close_at_exit(self) -> None:
-        self.close(5.0)
+        self.close(CLOSE_GRACE)
 
     def _end_actors(self) -> None:
         self.courier.stop()
