@@ -6,7 +6,7 @@ CONDA_CREATE = $(MICROMAMBA) create --quiet --yes --channel conda-forge
 DEPENDENCIES = sed -n '/^dependencies = \[/,/^]/s/^ *"\(.*\)",$$/\1/p' pyproject.toml
 
 # What depends on how workers start, share memory, fail and end.
-PORTABLE_TESTS = $(addprefix tests/test_,$(addsuffix .py,starting running ending restarts vector_contract))
+PORTABLE_TESTS = $(addprefix tests/test_,$(addsuffix .py,starting running ending restarts vector_contract vector_shortcuts))
 
 test-portable: $(VENV)/.dev
 	ENVHERD_PORTABLE=1 $(BIN)/pytest -n $(JOBS) $(or $(TESTS),$(PORTABLE_TESTS))
@@ -20,12 +20,15 @@ FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 WINE = env -u PYTHONDONTWRITEBYTECODE WINEPREFIX="$(CURDIR)/$(WINDOWS)/prefix" WINEDEBUG=-all \
 	WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe=" $(FIXED_ADDRESSES) wine
 
+WINDOWS_PYTEST = set -o pipefail; true | $(WINE) $(WINDOWS)/python/python.exe -m pytest
+
 test-windows: SHELL := bash
 test-windows: $(WINDOWS)/.ready
-	set -o pipefail; true | $(WINE) $(WINDOWS)/python/python.exe -m pytest -n $(JOBS) $(TESTS) 2>&1 | cat
+	$(WINDOWS_PYTEST) -n $(JOBS) $(or $(TESTS),-m "not crowd") 2>&1 | cat
+	$(if $(TESTS),,$(WINDOWS_PYTEST) -m crowd tests/test_windows.py 2>&1 | cat)
 
 # Newer Typers need pydantic, whose DLL does not load under Wine 8.
-$(WINDOWS)/.ready: pyproject.toml | $(VENV)/.core
+$(WINDOWS)/.ready: pyproject.toml make/platforms.mk | $(VENV)/.core
 	rm -rf $(WINDOWS)
 	CONDA_OVERRIDE_WIN=10 $(CONDA_CREATE) --prefix ./$(WINDOWS)/python --platform win-64 python=$(WINDOWS_PYTHON)
 	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts --target $(WINDOWS_PACKAGES) \
@@ -43,7 +46,7 @@ test-oldest test-newest: test-%: .venv-%/.ready
 .venv-oldest/.ready: CONDA_PYTHON = python=3.10
 .venv-oldest/.ready: PINS = $$($(DEPENDENCIES) | sed 's/>=/==/')
 .venv-newest/.ready: CONDA_PYTHON = python
-.venv-oldest/.ready .venv-newest/.ready: pyproject.toml
+.venv-oldest/.ready .venv-newest/.ready: pyproject.toml make/platforms.mk
 	rm -rf $(@D)
 	$(CONDA_CREATE) --prefix ./$(@D) $(CONDA_PYTHON) "pip>=25.1"
 	$(@D)/bin/python -m pip install --quiet --editable . --group core-test $(PINS)

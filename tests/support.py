@@ -11,7 +11,6 @@ import time
 
 import numpy as np
 import psutil
-import pytest
 
 
 def is_alive(pid):
@@ -83,12 +82,6 @@ def assert_same(ours, theirs, where="result"):
         np.testing.assert_array_equal(ours, theirs, err_msg=where)
     else:
         assert ours == theirs, where
-
-
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or fork")
-linux_only = pytest.mark.skipif(
-    sys.platform != "linux" or "ENVHERD_PORTABLE" in os.environ, reason="needs what only Linux has"
-)
 
 
 def kill(pid):

@@ -12,7 +12,8 @@ import time
 
 import numpy as np
 import pytest
-from support import hang, kill, note, posix_only, report, segfault, wait_until, wait_until_gone
+from marks import posix_only
+from support import hang, kill, note, report, segfault, wait_until, wait_until_gone
 
 import envherd
 from envherd import Actors

@@ -13,7 +13,8 @@ import time
 import numpy as np
 import psutil
 import pytest
-from support import linux_only, wait_until
+from marks import linux_only
+from support import wait_until
 
 import envherd
 from envherd import Actors

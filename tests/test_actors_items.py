@@ -6,7 +6,8 @@ import warnings
 import numpy as np
 import psutil
 import pytest
-from support import assert_same, linux_only
+from marks import linux_only
+from support import assert_same
 
 from envherd import Actors
 

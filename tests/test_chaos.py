@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from support import posix_only
+from marks import posix_only
 
 SOAK = "ENVHERD_SOAK" in os.environ
 

@@ -12,7 +12,8 @@ import time
 import psutil
 import pytest
 from envs import scripted, zeros
-from support import hang, hang_holding_the_gil, note, posix_only, start_simulator, wait_until, wait_until_gone
+from marks import posix_only
+from support import hang, hang_holding_the_gil, note, start_simulator, wait_until, wait_until_gone
 
 import envherd
 

@@ -10,7 +10,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from support import linux_only
+from marks import linux_only
 
 pytestmark = linux_only
 

@@ -6,7 +6,8 @@ import sys
 
 import psutil
 import pytest
-from support import posix_only, wait_until, wait_until_gone
+from marks import posix_only
+from support import wait_until, wait_until_gone
 
 jupyter_client = pytest.importorskip("jupyter_client")
 pytestmark = [posix_only, pytest.mark.filterwarnings("ignore::DeprecationWarning")]

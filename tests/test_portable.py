@@ -2,7 +2,7 @@
 
 import os
 
-from support import posix_only
+from marks import posix_only
 
 # Run by the caller, the keeper and each worker. psutil has its own code for macOS, so it may read /proc.
 LIKE_MACOS = """

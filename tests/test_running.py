@@ -16,17 +16,8 @@ import psutil
 import pytest
 from envs import scripted, zeros
 from gymnasium import spaces
-from support import (
-    hang,
-    hang_holding_the_gil,
-    kill,
-    note,
-    posix_only,
-    report,
-    segfault,
-    wait_until,
-    wait_until_gone,
-)
+from marks import posix_only
+from support import hang, hang_holding_the_gil, kill, note, report, segfault, wait_until, wait_until_gone
 
 import envherd
 

@@ -14,7 +14,8 @@ import numpy as np
 import psutil
 import pytest
 from envs import Scripted, scripted, zeros
-from support import hang, linux_only, posix_only, report, segfault
+from marks import linux_only, posix_only
+from support import hang, report, segfault
 
 import envherd
 

@@ -60,6 +60,7 @@ def test_an_interpreter_that_is_gone_is_reported(monkeypatch, tmp_path):
         envherd.VectorEnv(scripted(1))
 
 
+@pytest.mark.crowd
 @pytest.mark.timeout(600)
 def test_more_workers_than_one_wait_has_room_for():
     with envherd.VectorEnv(scripted(66), num_workers=66, start_timeout=500, warn_after=None) as envs:
