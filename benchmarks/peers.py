@@ -1,7 +1,10 @@
 """Other libraries' vector envs, each at every setting that could be its best."""
 
+import contextlib
 import functools
 import importlib.util
+import os
+import tempfile
 
 import gymnasium as gym
 import numpy as np
@@ -56,8 +59,11 @@ def envpool(make, count, task, threads):
 
 
 def pufferlib(make, count, workers):
-    import pufferlib.emulation
-    import pufferlib.vector
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as undo:
+        undo.callback(os.chdir, os.getcwd())
+        os.chdir(folder)  # its import leaves a link in the working folder
+        import pufferlib.emulation
+        import pufferlib.vector
 
     def one(buf=None, seed=None):
         return pufferlib.emulation.GymnasiumPufferEnv(env_creator=make, buf=buf)

@@ -87,7 +87,7 @@ def episodes(count: int, quick: bool) -> harness.Table:
             )
         standard.map(play, jobs[: 8 * count], 1)
         list(executor.map(play, jobs[: 8 * count]))
-        samples = harness.in_turns(contenders, 1 if quick else 5)
+        samples = harness.in_turns(contenders, 1 if quick else 9)
     title = f"A generation of {len(jobs)} CartPole episodes of {first.lengths.min()} to {first.lengths.max():,} steps"
     return harness.Table(title, "env steps a second", samples, "limit")
 

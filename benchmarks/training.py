@@ -28,7 +28,7 @@ def train(make, vec_env_cls, steps, **settings):
 
 
 def run(quick: bool = False) -> Iterator[harness.Table]:
-    steps, rounds, settings = (64, 1, {"n_steps": 8}) if quick else (32_768, 3, {})
+    steps, rounds, settings = (64, 1, {"n_steps": 8}) if quick else (32_768, 5, {})
     train(workloads.cartpole, DummyVecEnv, 64, n_steps=8)  # torch's own first use
     for title, make in (("CartPole", workloads.cartpole), ("HalfCheetah", workloads.half_cheetah)):
         contenders = {name: functools.partial(train, make, cls, steps, **settings) for name, cls in CLASSES.items()}

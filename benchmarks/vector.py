@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import harness
 import peers
+import psutil
 import workloads
 
 import envherd
@@ -21,10 +22,19 @@ LIMIT, OURS, APART = "the limit", "envherd", "envherd, one env a process"
 SLOWEST = "the limit, at its slowest core's pace"
 
 
+def rate(meter, seconds):
+    """Returns once the workers are quiet: PufferLib's spin for half a second."""
+    result = meter.rate(seconds)
+    for _ in range(15):
+        if psutil.cpu_percent(0.05) < 25:
+            break
+    return result
+
+
 def best(builders, seconds):
     """The meter of whichever setting is fastest."""
     meters = dict(enumerate(Meter(build()) for build in builders))
-    samples = harness.in_turns({key: functools.partial(meter.rate, seconds) for key, meter in meters.items()}, 3)
+    samples = harness.in_turns({key: functools.partial(rate, meter, seconds) for key, meter in meters.items()}, 3)
     winner = meters.pop(max(samples, key=lambda key: sorted(samples[key])[1]))
     for meter in meters.values():
         meter.close()
@@ -52,7 +62,7 @@ def run(quick: bool = False) -> Iterator[harness.Table]:
             }
             for meter in meters.values():
                 stack.callback(meter.close)
-            contenders = {name: functools.partial(meter.rate, seconds) for name, meter in meters.items()}
+            contenders = {name: functools.partial(rate, meter, seconds) for name, meter in meters.items()}
             contenders[SLOWEST] = functools.partial(slowest_pace, meters[LIMIT], seconds)
             yield harness.Table(title, "env steps a second", harness.in_turns(contenders, rounds), LIMIT)
 
