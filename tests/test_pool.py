@@ -203,3 +203,23 @@ def test_ctrl_c_during_shutdown_ends_the_tasks():
     with pytest.raises(KeyboardInterrupt), pool:
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     assert isinstance(task.exception(0), envherd.WorkerError)
+
+
+def test_tasks_from_a_script_see_the_globals_that_its_initializer_set(run):
+    source = """
+        import os, envherd
+
+        env, state, scale = None, {}, 1
+
+        def prepare():
+            global env, extra
+            env, extra, state["pid"] = "built", scale, os.getpid()
+
+        def helper():
+            return env, extra, state["pid"] == os.getpid(), scale
+
+        with envherd.Pool(1, initializer=prepare) as pool:
+            scale = 2
+            print(pool.submit(helper).result(), pool.submit(lambda: helper()).result(), env, state)
+    """
+    assert run(source).stdout == "('built', 1, True, 2) ('built', 1, True, 2) None {}\n"

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from envherd._runtime import pickling
+from envherd._runtime import kept_globals, pickling
 from envherd._runtime.seeding import seed_globals
 
 
@@ -38,8 +38,8 @@ class Context:
             initializer=pickling.dumps(initializer, "the initializer"),
         )
 
-    def apply(self) -> Callable[[], object] | None:
-        """Take on the caller's state. Returns the initializer."""
+    def apply(self) -> None:
+        """Take on the caller's state, and run the initializer."""
         pickling.become_worker()
         sys.argv[:] = self.argv
         logging.root.setLevel(logging.NOTSET)
@@ -51,5 +51,4 @@ class Context:
 
             registry.install(self.registry)
         seed_globals(None)
-        initializer: Callable[[], object] | None = pickling.loads(self.initializer)
-        return initializer
+        kept_globals.run_initializer(self.initializer)

@@ -18,7 +18,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from envherd._runtime import standalone
+from envherd._runtime import kept_globals, standalone
 from envherd._runtime.blame import blame
 from envherd._runtime.importable import is_importable
 
@@ -50,8 +50,9 @@ def _original(token: str) -> type:
     return _originals[token]
 
 
-def _unwrap(value: object, classes: list[tuple[type, str]]) -> object:
+def _unwrap(value: object, classes: list[tuple[type, str]], namespaces: list[kept_globals.Namespace]) -> object:
     if _in_worker:
+        kept_globals.arrived(namespaces)
         _received.update((cls, token) for cls, token in classes if token not in _originals)
     return value
 
@@ -92,6 +93,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.code: list[Any] = []
         self.tracked: list[object] = []
         self.classes: list[tuple[type, str]] = []
+        self.namespaces: list[kept_globals.Namespace] = []
         self._track = track
 
     def reducer_override(self, obj: Any) -> Any:
@@ -150,17 +152,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             token = _tokens.setdefault(obj, uuid.uuid4().hex)
             _originals[token] = obj
             self.classes.append((obj, token))
+        elif type(obj) is FunctionType and reduced is not NotImplemented:
+            self.namespaces.append(self.globals_ref[id(obj.__globals__)])
         return reduced
 
 
 def _dump(value: object, track: type | None = None) -> tuple[bytes, _Pickler]:
     file = io.BytesIO()
     pickler = _Pickler(file, track)
-    classes, tracked = pickler.classes, pickler.tracked
+    classes, namespaces, tracked = pickler.classes, pickler.namespaces, pickler.tracked
     if track is not None:
         value = value, _Later(lambda: (list, ([(id(item), item) for item in tracked],)))
-    # The list of classes fills while `value` is pickled, and is pickled after it.
-    pickler.dump(_Later(lambda: (_unwrap, (value, classes))))
+    # The lists fill while `value` is pickled, and are pickled after it.
+    pickler.dump(_Later(lambda: (_unwrap, (value, classes, namespaces))))
     return file.getvalue(), pickler
 
 

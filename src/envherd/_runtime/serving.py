@@ -151,9 +151,7 @@ class Session:
         try:
             context = pickle.loads(context_data)
             status.stage = "the initializer"
-            initializer = context.apply()
-            if initializer is not None:
-                initializer()
+            context.apply()
             status.stage = "the loading of its code"
             build, arguments = pickling.loads(recipe)
             service: Service = build(*arguments)
