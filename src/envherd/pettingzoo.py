@@ -11,8 +11,8 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
 from envherd._extras import requires
+from envherd._runtime.front_end import FrontEnd
 from envherd._runtime.options import OptionArgs, Options
-from envherd._runtime.stats import Stats
 from envherd._vector import checks, infos, multi_agent
 from envherd._vector.engine import Engine
 from envherd._vector.frame import Array
@@ -25,7 +25,7 @@ with requires("pettingzoo", "pettingzoo", "envherd.pettingzoo"):
     import pettingzoo as _pettingzoo
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Unpack
 
 __all__ = ["ParallelVectorEnv"]
 
@@ -50,7 +50,7 @@ def _common_roster(engine: Engine) -> multi_agent.Roster:
     return first
 
 
-class ParallelVectorEnv:
+class ParallelVectorEnv(FrontEnd):
     """Runs PettingZoo parallel envs in supervised workers. Each value is `{agent: batch over envs}`.
 
     Args:
@@ -77,6 +77,7 @@ class ParallelVectorEnv:
     ) -> None:
         self.autoreset_mode, self.copy = checks.autoreset_mode(autoreset_mode), copy
         self._engine = engine = Engine(env_fns, num_workers, Options.parse(options), RegisteringTeam())
+        self._group = engine.group
         try:
             self._roster = roster = _common_roster(engine)
             engine.attach(engine.descriptions[0].observation_space, self.autoreset_mode, shared_memory)
@@ -227,16 +228,6 @@ class ParallelVectorEnv:
         """Each env's frame."""
         return self.call("render")
 
-    def stats(self) -> Stats:
-        """Each worker's pid, steps, share of time busy, step time, memory and restarts. Prints as a table."""
-        return self._engine.group.stats()
-
     def close(self) -> None:
         """Close the envs and end their workers. May be called twice."""
         self._engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()

@@ -13,8 +13,8 @@ from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 
 from envherd._extras import requires
+from envherd._runtime.front_end import FrontEnd
 from envherd._runtime.options import OptionArgs, Options
-from envherd._runtime.stats import Stats
 from envherd._vector import checks, infos, sb3_worker
 from envherd._vector.engine import Engine
 
@@ -22,12 +22,12 @@ with requires("stable_baselines3", "sb3", "envherd.sb3"):
     from stable_baselines3.common.vec_env import base_vec_env as _base
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Unpack
 
 __all__ = ["VecEnv"]
 
 
-class VecEnv(_base.VecEnv):
+class VecEnv(FrontEnd, _base.VecEnv):
     """Runs envs in supervised worker processes. Takes the place of `SubprocVecEnv`, also as `vec_env_cls=`.
 
     Args:
@@ -46,7 +46,7 @@ class VecEnv(_base.VecEnv):
         **options: Unpack[OptionArgs],
     ) -> None:
         self._engine = engine = Engine(env_fns, num_workers, Options.parse(options), sb3_worker.adapt)
-        self.waiting = False
+        self._group, self.waiting = engine.group, False
         try:
             first = engine.descriptions[0]
             engine.attach(first.observation_space, AutoresetMode.SAME_STEP)
@@ -141,15 +141,6 @@ class VecEnv(_base.VecEnv):
             return [None] * self.num_envs
         return self.env_method("render")
 
-    def stats(self) -> Stats:
-        """Each worker's pid, steps, share of time busy, step time, memory and restarts. Prints as a table."""
-        return self._engine.group.stats()
-
     def close(self) -> None:
+        """Close the envs and end their workers. May be called twice."""
         self._engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()

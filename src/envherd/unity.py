@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from envherd._extras import requires
+from envherd._runtime.front_end import FrontEnd
 from envherd._runtime.options import OptionArgs, Options
-from envherd._runtime.stats import Stats
 from envherd._vector import checks
 
 with requires("mlagents_envs", "unity", "envherd.unity"):
@@ -19,12 +19,12 @@ with requires("mlagents_envs", "unity", "envherd.unity"):
 
 if TYPE_CHECKING:
     from mlagents_envs.base_env import ActionTuple, BehaviorSpec
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Unpack
 
 __all__ = ["UnityEnvs"]
 
 
-class UnityEnvs:
+class UnityEnvs(FrontEnd):
     """Runs `mlagents_envs.UnityEnvironment`s, one in each supervised worker.
 
     Args:
@@ -74,6 +74,7 @@ class UnityEnvs:
             os.makedirs(launch.log_folder, exist_ok=True)
         self.num_envs = int(num_envs)
         self._fleet = Fleet(launch, side_channels or (), parsed)
+        self._group = self._fleet.group
 
     @property
     def behavior_specs(self) -> dict[str, BehaviorSpec]:
@@ -106,20 +107,6 @@ class UnityEnvs:
 
         After `timeout` seconds it raises `multiprocessing.TimeoutError`, and nothing is lost.
         """
-        self._fleet.group.check_open()
+        self._group.check_open()
         checks.check_min_envs(min_envs, len(self._fleet.out))
         return self._fleet.recv(min_envs, timeout)
-
-    def stats(self) -> Stats:
-        """Each worker's pid, steps, share of time busy, step time, memory and restarts. Prints as a table."""
-        return self._fleet.group.stats()
-
-    def close(self) -> None:
-        """End the players and their workers. May be called twice."""
-        self._fleet.group.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()

@@ -18,6 +18,7 @@ from envherd._actors.codec import Encoder
 from envherd._actors.feeds import Feed, Intake, Message
 from envherd._actors.waiting import Wait
 from envherd._runtime import pickling
+from envherd._runtime.front_end import FrontEnd
 from envherd._runtime.group import Group, log, recipe
 from envherd._runtime.interrupts import uninterrupted
 from envherd._runtime.options import OptionArgs, Options, check_count
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 _RING_SIZE = 1 << 21
 
 
-class Actors:
+class Actors(FrontEnd):
     """Runs `act(actor)` in each of `num_actors` workers, and delivers what they send. See docs/actors.md.
 
     Iterate over it for messages as they come, or call `gather` for one from each actor.
@@ -239,12 +240,6 @@ class Actors:
             log.warning("envherd: other actors failed as actor %d did: %s", raised.index, others)
         else:
             log.warning("envherd: before the actors were closed, %s", failures[0].describe(failures[1:]))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def _check_function(act: object) -> None:

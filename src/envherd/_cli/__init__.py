@@ -3,7 +3,8 @@
 
 def main() -> None:
     """Run the `envherd` command."""
-    # Workers import this package too, and have no use for Typer.
-    from envherd._cli.app import app
-
+    try:
+        from envherd._cli.app import app  # not at the top: workers import this package too, and have no use for Typer
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
     app(prog_name="envherd")

@@ -18,12 +18,13 @@ from envherd._pool.generation import Generation
 from envherd._pool.progress import ProgressBar
 from envherd._pool.seeds import Seeding, episode_seeds
 from envherd._runtime import pickling
+from envherd._runtime.front_end import FrontEnd
 from envherd._runtime.group import Group, recipe
 from envherd._runtime.options import OptionArgs, Options, check_count
 from envherd._runtime.stats import Stats
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Unpack
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,7 +60,7 @@ def _pack_population(population: Iterable[Any]) -> NDArray[Any] | list[bytes]:
     return packed
 
 
-class Evaluator:
+class Evaluator(FrontEnd):
     """Plays episodes for a population of policies. The returns do not depend on the workers or on their fate.
 
     Args:
@@ -168,13 +169,3 @@ class Evaluator:
         """A row for each worker. A step is an episode."""
         with self._lock:
             return self._group.stats()
-
-    def close(self) -> None:
-        """Close the envs, and end the workers and all that they started."""
-        self._group.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -12,9 +12,9 @@ from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
+from envherd._runtime.front_end import FrontEnd
 from envherd._runtime.host import CLOSE_GRACE
 from envherd._runtime.options import OptionArgs, Options
-from envherd._runtime.stats import Stats
 from envherd._vector import checks, infos
 from envherd._vector.engine import Engine
 from envherd._vector.first_ready import FirstReady
@@ -22,7 +22,7 @@ from envherd._vector.frame import Array
 from envherd._vector.infos import Report
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+    from typing_extensions import Unpack
 
 Infos = dict[str, Any]
 T = TypeVar("T")
@@ -55,7 +55,7 @@ def _vector_infos(report: Report | None, count: int, places: dict[int, int] | No
     return result
 
 
-class VectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ignore]
+class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ignore]
     """Runs envs in supervised worker processes. Takes the place of `gymnasium.vector.AsyncVectorEnv`.
 
     Args:
@@ -102,6 +102,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ig
         self.context, self.daemon = context, daemon
         self.observation_mode, self.max_concurrency = observation_mode, max_concurrency
         self._engine = engine = Engine(env_fns, num_workers, Options.parse(options))
+        self._group = engine.group
         try:
             first = engine.descriptions[0]
             self.num_envs = engine.num_envs
@@ -281,10 +282,6 @@ class VectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ig
         """Each env's frame."""
         return self.call("render")
 
-    def stats(self) -> Stats:
-        """Each worker's pid, steps, share of time busy, step time, memory and restarts. Prints as a table."""
-        return self._engine.group.stats()
-
     def close(self, timeout: float | None = None, terminate: bool = False, **kwargs: Any) -> None:
         """Close the envs and end their workers. May be called twice.
 
@@ -292,15 +289,9 @@ class VectorEnv(gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ig
             timeout: seconds for the envs to close before force is used; 5 by default.
             terminate: end the workers at once.
         """
-        super().close(timeout=timeout, terminate=terminate, **kwargs)
+        gymnasium.vector.VectorEnv.close(self, timeout=timeout, terminate=terminate, **kwargs)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override, unused-ignore]
         self.closed = True
         if hasattr(self, "_engine"):
             self._engine.close(0 if terminate else CLOSE_GRACE if timeout is None else timeout)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
