@@ -1,6 +1,9 @@
 """Evolve a small policy with CMA-ES, on cart-pole swing-up or any Gymnasium env. The flags are estool's.
 
+    pip install ".[examples]"
     python examples/evolve.py swingup -n 8 -t 4 -e 1 --sigma_init 1.0
+
+    pip install "gymnasium[box2d]"
     python examples/evolve.py CarRacing-v3 -n 8 -t 2 -e 2 --hidden 0 --generations 50
 
 The folder given by --out gets a checkpoint, which --resume carries on from, and a learning curve.
@@ -232,7 +235,12 @@ def main():
         raise SystemExit(f"{checkpoint} exists. Pass --resume to carry on from it, or another --out.")
 
     with envherd.Pool(1) as pool:  # so that no simulator runs in this process
-        inputs, space = pool.submit(describe_env, args.env).result()
+        try:
+            inputs, space = pool.submit(describe_env, args.env).result()
+        except gym.error.Error as error:
+            raise SystemExit(f"{args.env} cannot be made: {error}") from None
+        except ModuleNotFoundError as error:
+            raise SystemExit(f"{args.env} needs a package: pip install {error.name.partition('.')[0]}") from None
     if not isinstance(space, spaces.Discrete | spaces.Box):
         raise SystemExit(f"{args.env} acts in {space}. This example's policy needs a Box or a Discrete.")
     sizes = [size for size in (inputs, args.hidden, int(spaces.flatdim(space))) if size]

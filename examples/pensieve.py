@@ -3,6 +3,7 @@
 In each epoch every actor plays one video on a simulated network and sends its rollout. The learner takes one
 actor-critic step and publishes the new policy.
 
+    pip install ".[examples]"
     python examples/pensieve.py                                    # on synthetic traces
     python examples/pensieve.py --traces DIR --test-traces DIR     # files of lines: seconds, Mbit/s
 """

@@ -1,6 +1,6 @@
 """Trains Stable-Baselines3's A2C on Atari Pong, with 8 envs in envherd's workers.
 
-    pip install "envherd[examples]"
+    pip install ".[examples]"
     python examples/pong_a2c.py --steps 25000
 
 There is no `if __name__ == "__main__":` here, and none is needed: workers never run this file.

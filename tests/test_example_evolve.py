@@ -25,6 +25,11 @@ def test_a_resumed_run_equals_an_unbroken_one(run, tmp_path):
     assert "began with population 8" in run(SOURCE, "--out", "parts", "--resume", *flags, 9, code=1).stderr
 
 
+def test_a_mistyped_env_is_named_without_a_traceback(run):
+    said = run(SOURCE, "CartPol-v1", code=1).stderr
+    assert said.startswith("CartPol-v1 cannot be made") and "Did you mean: `CartPole`" in said
+
+
 @pytest.mark.parametrize(("env", "package"), [("CarRacing-v3", "Box2D"), ("VizdoomTakeCover-v1", "vizdoom")])
 def test_a_simulator_completes_a_generation_and_leaves_nothing(run, tmp_path, env, package):
     pytest.importorskip(package)
