@@ -1,12 +1,15 @@
 """Helpers that tests share. Workers import this module too."""
 
+import _thread
 import contextlib
 import ctypes
 import faulthandler
 import os
 import re
+import signal
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -82,6 +85,19 @@ def assert_same(ours, theirs, where="result"):
         np.testing.assert_array_equal(ours, theirs, err_msg=where)
     else:
         assert ours == theirs, where
+
+
+@contextlib.contextmanager
+def ctrl_c_soon():
+    """Presses Ctrl-C half a second into the block, which must then be waiting for something that does not come."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    press = threading.Timer(0.5, _thread.interrupt_main)
+    try:
+        press.start()
+        yield
+    finally:
+        press.cancel()
+        signal.signal(signal.SIGINT, handler)
 
 
 def kill(pid):

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from envs import scripted, zeros
 from marks import posix_only
-from support import hang, hang_holding_the_gil, note, start_simulator, wait_until, wait_until_gone
+from support import ctrl_c_soon, hang, hang_holding_the_gil, note, start_simulator, wait_until, wait_until_gone
 
 import envherd
 
@@ -196,3 +196,17 @@ def test_cycles_of_create_and_close_leave_nothing():
     )
     assert all(now <= then for now, then in zip(after, before, strict=True))
     assert memory_after - memory_before < 4 << 20
+
+
+def test_a_ctrl_c_that_is_long_past_costs_a_slow_worker_no_restart(tmp_path):
+    on = {1: lambda: wait_until((tmp_path / "go").exists), 2: lambda: time.sleep(4)}
+    with envherd.VectorEnv(scripted(1, on=on)) as envs:
+        envs.reset()
+        envs.send(zeros(envs))
+        with pytest.raises(KeyboardInterrupt), ctrl_c_soon():
+            envs.recv()
+        note(tmp_path, "go")
+        envs.recv()
+        envs.send(zeros(envs))
+        envs.reset()
+        assert envs.stats()[0].restarts == 0

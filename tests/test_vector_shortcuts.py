@@ -43,6 +43,11 @@ def in_one_dict(index, step):
     return SHARED
 
 
+def now_and_then_in_one_array(index, step, array=np.zeros(2)):  # noqa: B008
+    array[:] = index
+    return {**usual(index, step), "a": array} if step % 6 == 5 else usual(index, step)
+
+
 def but_for(odd_one, everyone=False):
     return lambda index, step: odd_one if step % 6 == 5 and (everyone or index == 1) else usual(index, step)
 
@@ -50,6 +55,7 @@ def but_for(odd_one, everyone=False):
 TELLS = {
     "the usual": usual,
     "one dict for all envs": in_one_dict,
+    "one array for all envs": now_and_then_in_one_array,
     "none from one": but_for({}),
     "none from any": but_for({}, everyone=True),
     "other keys": but_for({"y": 1.0, "m": 2}),
@@ -136,3 +142,15 @@ def test_a_wrong_batch_is_refused_after_many_right_ones(actions):
         with pytest.raises(ValueError, match="one action for each of 2 envs"):
             envs.step(actions)
         assert envs.step(zeros(envs))[0][:, 2].tolist() == [6, 6]
+
+
+@pytest.mark.parametrize("dtype", [">f4", "<f2", "<i8", "u1"])
+def test_a_vector_of_any_dtype_arrives(dtype):
+    space = spaces.Box(0, 999 if "f" in dtype else 99, (2,), np.dtype(dtype))
+
+    def make():
+        return gym.wrappers.TransformObservation(Telling(7, usual), lambda seen: seen.astype(dtype), space)
+
+    with envherd.VectorEnv([make]) as envs:
+        envs.reset()
+        assert [envs.step(zeros(envs))[0].tolist() for _ in range(2)] == [[[7, 1]], [[7, 2]]]

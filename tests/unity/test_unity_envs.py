@@ -1,4 +1,3 @@
-import _thread
 import logging
 import multiprocessing
 import os
@@ -6,12 +5,11 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import uuid
 
 import numpy as np
 import pytest
-from support import assert_same, is_alive, report, wait_until, wait_until_gone
+from support import assert_same, ctrl_c_soon, is_alive, report, wait_until, wait_until_gone
 
 import envherd
 
@@ -219,12 +217,8 @@ def test_after_ctrl_c_a_reset_replaces_a_player_that_is_still_stuck(stand_in):
         steps, pid = envs.reset(), stand_in.with_seed(1)["pid"]
         os.kill(pid, signal.SIGSTOP)
         envs.send([policy(step) for step in steps])
-        ctrl_c = threading.Timer(0.5, _thread.interrupt_main)
-        handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-        with pytest.raises(KeyboardInterrupt):
-            ctrl_c.start()
+        with pytest.raises(KeyboardInterrupt), ctrl_c_soon():
             envs.recv(2)
-        signal.signal(signal.SIGINT, handler)
         steps = envs.reset()
         assert [step.worker_restarted for step in steps] == [False, True]
         advance(envs, steps)

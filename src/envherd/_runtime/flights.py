@@ -76,7 +76,7 @@ class Flights(abc.ABC, Generic[Note]):
                     raise multiprocessing.TimeoutError(f"The call to `recv` has timed out after {timeout} second(s).")
                 in_time = group.wait([worker for worker, _ in self.flying.values()], deadline)
         except KeyboardInterrupt:
-            group.interrupted = True
+            group.note_interrupt()
             raise
 
     def abandon(self) -> None:

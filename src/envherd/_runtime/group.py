@@ -53,8 +53,6 @@ class Group(Supervisor):
         modules = [] if options.initializer else preload.modules_for(code)
         super().__init__(open_host(options, ["gymnasium", *modules], ring_size), options)
         self._crowd = 1.0
-        self.interrupted = False
-        """Set by whoever waits, when Ctrl-C ends the wait: see `recover`."""
         self._finalizer = weakref.finalize(self, self._host.close, CLOSE_GRACE)
 
     @property
@@ -119,6 +117,7 @@ class Group(Supervisor):
         worker.process = self._host.spawn(worker.index, after)
         worker.inbox = worker.process.inbox
         worker.ready, worker.failure, worker.last_sent, worker.spawned = False, None, 0, monotonic()
+        worker.cut_short = 0
         beat = min([10.0, *(limit / 4 for limit in (self.options.timeout, self.options.warn_after) if limit)])
         setup = worker.index, worker.restarts, self._crowd, beat, self._context, worker.recipe
         worker.process.send(SETUP, 0, pickle.dumps(setup))
@@ -262,12 +261,18 @@ class Group(Supervisor):
                 self.send(worker, tag, payload, kind)
             log.warning("envherd is restarting worker %d (restart %d): %s", worker.index, worker.restarts, reason)
 
+    def note_interrupt(self) -> None:
+        """Call when Ctrl-C ends a wait."""
+        for worker in self.workers:
+            worker.cut_short = worker.last_sent
+
     def recover(self, revive: Revive) -> None:
-        """After Ctrl-C: give a new process to each worker that stays inside the request that it cut short."""
-        if self.interrupted:
+        """Give a new process to each worker that stays inside a request whose wait Ctrl-C has ended."""
+        self.check_open()
+        if any(worker.interrupted for worker in self.workers):
             for worker in self.stragglers():
-                self.replace(worker, "it is still inside the call that Ctrl-C interrupted", revive)
-            self.interrupted = False
+                if worker.interrupted:
+                    self.replace(worker, "it is still inside the call that Ctrl-C interrupted", revive)
 
     def _raise(self, workers: Sequence[Worker], tag: int, first: Failure | None, remark: str) -> NoReturn:
         """Raise one error for all of `workers` that have failed request `tag`, or are about to."""

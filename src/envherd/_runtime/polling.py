@@ -23,7 +23,8 @@ class Poller:
 
     Attributes:
         turns: how often to yield before blocking. Hot loops iterate over it themselves.
-        too_long: they call `starved` after a turn that took more seconds than this.
+        too_long: a turn of more seconds than this went to another program, or to our own at work. Unless they
+            know that it was the latter, they call `starved`.
     """
 
     def __init__(self) -> None:

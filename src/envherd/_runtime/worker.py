@@ -24,6 +24,7 @@ class Worker:
         inbox: its answers and posts, as tag -> (kind, payload).
         ready: its service is built.
         failure: why its process is lost, if it is. Exceptions from requests are in `inbox` instead.
+        cut_short: the tag that was `last_sent` at the last Ctrl-C.
         start_failures: how many starts in a row have failed.
         retries: the tag of the request that last cost a restart, and how many it has cost.
         earlier: steps and nanoseconds at work in its earlier lives.
@@ -35,7 +36,7 @@ class Worker:
     def __init__(self, index: int, label: str, recipe: bytes) -> None:
         self.index, self.label, self.recipe = index, label, recipe
         self.requests: dict[int, tuple[int, Payload]] = {}
-        self.last_sent = self.start_tag = 0
+        self.last_sent = self.start_tag = self.cut_short = 0
         self.ready = False
         self.failure: Failure | None = None
         self.restarts = 0
@@ -54,6 +55,11 @@ class Worker:
     def busy(self) -> bool:
         """Whether it has yet to finish something that was sent to it."""
         return self.failure is None and (not self.ready or self.process.status.words[DONE] < self.last_sent)
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether it has yet to finish something that was sent to it before a Ctrl-C."""
+        return self.busy and self.process.status.words[DONE] < self.cut_short
 
     def take(self, tag: int) -> Payload:
         """Remove the answer to a request, which must have come."""

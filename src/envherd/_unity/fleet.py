@@ -98,7 +98,8 @@ class Fleet(Flights[_Request]):
 
     def reset(self) -> list[UnityStep]:
         """Reset every env. Steps in flight are finished first, so that their side channel messages arrive."""
-        self.group.recover(self._revive)
+        if self._launch.file_name is not None:  # the Editor may only be paused, and would not connect again
+            self.group.recover(self._revive)
         self._unreported.update(step.env_id for step in self.recv(len(self.out)) if step.worker_restarted)
         with uninterrupted():
             for env in range(len(self._casts)):
@@ -118,13 +119,11 @@ class Fleet(Flights[_Request]):
 
     def recv(self, min_envs: int, timeout: float | None = None) -> list[UnityStep]:
         """Every step that is ready, once `min_envs` are, in the order of their envs."""
-
-        def enough() -> bool:
+        try:
+            self.wait(lambda: len(self._landed) >= min_envs, timeout)
+        finally:
             while self._heard:
                 self.mail.deliver(*self._heard.popleft())
-            return len(self._landed) >= min_envs
-
-        self.wait(enough, timeout)
         landed, self._landed = self._landed, {}
         return [landed[env] for env in sorted(landed)]
 

@@ -156,7 +156,7 @@ class Engine:
             pulser.send(tag, code | spare)
             quiet = pulser.poll()
         except KeyboardInterrupt:
-            self.group.interrupted = True
+            self.group.note_interrupt()
             raise
         if not quiet:
             return self.finish()
@@ -209,7 +209,7 @@ class Engine:
             else:
                 answers = self.group.gather(self._asked, self._tag, deadline, self.revive, fragile)
         except KeyboardInterrupt:
-            self.group.interrupted = True
+            self.group.note_interrupt()
             raise
         if answers is None:
             raise multiprocessing.TimeoutError(f"The call to `{name}` has timed out after {timeout} second(s).")
@@ -313,10 +313,9 @@ class Engine:
         return recipe(EnvService.revived, envs.start, factories, self._adapt, self._layout, losses, settings)
 
     def close(self, grace: float = CLOSE_GRACE) -> None:
-        self.closed = True
+        self.closed, self._pulser, self._habit = True, None, (None, None, 0)
         self.group.close(grace)
         # Let go of the shared memory. Views that the user holds keep their part of it.
-        self._pulser, self._habit = None, (None, None, 0)
         self._inlets.clear()
         for name in ("frames", "frame", "_sheet"):
             vars(self).pop(name, None)

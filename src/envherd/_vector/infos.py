@@ -29,6 +29,7 @@ _CODES: dict[type, str] = {
     **{np.int64: "q", np.int32: "i", np.int16: "h", np.int8: "b"},
     **{np.uint64: "Q", np.uint32: "I", np.uint16: "H", np.uint8: "B"},
 }
+SCALARS = frozenset(_CODES)
 _MOST_SCHEMAS = 256
 
 

@@ -16,7 +16,7 @@ from envherd._runtime.seeding import seed_globals
 from envherd._runtime.status import ITEM, RESETTING, STEPS, Status
 from envherd._vector import protocol
 from envherd._vector.frame import Frame
-from envherd._vector.infos import Packer
+from envherd._vector.infos import SCALARS, Packer
 from envherd._vector.leaves import is_array, leaves
 from envherd._vector.protocol import Layout, Loss
 from envherd._vector.sheet import SheetWriter
@@ -60,7 +60,8 @@ class Stepper:
         self._disabled = layout.autoreset is AutoresetMode.DISABLED
         self._same_step = layout.autoreset is AutoresetMode.SAME_STEP
         # A memoryview checks the dtype and shape of what it is given, faster than we can, but only in one dimension.
-        self._vectors = is_array(layout.space) and len(layout.space.shape or ()) == 1
+        space: Any = layout.space
+        self._vectors = is_array(space) and len(space.shape) == 1 and space.dtype.isnative
         self._inline = layout.block is None
         # By a request's first byte, if the actions are in shared memory: the frame to write, and those actions.
         self._pulses: list[tuple[_Target, Any] | None] = [None] * 256
@@ -158,7 +159,7 @@ class Stepper:
         sheet.review()
 
     def _step(self, lines: list[_Line], actions: Any, target: _Target, held: dict[int, Any] | None) -> None:
-        """The flags must be lowered already. With `held`, infos are copied there, to be packed later."""
+        """The flags must be lowered already. With `held`, infos of scalars are copied there, to be packed later."""
         words, special, vectors, rewards = self._words, self._special, self._vectors, target.rewards
         # Not strict, because an array's iterator ends by raising and catching an exception.
         for (index, item, at, row, env), action in zip(lines, actions):  # noqa: B905
@@ -191,7 +192,7 @@ class Stepper:
             else:
                 self._write(index, observation, target)
             if info or type(info) is not dict:
-                if held is not None and type(info) is dict:
+                if held is not None and type(info) is dict and SCALARS.issuperset(map(type, info.values())):
                     held[index] = info.copy()
                 else:
                     self._infos.add(index, info)
