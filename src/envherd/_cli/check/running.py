@@ -22,6 +22,7 @@ _MB = 1 << 20
 _SEED = 0
 # Memory leaks if it grows by this much in each of the two spans that follow the warm-up.
 _LEAK_BYTES = _MB
+_DOUBTFUL_TICKS = 4
 
 
 def _generator_states() -> dict[str, bytes]:
@@ -86,9 +87,17 @@ def _company(before: _Holdings, marks: list[_Holdings], after: _Holdings) -> lis
     return findings
 
 
+def _clock_tick() -> float:
+    """The steps in which processor time is counted: 16 ms on Windows."""
+    began = process_time()
+    while (now := process_time()) == began:
+        pass
+    return now - began
+
+
 def _time(steps: int, seconds: float, computing: float, pauses: int | None) -> tuple[Finding, bool]:
     """On a busy machine an env that computes is off the core too, but not of its own accord: `pauses` tells."""
-    waits = computing < seconds / 2 and (pauses is None or pauses >= max(5, steps / 50))
+    waits = computing + _DOUBTFUL_TICKS * _clock_tick() < seconds / 2 and (pauses is None or pauses >= max(5, steps / 50))
     each = seconds / steps * 1e3
     text = f"A step takes {each:,.0f} ms. " if each >= 100 else f"A step takes {each:.3g} ms. "
     if waits:

@@ -69,7 +69,7 @@ def ceilings() -> Finding:
         for resource in ("descriptors", "processes", "memory", "address space", "file size")
         for limit in system.resource_limits(resource)
     ]
-    return Finding("limits", "ok", "\n".join(line[0].upper() + line[1:] for line in lines))
+    return Finding("limits", "ok", "\n".join(line[0].upper() + line[1:] for line in dict.fromkeys(lines)))
 
 
 def _refusal(count: int, bytes_each: int) -> ResourceLimitError | None:
@@ -106,7 +106,7 @@ def shared_memory() -> Finding:
 def _private_bytes(process: psutil.Process) -> int:
     try:
         return int(process.memory_full_info().uss)
-    except psutil.AccessDenied:
+    except (psutil.AccessDenied, OSError):
         return int(process.memory_info().rss)
 
 
