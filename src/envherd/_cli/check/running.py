@@ -97,7 +97,8 @@ def _clock_tick() -> float:
 
 def _time(steps: int, seconds: float, computing: float, pauses: int | None) -> tuple[Finding, bool]:
     """On a busy machine an env that computes is off the core too, but not of its own accord: `pauses` tells."""
-    waits = computing + _DOUBTFUL_TICKS * _clock_tick() < seconds / 2 and (pauses is None or pauses >= max(5, steps / 50))
+    off_core = computing + _DOUBTFUL_TICKS * _clock_tick() < seconds / 2
+    waits = off_core and (pauses is None or pauses >= max(5, steps / 50))
     each = seconds / steps * 1e3
     text = f"A step takes {each:,.0f} ms. " if each >= 100 else f"A step takes {each:.3g} ms. "
     if waits:
