@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import multiprocessing
 import os
 import tempfile
 
@@ -68,6 +69,7 @@ def pufferlib(make, count, workers):
     def one(buf=None, seed=None):
         return pufferlib.emulation.GymnasiumPufferEnv(env_creator=make, buf=buf)
 
+    multiprocessing.set_start_method("fork", force=True)  # TorchRL sets another
     envs = pufferlib.vector.make(one, backend=pufferlib.vector.Multiprocessing, num_envs=count, num_workers=workers)
     return Stepped(count, action_space_of(make), envs.reset, lambda actions: envs.step(np.asarray(actions)), envs.close)
 

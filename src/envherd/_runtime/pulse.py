@@ -20,6 +20,8 @@ from envherd._runtime.worker import Worker
 # Turns in which our own workers keep the core are no loss, but nothing supervises them meanwhile.
 _LONGEST_POLL = 0.01
 _OVERDUE = 15  # turns
+# About as long as a turn takes in which the workers on our core, having finished, only hand it back.
+_SPINS = range(200)
 
 
 class Pulser:
@@ -83,6 +85,9 @@ class Pulser:
         """Poll until one worker has answered, or give up. An answer that does not fit the ring needs us to read."""
         tag = self.tag
         for turn in self._poller.turns:
+            for _ in _SPINS:
+                if words[DONE] == tag:
+                    return True
             yield_core()
             if words[DONE] == tag:
                 return True
