@@ -22,7 +22,9 @@ _MB = 1 << 20
 _SEED = 0
 # Memory leaks if it grows by this much in each of the two spans that follow the warm-up.
 _LEAK_BYTES = _MB
-_DOUBTFUL_TICKS = 4
+_DOUBTFUL_TICKS, _TRIAL_SECONDS = 4, 0.3
+# Where the system counts no pauses, a step of more seconds than this stands for one.
+_SLOW_STEP = 0.0005
 
 
 def _generator_states() -> dict[str, bytes]:
@@ -95,10 +97,18 @@ def _clock_tick() -> float:
     return now - began
 
 
-def _time(steps: int, seconds: float, computing: float, pauses: int | None) -> tuple[Finding, bool]:
-    """On a busy machine an env that computes is off the core too, but not of its own accord: `pauses` tells."""
-    off_core = computing + _DOUBTFUL_TICKS * _clock_tick() < seconds / 2
-    waits = off_core and (pauses is None or pauses >= max(5, steps / 50))
+def _share_of_a_core() -> float:
+    """What pure computation gets on this machine just now."""
+    began, used = perf_counter(), process_time()
+    while (elapsed := perf_counter() - began) < _TRIAL_SECONDS:
+        pass
+    return min(1.0, (process_time() - used) / elapsed)
+
+
+def _time(steps: int, seconds: float, computing: float, pauses: int) -> tuple[Finding, bool]:
+    """On a busy machine an env that computes is off the core too: but seldom of its own accord, and as any code is."""
+    at_most = computing + _DOUBTFUL_TICKS * _clock_tick()
+    waits = pauses >= max(5, steps / 50) and at_most < seconds * _share_of_a_core() / 2
     each = seconds / steps * 1e3
     text = f"A step takes {each:,.0f} ms. " if each >= 100 else f"A step takes {each:.3g} ms. "
     if waits:
@@ -116,15 +126,16 @@ def play(target: Target, most_steps: int, most_seconds: float) -> tuple[list[Fin
     inspector.look(player.begin(), 0.0)
     marks: list[_Holdings] = []
     seconds = computing = 0.0
-    pauses = 0
+    pauses = slow_steps = 0
     for third in (1, 2, 3):
         pauses -= me.num_ctx_switches().voluntary
         while True:
             action = player.action()
-            began, used = perf_counter(), process_time()
+            used, began = process_time(), perf_counter()
             observation, reward, _ = player.advance(action)
+            took = perf_counter() - began
             computing += process_time() - used
-            seconds += perf_counter() - began
+            seconds, slow_steps = seconds + took, slow_steps + (took > _SLOW_STEP)
             inspector.look(observation, reward)
             if player.steps >= most_steps * third / 3 or (
                 seconds >= most_seconds * third / 3 and player.steps >= 5 * third
@@ -135,6 +146,6 @@ def play(target: Target, most_steps: int, most_seconds: float) -> tuple[list[Fin
     generators = _generators()
     close(env)
     sleep(0.001)  # after this, a system that counts pauses has counted one
-    time, waits = _time(player.steps, seconds, computing, pauses if me.num_ctx_switches().voluntary else None)
+    time, waits = _time(player.steps, seconds, computing, pauses if me.num_ctx_switches().voluntary else slow_steps)
     findings = [*inspector.findings(), generators, time, *_company(before, marks, _Holdings(0)), _memory(marks)]
     return findings, player.steps, waits
