@@ -11,7 +11,9 @@ from envherd._runtime.status import BUSY_NS
 
 _WARM_UP, _SAMPLE = 10, 50
 # What a step costs each packed worker besides its envs, in seconds.
-_OVERHEAD = 25e-6
+_OVERHEAD = 20e-6
+# The part of a worker's time at work that goes to the request and to cold caches, which packed envs share.
+_PER_WORKER = 5e-6
 
 
 class PackingAdvice:
@@ -38,7 +40,7 @@ class PackingAdvice:
         now = statistics.median(self._times[_WARM_UP:])
         # Time in which an env waits counts as work, so envs that gain from a process each are never told to pack.
         work = statistics.median(after - before for before, after in itertools.pairwise(self._busy[_WARM_UP:])) / 1e9
-        packed = work / self._cores + _OVERHEAD
+        packed = max(0.0, work - self._num_envs * _PER_WORKER) / self._cores + _OVERHEAD
         if now >= 2 * packed and not any(worker.restarts for worker in self._group.workers):
             log.warning(
                 "envherd: each of the %d envs has a process of its own, and packing them would be about %.0fx as "
