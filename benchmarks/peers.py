@@ -10,7 +10,7 @@ import tempfile
 import gymnasium as gym
 import numpy as np
 
-from envherd._runtime.system import usable_cores
+from envherd._runtime.system import machine
 
 
 class Stepped:
@@ -76,7 +76,7 @@ def pufferlib(make, count, workers):
 
 def settings(make, count, envpool_task):
     """For each peer that is installed, the ways to build it."""
-    cores = usable_cores()
+    cores = machine.usable_cores()
     packed = max(workers for workers in range(1, cores + 1) if count % workers == 0)
     ways = functools.partial(functools.partial, make=make, count=count)
     peers = {

@@ -6,7 +6,7 @@ CONDA_CREATE = $(MICROMAMBA) create --quiet --yes --channel conda-forge
 DEPENDENCIES = sed -n '/^dependencies = \[/,/^]/s/^ *"\(.*\)",$$/\1/p' pyproject.toml
 
 # What depends on how workers start, share memory, fail and end.
-PORTABLE_TESTS = $(addprefix tests/test_,$(addsuffix .py,starting running ending restarts vector_contract vector_shortcuts))
+PORTABLE_TESTS = $(foreach name,starting running ending restarts vector_contract vector_shortcuts,$(wildcard tests/*/test_$(name).py))
 
 test-portable: $(VENV)/.dev
 	ENVHERD_PORTABLE=1 $(BIN)/pytest -n $(JOBS) $(or $(TESTS),$(PORTABLE_TESTS))
@@ -25,7 +25,7 @@ WINDOWS_PYTEST = set -o pipefail; true | $(WINE) $(WINDOWS)/python/python.exe -m
 test-windows: SHELL := bash
 test-windows: $(WINDOWS)/.ready
 	$(WINDOWS_PYTEST) -n $(JOBS) $(or $(TESTS),-m "not crowd") 2>&1 | cat
-	$(if $(TESTS),,$(WINDOWS_PYTEST) -m crowd tests/test_windows.py 2>&1 | cat)
+	$(if $(TESTS),,$(WINDOWS_PYTEST) -m crowd tests/runtime/system/test_windows.py 2>&1 | cat)
 
 # Newer Typers need pydantic, whose DLL does not load under Wine 8.
 $(WINDOWS)/.ready: pyproject.toml make/platforms.mk | $(VENV)/.core

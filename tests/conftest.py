@@ -1,4 +1,5 @@
 import gc
+import signal
 import subprocess
 import sys
 import textwrap
@@ -6,6 +7,8 @@ import textwrap
 import psutil
 import pytest
 from support import wait_until_gone
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore Ctrl-C
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """The shape of the package: what it exports, and which way its imports point."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -9,17 +10,24 @@ import pytest
 import envherd
 
 SOURCE = Path(__file__).parents[1] / "src" / "envherd"
-# A part may import from itself and from lower layers.
-LAYERS = [
-    {"errors", "_extras"},
-    {"_runtime"},
-    {"_vector", "_pool", "_actors"},
-    {"__init__", "_unity"},
-    {"sb3", "pettingzoo", "unity"},
-    {"_cli"},
-    {"__main__"},
-]
-RANK = {part: rank for rank, layer in enumerate(LAYERS) for part in layer}
+# For each folder that has others in it: its parts, lowest first. A part may import from itself and from lower layers.
+LAYERS = {
+    "": [
+        "errors _extras",
+        "_runtime",
+        "_vector _pool _actors",
+        "__init__ _sb3 _pettingzoo _unity",
+        "sb3 pettingzoo unity",
+        "_cli",
+        "__main__",
+    ],
+    "_runtime": ["options", "system", "serialization", "ipc", "diagnostics", "worker", "backends", "supervision"],
+    "_runtime/backends": ["interface", "local", "ray", "choice"],
+    "_runtime/system": ["interface interrupts signals", "streams", "posix windows", "__init__", "limits"],
+    "_vector": ["buffers", "worker checks", "engine", "gym_env", "make"],
+    "_cli": ["finding target", "sandbox terminal", "rates", "bench check doctor unity_learn", "app", "__init__"],
+}
+MAX_FILES = 14
 
 
 def imports(path):
@@ -59,13 +67,42 @@ def test_each_adapter_exports_one_name_or_says_what_to_install(module, needs, na
     assert f'pip install "envherd[{module}]"' in done.stderr
 
 
-def test_imports_point_one_way():
-    for path, (part, *_) in files():
-        for name in imports(path):
-            if name.partition(".")[0] == "envherd":
-                other = name.split(".")[1] if "." in name else "__init__"
-                other = other if other in RANK else "__init__"
-                assert other == part or RANK[other] < RANK[part], f"{path} imports {name}"
+def import_graph():
+    """The modules of ours that each one imports, wherever in the file. The public names are loaded on first use."""
+    modules = {parts: path for path, parts in files()}
+
+    def module_of(name):
+        parts = tuple(name.split(".")[1:])
+        candidates = (parts, (*parts, "__init__"), parts[:-1], (*parts[:-1], "__init__"))
+        return next(each for each in candidates if each in modules)
+
+    ours = {
+        parts: [name for name in imports(path) if name.split(".")[0] == "envherd"] for parts, path in modules.items()
+    }
+    return {parts: set(map(module_of, names)) for parts, names in ours.items()}
+
+
+def test_imports_point_down_in_every_folder():
+    for module, imported in import_graph().items():
+        for other in imported:
+            depth = next(
+                depth for depth, (ours, theirs) in enumerate(zip(module, other, strict=False)) if ours != theirs
+            )
+            folder = "/".join(module[:depth])
+            if folder in LAYERS:
+                rank = {part: rank for rank, layer in enumerate(LAYERS[folder]) for part in layer.split()}
+                assert rank[other[depth]] < rank[module[depth]], f"{module} imports {other}"
+
+
+def test_every_folder_is_small_and_has_an_order_if_it_holds_others():
+    for init in SOURCE.rglob("__init__.py"):
+        folder = "/".join(init.parent.relative_to(SOURCE).parts)
+        assert len(list(init.parent.glob("*.py"))) <= MAX_FILES, folder
+        assert folder in LAYERS or not list(init.parent.glob("*/__init__.py")), folder
+
+
+def test_no_import_circle():
+    graphlib.TopologicalSorter(import_graph()).prepare()
 
 
 def test_only_the_runtime_touches_processes_and_only_its_system_part_the_platform():

@@ -33,7 +33,7 @@ jobs:
       - run: python -m pip install "pip>=25.1"
       - run: python -m pip install --editable . --group core-test
       - run: python -m pytest -n 2 -m "not crowd"
-      - run: python -m pytest -m crowd tests/test_windows.py
+      - run: python -m pytest -m crowd tests/runtime/system/test_windows.py
 
   oldest:
     name: Core suite, oldest dependencies

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from envherd._actors.learner import Actors
     from envherd._pool.evaluator import Evaluator
     from envherd._pool.pool import Pool
-    from envherd._runtime.identity import worker_info
+    from envherd._runtime.worker.identity import worker_info
     from envherd._vector.gym_env import VectorEnv
     from envherd._vector.make import make_vec
 
@@ -27,19 +27,21 @@ __all__ = [
     "worker_info",
 ]
 
-# Loaded on first use: the keeper imports this package, and must stay small and free of NumPy's threads.
+# Loaded on first use: the reaper imports this package, and must stay small and free of NumPy's threads.
 _HOMES = {
     "Actors": "envherd._actors.learner",
     "Evaluator": "envherd._pool.evaluator",
     "Pool": "envherd._pool.pool",
     "VectorEnv": "envherd._vector.gym_env",
     "make_vec": "envherd._vector.make",
-    "worker_info": "envherd._runtime.identity",
+    "worker_info": "envherd._runtime.worker.identity",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name in ("RemoteExit", "RemoteTraceback"):  # not exported, but pickles name them as tracebacks do
+            return getattr(importlib.import_module("envherd._runtime.diagnostics.messages"), name)
         if name not in _HOMES:
             raise AttributeError(f"module 'envherd' has no attribute {name!r}")
         return getattr(importlib.import_module(_HOMES[name]), name)

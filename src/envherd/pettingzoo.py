@@ -11,15 +11,17 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
 from envherd._extras import requires
-from envherd._runtime.front_end import FrontEnd
+from envherd._pettingzoo import joint_env
+from envherd._pettingzoo.codec import TABLE, ActionCodec, Agent, nest_infos
+from envherd._pettingzoo.registry import RegisteringAdapter
 from envherd._runtime.options import OptionArgs, Options
-from envherd._vector import checks, infos, multi_agent
-from envherd._vector.engine import Engine
-from envherd._vector.frame import Array
-from envherd._vector.infos import Report
-from envherd._vector.leaves import is_array
-from envherd._vector.multi_agent_registry import RegisteringTeam
-from envherd._vector.multi_agent_wire import TABLE, ActionCodec, Agent, nest_infos
+from envherd._runtime.supervision.front_end import FrontEnd
+from envherd._vector import checks
+from envherd._vector.buffers import infos
+from envherd._vector.buffers.infos import Report
+from envherd._vector.buffers.leaves import is_array
+from envherd._vector.buffers.step_buffer import Array
+from envherd._vector.engine.engine import Engine
 
 with requires("pettingzoo", "pettingzoo", "envherd.pettingzoo"):
     import pettingzoo as _pettingzoo
@@ -32,16 +34,16 @@ __all__ = ["ParallelVectorEnv"]
 _Batches = dict[Any, Any]
 
 
-def _common_roster(engine: Engine) -> multi_agent.Roster:
-    rosters: list[multi_agent.Roster] = [each.metadata[multi_agent.ROSTER] for each in engine.descriptions]
-    first, *others = rosters
+def _common_spaces(engine: Engine) -> joint_env.AgentSpaces:
+    per_env: list[joint_env.AgentSpaces] = [each.metadata[joint_env.AGENT_SPACES] for each in engine.descriptions]
+    first, *others = per_env
     for env, other in enumerate(others, 1):
         agents, theirs = list(first.action_spaces), list(other.action_spaces)
         if agents != theirs:
             raise RuntimeError(f"the envs' possible_agents must be equal: env 0 has {agents}, env {env} has {theirs}")
         for kind in ("observation", "action"):
             for agent in agents:
-                space, another = (getattr(roster, f"{kind}_spaces")[agent] for roster in (first, other))
+                space, another = (getattr(agent_spaces, f"{kind}_spaces")[agent] for agent_spaces in (first, other))
                 if space != another:
                     raise RuntimeError(
                         f"the {kind} space of {agent!r} must be the same in every env: "
@@ -76,35 +78,32 @@ class ParallelVectorEnv(FrontEnd):
         **options: Unpack[OptionArgs],
     ) -> None:
         self.autoreset_mode, self.copy = checks.autoreset_mode(autoreset_mode), copy
-        self._engine = engine = Engine(env_fns, num_workers, Options.parse(options), RegisteringTeam())
+        self._engine = engine = Engine(env_fns, num_workers, Options.parse(options), RegisteringAdapter())
         self._group = engine.group
-        try:
-            self._roster = roster = _common_roster(engine)
+        with engine.group.closed_on_error():
+            self._spaces = agent_spaces = _common_spaces(engine)
             engine.attach(engine.descriptions[0].observation_space, self.autoreset_mode, shared_memory)
-        except BaseException:
-            engine.close()
-            raise
         self.num_envs, self.num_workers = engine.num_envs, len(engine.workers)
-        self._agents = tuple(roster.action_spaces)
+        self._agents = tuple(agent_spaces.action_spaces)
         self.possible_agents: list[Any] = list(self._agents)
-        self.metadata = {**roster.metadata, "autoreset_mode": self.autoreset_mode}
+        self.metadata = {**agent_spaces.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = engine.descriptions[0].render_mode
-        self.single_state_space = roster.state_space
+        self.single_state_space = agent_spaces.state_space
         self.agent_mask: dict[Any, Array] = {agent: np.zeros(self.num_envs, bool) for agent in self._agents}
         self._observation_spaces, self._action_spaces = (
             {agent: batch_space(space, self.num_envs) for agent, space in spaces.items()}
-            for spaces in (roster.observation_spaces, roster.action_spaces)
+            for spaces in (agent_spaces.observation_spaces, agent_spaces.action_spaces)
         )
-        self._codec = ActionCodec(roster.action_spaces)
-        self._all_arrays = all(map(is_array, roster.observation_spaces.values()))
+        self._codec = ActionCodec(agent_spaces.action_spaces)
+        self._all_arrays = all(map(is_array, agent_spaces.observation_spaces.values()))
 
     def single_observation_space(self, agent: Agent) -> Space[Any]:
         """An agent's observation space in one env."""
-        return self._roster.observation_spaces[agent]
+        return self._spaces.observation_spaces[agent]
 
     def single_action_space(self, agent: Agent) -> Space[Any]:
         """An agent's action space in one env."""
-        return self._roster.action_spaces[agent]
+        return self._spaces.action_spaces[agent]
 
     def observation_space(self, agent: Agent) -> Space[Any]:
         """The space of an agent's batches of observations."""
@@ -118,8 +117,8 @@ class ParallelVectorEnv(FrontEnd):
         self, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[_Batches, _Batches]:
         """Reset every env, or those of `options["reset_mask"]`. An integer seed gives env `i` `seed + i`."""
-        self._engine.begin_reset(*checks.resets(seed, options, self.num_envs))
-        observations, *_, agent_infos = self._results(self._engine.finish())
+        self._engine.submit_reset(*checks.resets(seed, options, self.num_envs))
+        observations, *_, agent_infos = self._results(self._engine.collect())
         return observations, agent_infos
 
     def step(self, actions: Mapping[Any, Any]) -> tuple[_Batches, _Batches, _Batches, _Batches, _Batches]:
@@ -131,7 +130,8 @@ class ParallelVectorEnv(FrontEnd):
         if type(actions) is not dict or actions.keys() != self._action_spaces.keys():
             self._check_agents(actions)
         rows = self._codec.encode([actions.get(agent) for agent in self._agents], self.num_envs)
-        return self._results(self._engine.step(actions if rows is None else rows, self._split))
+        self._engine.submit(None, actions if rows is None else rows, self._split)
+        return self._results(self._engine.collect())
 
     def _check_agents(self, actions: Any) -> None:
         self._engine.check_open()
@@ -139,8 +139,8 @@ class ParallelVectorEnv(FrontEnd):
             raise TypeError(f"actions must be a dict of a batch for each agent, got {repr(actions)[:200]}")
         if unknown := [agent for agent in actions if agent not in self._action_spaces]:
             raise ValueError(f"actions has the keys {unknown}, but the possible agents are {list(self._agents)}")
-        frame = self._engine.frame
-        acting = frame.observed[0][~frame.truncations, 3].any(axis=0)
+        buffer = self._engine.transport.current
+        acting = buffer.observed[0][~buffer.truncations, 3].any(axis=0)
         if missing := [agent for agent, acts in zip(self._agents, acting, strict=True) if acts > (agent in actions)]:
             raise ValueError(f"actions lacks {missing}: every agent that `agent_mask` shows in some env needs a batch")
 
@@ -154,16 +154,16 @@ class ParallelVectorEnv(FrontEnd):
         return [{agent: batch[env] for agent, batch in each.items()} for env in range(self.num_envs)]
 
     def _results(self, report: Report | None) -> tuple[_Batches, _Batches, _Batches, _Batches, _Batches]:
-        frame, agents = self._engine.frame, self._agents
+        buffer, agents = self._engine.transport.current, self._agents
         if self._all_arrays:
-            arrays = frame.observed[1:]
+            arrays = buffer.observed[1:]
             observations = dict(zip(agents, map(np.ndarray.copy, arrays) if self.copy else arrays, strict=False))
         else:
-            observations = frame.observations(self.copy)
+            observations = buffer.observations(self.copy)
             del observations[TABLE]
-        table = frame.observed[0].transpose(1, 2, 0).copy()  # by row of TABLE, agent and env
+        table = buffer.observed[0].transpose(1, 2, 0).copy()  # by row of TABLE, agent and env
         agent_infos: _Batches = {agent: {} for agent in agents} if report is None else self._infos(report, table)
-        if np.count_nonzero(lost := frame.truncations):  # the table is that of the last good step
+        if np.count_nonzero(lost := buffer.truncations):  # the table is that of the last good step
             table[:2, :, lost] = 0
             if self.autoreset_mode is not AutoresetMode.SAME_STEP:
                 table[2][:, lost], table[3][:, lost] = table[3][:, lost], 0
@@ -191,7 +191,7 @@ class ParallelVectorEnv(FrontEnd):
         for env, holder in infos.as_dicts(report.final_observations):
             final = holder["obs"]
             table[:3, :, env] = final[TABLE][:3]
-            if self._engine.frame.truncations[env]:
+            if self._engine.transport.current.truncations[env]:
                 table[1, :, env], table[2, :, env] = 0, final[TABLE][3]
             for place in np.flatnonzero(table[1:3, :, env].any(axis=0)):
                 agent = self._agents[place]
@@ -212,7 +212,7 @@ class ParallelVectorEnv(FrontEnd):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, looking through wrappers. An attribute that is no method is returned."""
         checks.check_callable_name(name)
-        operation = multi_agent.call, name, args, kwargs
+        operation = joint_env.call, name, args, kwargs
         return tuple(self._engine.call(f"the call of {name!r}", range(self.num_envs), operation))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
@@ -222,7 +222,7 @@ class ParallelVectorEnv(FrontEnd):
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute of every env, also after restarts. A list or tuple has one value for each env."""
         each = checks.attribute_values(values, self.num_envs)
-        self._engine.set_attr(multi_agent.assign, name, range(self.num_envs), each)
+        self._engine.set_attr(joint_env.assign, name, range(self.num_envs), each)
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""

@@ -13,10 +13,12 @@ from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 
 from envherd._extras import requires
-from envherd._runtime.front_end import FrontEnd
 from envherd._runtime.options import OptionArgs, Options
-from envherd._vector import checks, infos, sb3_worker
-from envherd._vector.engine import Engine
+from envherd._runtime.supervision.front_end import FrontEnd
+from envherd._sb3 import operations
+from envherd._vector import checks
+from envherd._vector.buffers import infos
+from envherd._vector.engine.engine import Engine
 
 with requires("stable_baselines3", "sb3", "envherd.sb3"):
     from stable_baselines3.common.vec_env import base_vec_env as _base
@@ -45,15 +47,12 @@ class VecEnv(FrontEnd, _base.VecEnv):
         num_workers: int | Literal["auto"] = "auto",
         **options: Unpack[OptionArgs],
     ) -> None:
-        self._engine = engine = Engine(env_fns, num_workers, Options.parse(options), sb3_worker.adapt)
+        self._engine = engine = Engine(env_fns, num_workers, Options.parse(options), operations.adapt)
         self._group, self.waiting = engine.group, False
-        try:
+        with engine.group.closed_on_error():
             first = engine.descriptions[0]
             engine.attach(first.observation_space, AutoresetMode.SAME_STEP)
             super().__init__(engine.num_envs, first.observation_space, first.action_space)
-        except BaseException:
-            engine.close()
-            raise
         self.metadata = {**first.metadata, **self.metadata}
 
     @property
@@ -71,19 +70,19 @@ class VecEnv(FrontEnd, _base.VecEnv):
             for seed, options in zip(checks.seeds(self._seeds, self.num_envs), self._options, strict=True)
         ]
         self.waiting = False
-        self._engine.begin_reset(range(self.num_envs), arguments)
-        report = self._engine.finish()
+        self._engine.submit_reset(range(self.num_envs), arguments)
+        report = self._engine.collect()
         found = dict(infos.as_dicts(report.infos)) if report else {}
         self.reset_infos = [found.get(env, {}) for env in range(self.num_envs)]
         self._reset_seeds()
         self._reset_options()
-        return self._engine.frame.observations()
+        return self._engine.transport.current.observations()
 
     def _split(self, actions: Any) -> list[Any]:
         return checks.split_actions(None, actions, self.num_envs)
 
     def step_async(self, actions: Any) -> None:
-        self._engine.begin_step(actions, self._split)
+        self._engine.submit(None, actions, self._split)
         self.waiting = True
 
     def step_wait(self) -> _base.VecEnvStepReturn:
@@ -91,20 +90,20 @@ class VecEnv(FrontEnd, _base.VecEnv):
         if not self.waiting:
             raise NoAsyncCallError("Calling `step_wait` without any prior call to `step_async`.", "step")
         self.waiting = False
-        report, frame = self._engine.finish(), self._engine.frame
+        report, buffer = self._engine.collect(), self._engine.transport.current
         step_infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]
         if report is not None:
             found, finals = dict(infos.as_dicts(report.infos)), dict(infos.as_dicts(report.final_infos))
             for env, holder in infos.as_dicts(report.final_observations):
                 self.reset_infos[env] = found.pop(env, {})
                 step_infos[env] = info = finals.get(env, {})
-                info["TimeLimit.truncated"] = not frame.terminations[env]
+                info["TimeLimit.truncated"] = not buffer.terminations[env]
                 info["terminal_observation"] = holder["obs"]
             for env, info in found.items():
                 info["TimeLimit.truncated"] = False
                 step_infos[env] = info
-        dones = frame.terminations | frame.truncations
-        return frame.observations(), frame.rewards.astype(np.float32), dones, step_infos
+        dones = buffer.terminations | buffer.truncations
+        return buffer.observations(), buffer.rewards.astype(np.float32), dones, step_infos
 
     def _envs(self, indices: _base.VecEnvIndices) -> list[int]:
         """The envs that `indices` names, ready for a call."""
@@ -117,10 +116,10 @@ class VecEnv(FrontEnd, _base.VecEnv):
         return [range(self.num_envs)[env] for env in chosen]
 
     def get_attr(self, attr_name: str, indices: _base.VecEnvIndices = None) -> list[Any]:
-        return self._engine.call(f"get_attr({attr_name!r})", self._envs(indices), (sb3_worker.get, attr_name))
+        return self._engine.call(f"get_attr({attr_name!r})", self._envs(indices), (operations.get, attr_name))
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._engine.call(f"has_attr({attr_name!r})", self._envs(None), (sb3_worker.has, attr_name)))
+        return all(self._engine.call(f"has_attr({attr_name!r})", self._envs(None), (operations.has, attr_name)))
 
     def set_attr(self, attr_name: str, value: Any, indices: _base.VecEnvIndices = None) -> None:
         envs = self._envs(indices)
@@ -129,11 +128,11 @@ class VecEnv(FrontEnd, _base.VecEnv):
     def env_method(
         self, method_name: str, *method_args: Any, indices: _base.VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
-        operation = sb3_worker.call, method_name, method_args, method_kwargs
+        operation = operations.call, method_name, method_args, method_kwargs
         return self._engine.call(f"the call of {method_name!r}", self._envs(indices), operation)
 
     def env_is_wrapped(self, wrapper_class: type[Any], indices: _base.VecEnvIndices = None) -> list[bool]:
-        return self._engine.call("env_is_wrapped", self._envs(indices), (sb3_worker.is_wrapped, wrapper_class))
+        return self._engine.call("env_is_wrapped", self._envs(indices), (operations.is_wrapped, wrapper_class))
 
     def get_images(self) -> Sequence[Any]:
         if self.render_mode != "rgb_array":

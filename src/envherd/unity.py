@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from envherd._extras import requires
-from envherd._runtime.front_end import FrontEnd
 from envherd._runtime.options import OptionArgs, Options
+from envherd._runtime.supervision.front_end import FrontEnd
 from envherd._vector import checks
 
 with requires("mlagents_envs", "unity", "envherd.unity"):
-    from envherd._unity.fleet import Fleet
     from envherd._unity.launch import Launch
-    from envherd._unity.mail import SideChannels
+    from envherd._unity.players import Players
+    from envherd._unity.side_channels import SideChannels
     from envherd._unity.steps import UnityStep
 
 if TYPE_CHECKING:
@@ -73,34 +73,34 @@ class UnityEnvs(FrontEnd):
         if launch.log_folder is not None:
             os.makedirs(launch.log_folder, exist_ok=True)
         self.num_envs = int(num_envs)
-        self._fleet = Fleet(launch, side_channels or (), parsed)
-        self._group = self._fleet.group
+        self._players = Players(launch, side_channels or (), parsed)
+        self._group = self._players.group
 
     @property
     def behavior_specs(self) -> dict[str, BehaviorSpec]:
         """The spec of each behavior that has appeared in some env. It is empty until the first reset."""
-        return dict(self._fleet.specs)
+        return dict(self._players.specs)
 
     @property
     def side_channels(self) -> list[list[Any]]:
         """Each env's side channels."""
-        return [list(channels.values()) for channels in self._fleet.mail.channels]
+        return [list(channels.values()) for channels in self._players.router.channels]
 
     def reset(self) -> list[UnityStep]:
         """Reset every env. Steps that are still in flight are discarded."""
-        return self._fleet.reset()
+        return self._players.reset()
 
     def step(self, actions: Sequence[Mapping[str, ActionTuple]]) -> list[UnityStep]:
         """Step every env. `actions` has a dict for each, in which a behavior that is left out gets zeros."""
         self.send(actions)
-        return self._fleet.recv(self.num_envs)
+        return self._players.recv(self.num_envs)
 
     def send(self, actions: Sequence[Mapping[str, ActionTuple]], env_ids: Sequence[int] | None = None) -> None:
         """Start a step of some envs, by default all, without waiting. `actions` has a dict for each of them."""
         envs = checks.env_ids(env_ids, self.num_envs)
         if isinstance(actions, Mapping):
             raise TypeError(f"actions must be a list with a dict for each of {len(envs)} envs, got one dict")
-        self._fleet.send(envs, checks.split_actions(None, actions, len(envs)))
+        self._players.send(envs, checks.split_actions(None, actions, len(envs)))
 
     def recv(self, min_envs: int = 1, timeout: float | None = None) -> list[UnityStep]:
         """Wait until `min_envs` of the envs that were sent an action are ready, and return all that are.
@@ -108,5 +108,5 @@ class UnityEnvs(FrontEnd):
         After `timeout` seconds it raises `multiprocessing.TimeoutError`, and nothing is lost.
         """
         self._group.check_open()
-        checks.check_min_envs(min_envs, len(self._fleet.out))
-        return self._fleet.recv(min_envs, timeout)
+        checks.check_min_envs(min_envs, len(self._players.out))
+        return self._players.recv(min_envs, timeout)

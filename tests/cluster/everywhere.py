@@ -7,7 +7,7 @@ from envherd._runtime.options import Options
 
 # Tests of what only this machine's own workers do.
 LOCAL_ONLY = {
-    "test_the_loss_of_the_keeper_is_reported": "looks for the keeper among this process's children",
+    "test_the_loss_of_the_reaper_is_reported": "looks for the reaper among this process's children",
     "test_publish_does_not_wait_for_an_actor_which_then_reads_the_newest": "signals by a file, which outruns weights",
 }
 

@@ -101,7 +101,7 @@ class Machine:
         self._process.stdin.flush()
 
     def ours(self):
-        """Its envherd processes: the actors, keepers and workers, and what these started."""
+        """Its envherd processes: the actors, reapers and workers, and what these started."""
         found = []
         for process in psutil.Process(self._process.pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):

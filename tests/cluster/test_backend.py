@@ -47,14 +47,14 @@ def test_fitness_is_identical_on_both_back_ends():
 
 
 def test_a_step_costs_one_call_for_all_the_workers_of_a_node(monkeypatch):
-    from envherd._runtime.cluster import courier
+    from envherd._runtime.backends.ray import transport
 
-    batches, call = [], courier.Courier._call
-    monkeypatch.setattr(courier, "_QUIET", 60)  # however loaded the machine is, the caller is the one to send
-    monkeypatch.setattr(courier, "_LONGEST_DELAY", 60)
+    batches, call = [], transport.RayTransport._call
+    monkeypatch.setattr(transport, "_QUIET", 60)  # however loaded the machine is, the caller is the one to send
+    monkeypatch.setattr(transport, "_MAX_DELAY", 60)
     with envherd.make_vec("CartPole-v1", 8, num_workers=4, backend="ray", ray_options={"num_cpus": 0.1}) as envs:
         envs.reset()
-        monkeypatch.setattr(courier.Courier, "_call", lambda *a: batches.append(len(a[1].commands)) or call(*a))
+        monkeypatch.setattr(transport.RayTransport, "_call", lambda *a: batches.append(len(a[1].commands)) or call(*a))
         for _ in range(20):
             envs.step(zeros(envs))
         assert [size for size in batches if size] == [4] * 20

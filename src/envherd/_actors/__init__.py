@@ -1,1 +1,1 @@
-"""Actors that feed a learner."""
+"""Actors that inbox a learner."""

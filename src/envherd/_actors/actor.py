@@ -8,18 +8,16 @@ from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
 
-import numpy as np
-
 from envherd._actors.codec import Encoder, decode
-from envherd._runtime import pickling
-from envherd._runtime.channel import Payload
-from envherd._runtime.identity import worker_info
-from envherd._runtime.seeding import seed_globals
-from envherd._runtime.serving import HungUp, current_session
-from envherd._runtime.status import BUSY_NS, STEPS
+from envherd._runtime.ipc.channel import Payload
+from envherd._runtime.ipc.status import BUSY_NS, STEPS, WAITING
+from envherd._runtime.serialization import pickling
+from envherd._runtime.worker.identity import worker_info
+from envherd._runtime.worker.seeding import derive_seed, seed_globals
+from envherd._runtime.worker.serving import ChannelClosed, current_session
 
 NO_VERSION = -1
-ACTING, AWAITING_WEIGHTS = "its actor function", "a wait for new weights"
+ACTING = "its actor function"
 
 
 class Actor:
@@ -57,13 +55,13 @@ class Actor:
             raise _wrong_thread("send")
         session = self._session
         parts = self._encode(item, self._version)
-        if session.granted <= self._sent:
-            self._wait(lambda: session.granted > self._sent)
+        if session.credit <= self._sent:
+            self._wait(lambda: session.credit > self._sent)
         self._words[BUSY_NS] += perf_counter_ns() - self._working_since
-        session.post(parts)
-        # Looked at after the post: a learner that hangs up and then drains has every item whose `send` returned.
+        session.push(parts)
+        # Looked at after the push: a learner that hangs up and then drains has every item whose `send` returned.
         if self._channel.closed:
-            raise HungUp
+            raise ChannelClosed
         self._words[STEPS] = self._sent = self._sent + 1
         self._working_since = perf_counter_ns()
 
@@ -75,13 +73,13 @@ class Actor:
         """
         if self._owner != (os.getpid(), get_ident()):
             raise _wrong_thread("weights")
-        board = self._session.board  # it counts from 1, and the weights from 0
-        if wait and board.version <= (least := max(self._least_awaited, self._version + 1)):
-            self._channel.status.stage = AWAITING_WEIGHTS
-            self._wait(lambda: board.version > least)
-            self._channel.status.stage = ACTING
-        if board.version != self._version + 1:
-            self._weights, self._version = decode(board.read()[1])
+        broadcast = self._session.broadcast  # it counts from 1, and the weights from 0
+        if wait and broadcast.version <= (least := max(self._least_awaited, self._version + 1)):
+            self._channel.status.stage, self._words[WAITING] = "a wait for new weights", 1
+            self._wait(lambda: broadcast.version > least)
+            self._channel.status.stage, self._words[WAITING] = ACTING, 0
+        if broadcast.version != self._version + 1:
+            self._weights, self._version = decode(broadcast.read()[1])
         return self._weights
 
     def _wait(self, ready: Callable[[], bool]) -> None:
@@ -110,7 +108,7 @@ class ActorService:
         assert me is not None
         status.stage = ACTING
         # 31 bits, which every simulator takes.
-        seed = int(np.random.SeedSequence(self._seed, spawn_key=(me.index, me.restarts)).generate_state(1)[0]) >> 1
+        seed = derive_seed(self._seed, spawn_key=(me.index, me.restarts)) >> 1
         seed_globals(seed)
         actor = Actor(me.index, seed, self._first_weights)
         try:

@@ -14,9 +14,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from envherd._runtime import pickling
-from envherd._runtime.blame import blame
-from envherd._runtime.channel import Buffer, Payload
+from envherd._runtime.ipc.channel import Buffer, Payload
+from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization.unpicklable import find_unpicklable
 
 _HEADER = struct.Struct("<qqq")  # the weights' version, the pickle's size, the count of buffers
 _LARGE = 1 << 15
@@ -25,7 +25,7 @@ _PLAIN_DTYPES = {np.dtype(code): np.dtype(code).str for code in "?bBhHiIlLqQefdF
 _SCALARS = {np.bool_, np.uint8, np.int32, np.int64, np.float32, np.float64}
 # What only the runtime's slower pickler gets right: it sends code by value where it must.
 _CODE = {FunctionType, ModuleType, *cloudpickle.Pickler.dispatch_table.maps[0]}
-_MOST_CLASSES = 1000
+_MAX_CLASSES = 1000
 
 
 def _tensor(shape: tuple[int, ...], dtype: str, data: Any) -> Any:
@@ -113,7 +113,7 @@ class Encoder(pickle.Pickler):
             return _reduce_tensor(obj) if kind is torch.Tensor else _reduce_rare_tensor(obj)
         if isinstance(obj, type):
             if id(obj) not in self._classes:
-                if len(self._classes) >= _MOST_CLASSES:
+                if len(self._classes) >= _MAX_CLASSES:
                     self._classes.clear()
                 self._classes[id(obj)] = obj, (pickle.loads, (pickling.dumps(obj, obj.__qualname__),))
             return self._classes[id(obj)][1]
@@ -133,7 +133,7 @@ class Encoder(pickle.Pickler):
             raise
         except Exception as error:
             cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
-            raise pickle.PicklingError(blame(value, self._what, cause, Encoder("", False).dump)) from error
+            raise pickle.PicklingError(find_unpicklable(value, self._what, cause, Encoder("", False).dump)) from error
         finally:
             self.clear_memo()
             chunks.clear()

@@ -10,20 +10,22 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from envherd._actors.actor import Actor, ActorService
 from envherd._actors.codec import Encoder
-from envherd._actors.feeds import Feed, Intake, Message
+from envherd._actors.inboxes import ActorInbox, Message, Receiver
 from envherd._actors.waiting import Wait
-from envherd._runtime import pickling
-from envherd._runtime.front_end import FrontEnd
-from envherd._runtime.group import Group, log, recipe
-from envherd._runtime.interrupts import uninterrupted
+from envherd._runtime.diagnostics.failure import Failure
+from envherd._runtime.diagnostics.messages import describe, read_alike, spans
 from envherd._runtime.options import OptionArgs, Options, check_count
-from envherd._runtime.reports import Failure, spans
-from envherd._runtime.stats import Stats
+from envherd._runtime.serialization import pickling
+from envherd._runtime.supervision.front_end import FrontEnd
+from envherd._runtime.supervision.group import WorkerGroup, log, service_spec
+from envherd._runtime.supervision.requests import Request
+from envherd._runtime.supervision.stats import Stats
+from envherd._runtime.system.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -64,25 +66,27 @@ class Actors(FrontEnd):
         first = self._encoder.encode(weights, 0)
         # If the weights need torch, it is imported as part of the start, and in time to be seeded.
         code = (act, sys.modules["torch"]) if self._encoder.saw_torch else (act,)
-        parcel = pickling.pack(code, "the actor's function")
+        pickled = pickling.pack(code, "the actor's function")
         self._version, self._owner = 0, os.getpid()
         self._raised: Failure | None = None
-        # `_lock` guards the group. A thread that waits for items lets go of it for any that holds `_door`.
-        self._lock, self._door = threading.RLock(), threading.RLock()
-        self._group = group = Group(checked, [parcel], _RING_SIZE)
-        try:
+        # `_lock` guards the group. A thread that waits for items lets go of it for any that holds `_priority`.
+        self._lock, self._priority = threading.RLock(), threading.RLock()
+        self._lock_wanted = False
+        self._group = group = WorkerGroup(checked, [pickled], _RING_SIZE)
+        group.successor = lambda worker: worker.service_spec
+        with group.closed_on_error():
             self.num_actors = count or group.cores()
-            recipes = [recipe(ActorService, parcel.data, seed, weights is not None)] * self.num_actors
-            group.start(recipes, [f"actor {index}" for index in range(self.num_actors)])
+            specs = [service_spec(ActorService, pickled.data, seed, weights is not None)] * self.num_actors
+            group.start(specs, [f"actor {index}" for index in range(self.num_actors)])
             group.publish(first)
             # Those yet to end, in turn. Each has its own request, so that no failure is raised ahead of its items.
-            self._feeds = deque(Feed(worker, group.new_tag(), capacity) for worker in group.workers)
-            for feed in self._feeds:
-                group.send(feed.worker, feed.request, b"")
-            self._stop_intake = weakref.finalize(self, Intake(self._feeds, self._lock).stop)
-        except BaseException:
-            group.close()
-            raise
+            requests = [
+                Request(worker, group.requests.new_id(), b"", restart_on_error=True) for worker in group.workers
+            ]
+            self._inboxes = deque(ActorInbox(request, capacity) for request in requests)
+            for request in requests:
+                group.requests.submit(request)
+            self._stop_receiver = weakref.finalize(self, Receiver(self._inboxes, self._lock).stop)
 
     # Weights
 
@@ -119,12 +123,12 @@ class Actors(FrontEnd):
         wait = None if timeout is None else Wait(self._group, timeout)
         while True:
             with self._lock:
-                message = self._take_next()
-                if message is not None or not self._feeds:
-                    return message
-                wait = wait or Wait(self._group, None)
-                wait.for_any(self._feeds)
-            with self._door:
+                self._group.keep_watch()
+                if not self._all_late() or (wait := wait or Wait(self._group, None)).until_none(
+                    self._all_late, self._is_lock_wanted
+                ):
+                    return self._take_next()
+            with self._priority:
                 pass
 
     def gather(self, timeout: float | None = None) -> list[Message]:
@@ -135,66 +139,71 @@ class Actors(FrontEnd):
         wait = Wait(self._group, timeout)
         while True:
             with self._lock:
-                self._group.check_open()
-                self._group.keep_watch()
-                late = [feed for feed in list(self._feeds) if not self._has_item(feed) and feed in self._feeds]
-                if not late:
-                    feeds = sorted(self._feeds, key=lambda feed: feed.worker.index)
-                    messages = [feed.peek() for feed in feeds]
+                if wait.until_none(self._late, self._is_lock_wanted):
+                    inboxes = sorted(self._inboxes, key=lambda inbox: inbox.worker.index)
+                    messages = [inbox.peek() for inbox in inboxes]
                     with uninterrupted():
-                        for feed in feeds:
-                            feed.advance()
+                        for inbox in inboxes:
+                            inbox.advance()
                     return messages
-                wait.for_any(late)
-            with self._door:
+            with self._priority:
                 pass
 
-    def _take_next(self) -> Message | None:
-        """A message from the first actor that has one. Each actor that is looked at goes to the back."""
-        self._group.check_open()
-        self._group.keep_watch()
-        feeds = self._feeds
-        for _ in range(len(feeds)):
-            feed = feeds[0]
-            feeds.rotate(-1)
-            if feed.next_tag in feed.inbox or self._has_item(feed):
-                message = feed.peek()
-                feed.advance()
-                return message
-        return None
+    def _late(self) -> list[ActorInbox]:
+        return [inbox for inbox in list(self._inboxes) if not self._has_item(inbox) and inbox in self._inboxes]
 
-    def _has_item(self, feed: Feed) -> bool:
+    def _all_late(self) -> Collection[ActorInbox]:
+        """Every inbox, if none has an item. Otherwise none, and the last has one: each that is looked at goes there."""
+        inboxes = self._inboxes
+        for _ in range(len(inboxes)):
+            inbox = inboxes[0]
+            inboxes.rotate(-1)
+            if inbox.next_id in inbox.items or self._has_item(inbox):
+                return ()
+        return inboxes
+
+    def _take_next(self) -> Message | None:
+        if not self._inboxes:
+            return None
+        message = self._inboxes[-1].peek()
+        self._inboxes[-1].advance()
+        return message
+
+    def _is_lock_wanted(self) -> bool:
+        return self._lock_wanted
+
+    def _has_item(self, inbox: ActorInbox) -> bool:
         """If an actor has no item because it has ended, also drop it, restart it or raise its failure.
 
-        So a restart waits until the learner wants more from that actor. In rounds that keeps the new life
+        So a restart waits until the learner wants more from that actor. In rounds that keeps the new process
         from playing again the round that the old one had finished.
         """
-        worker = feed.worker
-        if feed.process is not worker.process:
-            feed.begin()
-        if feed.has_item():
+        worker = inbox.worker
+        if inbox.process is not worker.process:
+            inbox.begin()
+        if inbox.has_item():
             return True
-        if feed.request in feed.inbox or worker.failure is not None:
-            if feed.request not in feed.inbox and feed.process.severed:
-                feed.gap = True
+        if inbox.request.id in inbox.items or worker.failure is not None:
+            if inbox.request.id not in inbox.items and inbox.process.disconnected:
+                inbox.gap = True
                 log.warning(
                     "envherd: up to %d messages of actor %d may have been lost with its node",
-                    feed.capacity,
+                    inbox.capacity,
                     worker.index,
                 )
-            if feed.taken:
-                worker.retries = 0, 0  # it got somewhere, so `restart_window` may forgive its earlier failures
+            if inbox.taken:
+                inbox.request.restarts = 0  # it got somewhere, so `restart_window` may forgive its earlier failures
             try:
-                self._group.mend(worker, feed.request, lambda worker: worker.recipe, fragile=True)
+                self._group.restart_or_raise(inbox.request)
             except BaseException as error:
                 if not isinstance(error, KeyboardInterrupt):
-                    self._feeds.remove(feed)
-                    self._raised = worker.trouble(feed.request)
+                    self._inboxes.remove(inbox)
+                    self._raised = inbox.request.failure
                 raise
-            if feed.process is worker.process:
-                self._feeds.remove(feed)
+            if inbox.process is worker.process:
+                self._inboxes.remove(inbox)
             else:
-                feed.begin()
+                inbox.begin()
         return False
 
     # Ending
@@ -202,9 +211,11 @@ class Actors(FrontEnd):
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
         """Have the group to oneself, even while another thread waits for items."""
-        with self._door:
+        with self._priority:
+            self._lock_wanted = True
             self._group.wake()
             with self._lock:
+                self._lock_wanted = False
                 yield
 
     def stats(self) -> Stats:
@@ -216,30 +227,30 @@ class Actors(FrontEnd):
         """Stop the actors, within 10 seconds. Items that were not taken are dropped."""
         if os.getpid() != self._owner:
             return
-        self._stop_intake()
+        self._stop_receiver()
         with self._turn():
-            feeds, self._feeds = self._feeds, deque()
+            inboxes, self._inboxes = self._inboxes, deque()
             try:
-                if feeds:
+                if inboxes:
                     self._group.supervise()
-                    self._log_failures(feeds)
+                    self._log_failures(inboxes)
             finally:
                 self._group.close()
-                for feed in feeds:
-                    feed.inbox.clear()
+                for inbox in inboxes:
+                    inbox.items.clear()
 
-    def _log_failures(self, feeds: Iterable[Feed]) -> None:
+    def _log_failures(self, inboxes: Iterable[ActorInbox]) -> None:
         """Tell of the failures that the learner did not get as far as."""
-        failures = list(filter(None, (feed.worker.trouble(feed.request) for feed in feeds)))
-        failures.sort(key=lambda failure: failure.index)
+        failures = list(filter(None, (inbox.request.failure for inbox in inboxes)))
+        failures.sort(key=lambda failure: failure.worker)
         if not failures:
             return
         raised = self._raised
-        if raised is not None and all(map(raised.is_like, failures)):
-            others = spans(failure.index for failure in failures)
-            log.warning("envherd: other actors failed as actor %d did: %s", raised.index, others)
+        if raised is not None and all(read_alike(raised, failure) for failure in failures):
+            others = spans(failure.worker for failure in failures)
+            log.warning("envherd: other actors failed as actor %d did: %s", raised.worker, others)
         else:
-            log.warning("envherd: before the actors were closed, %s", failures[0].describe(failures[1:]))
+            log.warning("envherd: before the actors were closed, %s", describe(failures[0], failures[1:]))
 
 
 def _check_function(act: object) -> None:

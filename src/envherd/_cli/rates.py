@@ -113,13 +113,10 @@ class Limit:
         timeout: float | None = None,
         num_envs: int = 1,
     ) -> None:
-        workers = workers or system.usable_cores()
+        workers = workers or system.machine.usable_cores()
         self._sandbox = Sandbox(timeout, workers)
-        try:
+        with self._sandbox.group.closed_on_error():
             self._sandbox.keep(BareLoop, env_fn, max(1, num_envs // workers))
-        except BaseException:
-            self.close()
-            raise
 
     def rates(self, seconds: float) -> list[float]:
         """Env steps a second in each process, over about `seconds`."""

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from envherd._cli.target import TargetError
-from envherd._runtime import pickling
-from envherd._runtime.channel import Payload
-from envherd._runtime.exceptions import RemoteTraceback, is_ours
-from envherd._runtime.group import Group, recipe
+from envherd._runtime.diagnostics import messages
+from envherd._runtime.diagnostics.failure import Kind
+from envherd._runtime.ipc.channel import Payload
+from envherd._runtime.ipc.status import BEAT
 from envherd._runtime.options import Options
-from envherd._runtime.serving import current_status
-from envherd._runtime.status import BEAT
-from envherd.errors import WorkerCrashed, WorkerTimeout
+from envherd._runtime.supervision.group import WorkerGroup, service_spec
+from envherd._runtime.worker.serving import current_status
 
 T = TypeVar("T")
 
 # What a worker's own start may take on a busy machine, which is no fault of the env.
 _OWN_START = 300
-_MOST_FRAMES = 4
+_MAX_FRAMES = 4
 
 
-class Mishap(Exception):
+class SandboxError(Exception):
     """Code in a sandbox raised, crashed or hung.
 
     Attributes:
@@ -33,25 +31,19 @@ class Mishap(Exception):
     """
 
     def __init__(self, error: BaseException) -> None:
-        text, cause = str(error), error.__cause__
-        if isinstance(error, WorkerCrashed | WorkerTimeout):
-            headline, *rest = text.splitlines()
-            self.kind = "hung" if isinstance(error, WorkerTimeout) else "crashed"
-            what = re.sub(r"^worker \d+( \(.*?\))? ", "", headline)
-            self.what = re.sub(r"was killed after \w+=(\S+) seconds without an answer", r"hung for \1 s", what)
-            # The advice in these reports is about keyword options, which a command does not take.
-            lines = [line for line in rest if line.startswith("    ") or line.endswith(":")]
-        else:
-            remote = str(cause) if isinstance(cause, RemoteTraceback) else ""
-            stage = re.search(r" during (.*)\.", remote)
-            name = "SystemExit" if isinstance(error, SystemExit) else type(error).__name__
-            text = text.partition("\nRaised in worker")[0].removeprefix(f"{name}: ")
-            self.kind = "raised"
-            self.what = f"raised {name}{f' during {stage[1]}' if stage else ''}{': ' * bool(text)}{text[:600]}"
-            frames = re.findall(r'^  (File "(.*)", line \d+, in .*)', remote, re.MULTILINE)
-            lines = [f"    {line}" for line, file in frames[::-1] if not is_ours(file) and "<frozen" not in file]
-            lines = ["  It was in:", *lines[:_MOST_FRAMES]] if lines else []
-        self.evidence = "\n".join(lines)
+        failure = messages.failure_of(error)
+        self.kind, self.evidence = "raised", ""
+        self.what = f"raised {type(error).__name__}{': ' * bool(str(error))}{str(error)[:600]}"
+        if failure is not None:
+            raised, during = failure.raised, f"during {failure.place.stage}"
+            self.kind = failure.kind.value
+            self.evidence = "\n".join(messages.evidence(failure, _MAX_FRAMES if raised else 3 * _MAX_FRAMES))
+            if raised is not None:
+                self.what = f"raised {raised.types[0]} {during}{': ' * bool(raised.text)}{raised.text[:600]}"
+            elif failure.kind is Kind.TIMED_OUT:
+                self.what = f"hung for {failure.limit:g} s {during}"
+            else:
+                self.what = f"{messages.what(failure)} {during}"
         super().__init__(self.what)
 
 
@@ -82,22 +74,20 @@ class _Service:
 
 
 class Sandbox:
-    """Workers that all do the same. Each method raises Mishap if one of them fails, and lets TargetError through."""
+    """Workers that all do the same. If one fails, a method raises SandboxError, but lets TargetError through."""
 
     def __init__(self, timeout: float | None, workers: int = 1) -> None:
-        self._group = Group(Options(start_timeout=_OWN_START, timeout=timeout, warn_after=None), [])
-        self._group.start([recipe(_Service)] * workers)
+        self.group = WorkerGroup(Options(start_timeout=_OWN_START, timeout=timeout, warn_after=None), [])
+        self.group.start([service_spec(_Service)] * workers)
 
     def _call(self, method: str, *arguments: object) -> list[Any]:
-        group = self._group
         try:
-            tag = group.send_calls(group.workers, method, [arguments] * len(group.workers))
-            return [pickling.loads(answer) for answer in group.gather(group.workers, tag) or ()]
+            return self.group.call(self.group.workers, method, *arguments)
         except BaseException as error:
-            remote = isinstance(error.__cause__, RemoteTraceback)
+            remote = messages.failure_of(error) is not None
             if isinstance(error, TargetError) or not (remote or isinstance(error, Exception)):
                 raise
-            raise Mishap(error) from error
+            raise SandboxError(error) from error
 
     def keep(self, build: Callable[..., object], *arguments: object) -> None:
         """Have each worker build an object, and hold it until it calls its `close`."""
@@ -108,7 +98,7 @@ class Sandbox:
         return self._call("use", method, *arguments)
 
     def close(self) -> None:
-        self._group.close()
+        self.group.close()
 
 
 def isolated(timeout: float, function: Callable[..., T], *arguments: object) -> T:

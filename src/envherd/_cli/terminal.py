@@ -38,8 +38,7 @@ EnvArgument = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 VerboseOption = Annotated[bool, typer.Option("--verbose", help="Pass on what the env prints, logs and warns.")]
 TimeoutOption = Annotated[
-    float,
-    typer.Option(metavar="SECONDS", help="How long the env may be silent.", callback=seconds_above_zero),
+    float, typer.Option(metavar="SECONDS", help="How long the env may be silent.", callback=seconds_above_zero)
 ]
 
 

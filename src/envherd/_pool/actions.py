@@ -62,3 +62,18 @@ def complaint(action: Any, space: object, refused: bool = False) -> str | None:
         return None
     shown = np.array2string(action, threshold=12) if isinstance(action, np.ndarray) else reprlib.repr(action)
     return f"gave the action {shown}, which does not fit the action space {space}: {found}"
+
+
+def same_form(one: Any, other: Any) -> bool:
+    """Whether two actions have the same types and shapes, so that an env which took one takes the other."""
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return list(one) == list(other) and all(same_form(one[key], other[key]) for key in one)
+    if isinstance(one, tuple | list) and isinstance(other, tuple | list):
+        return len(one) == len(other) and all(map(same_form, one, other))
+    return all(getattr(one, name, None) == getattr(other, name, None) for name in ("__class__", "shape", "dtype"))
+
+
+def has_nan(value: Any) -> bool:
+    if isinstance(value, Mapping | tuple | list):
+        return any(map(has_nan, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, float | np.floating | np.ndarray) and bool(np.any(value != value))

@@ -8,72 +8,75 @@ from __future__ import annotations
 
 import abc
 import struct
-import threading
 from collections import deque
 from time import monotonic
 from typing import Generic, TypeVar
 
-from envherd._runtime.channel import REPLY, Payload, fence
-from envherd._runtime.group import Group
-from envherd._runtime.reports import Failure
-from envherd._runtime.serving import Session
-from envherd._runtime.status import BUSY_NS, DONE
-from envherd._runtime.worker import Worker
+from envherd._runtime.diagnostics.failure import Failure
+from envherd._runtime.ipc.channel import Payload, fence
+from envherd._runtime.ipc.status import BUSY_NS, DONE
+from envherd._runtime.supervision.group import WorkerGroup
+from envherd._runtime.supervision.handle import WorkerHandle
+from envherd._runtime.supervision.requests import Request
+from envherd._runtime.worker.serving import Session
 
 Job = TypeVar("Job")
 
-# A request is its tag and two numbers of the job's own, then any more bytes.
+# A request is its id and two numbers of the job's own, then any more bytes.
 HEADER = struct.Struct("<qqq")
 # The answer to a request that the worker did not carry out.
 DECLINED = b""
 
-_SHORT_JOB, _WORK_AHEAD, _MOST_AHEAD = 0.05, 0.002, 64
-_fence_lock = threading.Lock()
+_SHORT_JOB, _WORK_AHEAD, _MAX_AHEAD = 0.05, 0.002, 64
 
 
-def is_taken_back(session: Session, tag: int) -> bool:
+def is_taken_back(session: Session, request_id: int) -> bool:
     """In a worker, before it begins a request: see `Dispatcher.take_back`."""
-    fence(_fence_lock)
-    return tag <= session.granted
+    fence()
+    return request_id <= session.credit
 
 
-class Lane(Generic[Job]):
+class WorkerQueue(Generic[Job]):
     """One worker's share.
 
     Attributes:
-        jobs: those sent and not yet answered, in order, with their tags.
+        jobs: those sent and not yet answered, in order, with their requests.
         depth: how many it should hold.
         heard: when it last answered, or was given work after a rest.
         busy_ns: its time at work, as of `heard`.
     """
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: WorkerHandle) -> None:
         self.worker = worker
-        self.jobs: deque[tuple[int, Job]] = deque()
+        self.jobs: deque[tuple[Request, Job]] = deque()
         self.depth = 1
         self.heard = 0.0
         self.busy_ns = worker.process.status.words[BUSY_NS]
 
 
 class Dispatcher(abc.ABC, Generic[Job]):
-    """Call `collect`, `hand_out` and `wait` in a loop.
+    """A subclass supplies the jobs and takes what comes of them. Call `run`.
 
     Attributes:
-        lanes: one for each worker that is still in service.
+        queues: one for each worker that is still in service.
         again: jobs that were sent once and must be sent again. They go before new ones.
     """
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: WorkerGroup) -> None:
         self.group = group
-        self.lanes: list[Lane[Job]] = [Lane(worker) for worker in group.workers]
+        self.queues: list[WorkerQueue[Job]] = [WorkerQueue(worker) for worker in group.workers]
         self.again: deque[Job] = deque()
+
+    @abc.abstractmethod
+    def go_on(self) -> bool:
+        """Call `hand_out`, and say whether there is more to wait for."""
 
     @abc.abstractmethod
     def next_job(self) -> Job | None:
         """A new job, if there is one."""
 
     @abc.abstractmethod
-    def request(self, job: Job, tag: int) -> bytes:
+    def payload(self, job: Job, request_id: int) -> bytes:
         """What to send for a job."""
 
     @abc.abstractmethod
@@ -81,112 +84,111 @@ class Dispatcher(abc.ABC, Generic[Job]):
         """Take a job's result."""
 
     @abc.abstractmethod
-    def raised(self, lane: Lane[Job], job: Job, failure: Failure) -> None:
+    def raised(self, queue: WorkerQueue[Job], job: Job, failure: Failure) -> None:
         """Take a job's exception. The worker lives."""
 
     @abc.abstractmethod
-    def lost(self, lane: Lane[Job], job: Job | None, failure: Failure) -> None:
+    def lost(self, queue: WorkerQueue[Job], job: Job | None, failure: Failure) -> None:
         """Deal with the loss of a worker, and with `job`, the only one that it may have begun."""
 
     def collect(self) -> None:
         """Pass on every answer and loss that has come."""
-        for lane in list(self.lanes):
-            worker = lane.worker
-            if worker.inbox and lane.jobs:
-                self._read(lane)
+        for queue in list(self.queues):
+            worker = queue.worker
+            if worker.inbox and queue.jobs:
+                self._read(queue)
             if worker.failure is not None:
-                first = lane.jobs.popleft()[1] if lane.jobs else None
-                self.clear(lane)
-                self.lost(lane, first, worker.failure)
+                first = queue.jobs.popleft()[1] if queue.jobs else None
+                self.clear(queue)
+                self.lost(queue, first, worker.failure)
 
-    def _read(self, lane: Lane[Job]) -> None:
-        worker, jobs = lane.worker, lane.jobs
-        inbox, requests = worker.inbox, worker.requests
+    def _read(self, queue: WorkerQueue[Job]) -> None:
+        worker, jobs, inbox = queue.worker, queue.jobs, queue.worker.inbox
         count = 0
-        while jobs and jobs[0][0] in inbox:
-            tag, job = jobs.popleft()
-            kind, answer = inbox.pop(tag)
-            del requests[tag]
-            if kind != REPLY:
-                self.raised(lane, job, worker.exception(answer))
-            elif answer:
-                self.finished(job, answer)
+        while jobs and jobs[0][0].id in inbox:
+            request, job = jobs.popleft()
+            if not self.group.requests.take_answer(request):
+                self.group.requests.cancel([request])
+                self.raised(queue, job, worker.exception(inbox.pop(request.id)[1]))
+            elif request.answer:
+                self.finished(job, request.answer)
                 count += 1
             else:
                 self.again.appendleft(job)
         if count and self.group.shares_memory:  # elsewhere nothing can be taken back, so nothing is sent ahead
             busy_ns = worker.process.status.words[BUSY_NS]
-            seconds = max(busy_ns - lane.busy_ns, 1) / 1e9 / count
-            lane.depth = 1 if seconds > _SHORT_JOB else min(_MOST_AHEAD, 2 + int(_WORK_AHEAD / seconds))
-            lane.busy_ns, lane.heard = busy_ns, monotonic()
+            seconds = max(busy_ns - queue.busy_ns, 1) / 1e9 / count
+            queue.depth = 1 if seconds > _SHORT_JOB else min(_MAX_AHEAD, 2 + int(_WORK_AHEAD / seconds))
+            queue.busy_ns, queue.heard = busy_ns, monotonic()
 
-    def clear(self, lane: Lane[Job]) -> None:
-        """Move all that a lane holds to `again`, before its worker is restarted."""
-        self.again.extendleft(job for _, job in reversed(lane.jobs))
-        lane.jobs.clear()
-        lane.worker.abandon()
-        lane.depth, lane.busy_ns = 1, 0
+    def clear(self, queue: WorkerQueue[Job]) -> None:
+        """Move all that a queue holds to `again`, before its worker is restarted."""
+        self.again.extendleft(job for _, job in reversed(queue.jobs))
+        queue.jobs.clear()
+        self.group.requests.cancel(queue.worker.requests.values())
+        queue.depth, queue.busy_ns = 1, 0
 
     def hand_out(self) -> None:
-        """Send jobs until every lane is full or none is left."""
+        """Send jobs until every queue is full or none is left."""
         now = monotonic()
-        for lane in self.lanes:
-            if lane.depth > 1 and lane.jobs and now - lane.heard > _SHORT_JOB:
-                self.take_back(lane)
+        for queue in self.queues:
+            if queue.depth > 1 and queue.jobs and now - queue.heard > _SHORT_JOB:
+                self.take_back(queue)
         if self._fill(now):
             return
-        idle = [lane for lane in self.lanes if not lane.jobs and lane.worker.ready]
-        for lane in idle:
-            lane.depth = 1  # the next jobs may be of another kind
-        fullest = sorted((lane for lane in self.lanes if len(lane.jobs) > 1), key=lambda lane: -len(lane.jobs))
-        for lane in fullest[: len(idle)]:
-            self.take_back(lane)
+        idle = [queue for queue in self.queues if not queue.jobs and queue.worker.ready]
+        for queue in idle:
+            queue.depth = 1  # the next jobs may be of another kind
+        fullest = sorted((queue for queue in self.queues if len(queue.jobs) > 1), key=lambda queue: -len(queue.jobs))
+        for queue in fullest[: len(idle)]:
+            self.take_back(queue)
         if self.again:
             self._fill(now)
 
     def _fill(self, now: float) -> bool:
-        """Deal jobs round the lanes that have room, the emptiest first. False if the jobs ran out."""
-        again, next_job, request, send, new_tag = (
-            self.again,
-            self.next_job,
-            self.request,
-            self.group.send,
-            self.group.new_tag,
-        )
-        lanes = [lane for lane in self.lanes if len(lane.jobs) < lane.depth and lane.worker.ready]
-        lanes.sort(key=lambda lane: len(lane.jobs))
-        turns = deque(lanes)
+        """Deal jobs round the queues that have room, the emptiest first. False if the jobs ran out."""
+        again, next_job, requests = self.again, self.next_job, self.group.requests
+        queues = [queue for queue in self.queues if len(queue.jobs) < queue.depth and queue.worker.ready]
+        queues.sort(key=lambda queue: len(queue.jobs))
+        turns = deque(queues)
         while turns:
             job = again.popleft() if again else next_job()
             if job is None:
                 return False
-            lane, tag = turns.popleft(), new_tag()
-            jobs = lane.jobs
+            queue, request_id = turns.popleft(), requests.new_id()
+            jobs = queue.jobs
             if not jobs:
-                lane.heard = now
-            jobs.append((tag, job))
-            send(lane.worker, tag, request(job, tag))
-            if len(jobs) < lane.depth:
-                turns.append(lane)
+                queue.heard = now
+            request = Request(queue.worker, request_id, self.payload(job, request_id))
+            jobs.append((request, job))
+            requests.submit(request)
+            if len(jobs) < queue.depth:
+                turns.append(queue)
         return True
 
-    def take_back(self, lane: Lane[Job]) -> None:
+    def take_back(self, queue: WorkerQueue[Job]) -> None:
         """Move the jobs that a worker has certainly not begun to `again`.
 
         We withdraw every request, then read which one the worker last finished. It records that one, then
         reads what is withdrawn. So it can have begun only the next: that one stays, and may be declined.
         """
-        lane.depth = 1
-        jobs, worker = lane.jobs, lane.worker
+        queue.depth = 1
+        jobs, worker = queue.jobs, queue.worker
         if len(jobs) > 1:
-            worker.process.grant(jobs[-1][0])
+            worker.process.send_credit(jobs[-1][0].id)
             done = worker.process.status.words[DONE]
-            while len(jobs) > 1 and jobs[-2][0] > done:
-                tag, job = jobs.pop()
-                del worker.requests[tag]
+            while len(jobs) > 1 and jobs[-2][0].id > done:
+                request, job = jobs.pop()
+                self.group.requests.cancel([request])
                 self.again.appendleft(job)
 
-    def wait(self) -> None:
-        """Block until there may be something to collect. No polling: the workers need the cores."""
-        awaited = [lane.worker for lane in self.lanes if lane.jobs or not lane.worker.ready]
-        self.group.wait(awaited, polled=True)
+    def run(self) -> None:
+        """It does not poll: the workers need the cores."""
+
+        def awaited() -> list[WorkerHandle] | None:
+            self.collect()
+            if not self.go_on():
+                return None
+            return [queue.worker for queue in self.queues if queue.jobs or not queue.worker.ready]
+
+        self.group.wait_until(awaited, poll=False)

@@ -12,25 +12,27 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.error import InvalidAction
 from numpy.typing import NDArray
 
 from envherd._pool import actions
 from envherd._pool.dispatch import DECLINED, HEADER, is_taken_back
 from envherd._pool.seeds import GlobalSeeder
-from envherd._runtime import pickling
-from envherd._runtime.channel import Payload
-from envherd._runtime.serving import current_session
-from envherd._runtime.status import STEPS
+from envherd._runtime.ipc.channel import Payload
+from envherd._runtime.ipc.status import NO_RESTART, PART, STEPS
+from envherd._runtime.serialization import pickling
+from envherd._runtime.worker.serving import current_session
 
-# How the stage begins after an exception that came from the env, which a restart may cure.
-ENV_STAGE = "the env's "
-# A request is a `HEADER` with a run of episodes, counted row by row, then the board's version in this many bytes.
+_RESET, _STEP = "the env's reset", "the env's step"
+# How envs refuse an action. Any other exception is the env's own trouble, whatever the action.
+_REFUSALS = (AssertionError, AttributeError, LookupError, TypeError, ValueError, InvalidAction)
+# A request is a `HEADER` with a run of episodes, counted row by row, then the broadcast's version in this many bytes.
 VERSION_SIZE = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """One generation, as it lies on the board. `population` is an array, or a pickle of each candidate."""
+    """One generation, as it lies on the broadcast. `population` is an array, or a pickle of each candidate."""
 
     population: NDArray[Any] | list[bytes]
     seeds: NDArray[np.int64]
@@ -65,10 +67,10 @@ class EpisodeService:
             raise TypeError(f"env_fn must return a Gymnasium env, got {env!r}.{hint}")
 
     def handle(self, request: Payload) -> Payload:
-        tag, first, end = HEADER.unpack_from(request)
+        request_id, first, end = HEADER.unpack_from(request)
         version = int.from_bytes(request[HEADER.size :], "little")
-        self._status.item = None
-        if is_taken_back(self._session, tag):
+        self._status.item, self._env_failed = None, False
+        if is_taken_back(self._session, request_id):
             return DECLINED
         try:
             if version != self._version:
@@ -78,26 +80,29 @@ class EpisodeService:
             outcomes = [self._play(*divmod(place, width)) for place in range(first, end)]
         except _Abandoned:
             return DECLINED
+        except BaseException:
+            self._status.words[NO_RESTART] = not self._env_failed  # a policy would do the same in a new worker
+            raise
         return pickle.dumps((*zip(*outcomes, strict=True), perf_counter() - began))
 
     def _read_plan(self, version: int) -> None:
-        board = self._session.board
+        broadcast = self._session.broadcast
         self._status.stage = "the reading of the population"
-        self._session.wait_until(lambda: board.version >= version)
-        found, data = board.read()
+        self._session.wait_until(lambda: broadcast.version >= version)
+        found, data = broadcast.read()
         if found != version:
             raise _Abandoned
         self._plan: Plan = pickling.loads(data)
         self._version = version
 
     def _play(self, candidate: int, episode: int) -> tuple[float, int]:
-        status, plan, env, board = self._status, self._plan, self._env, self._session.board
-        if board.version != self._version:
+        status, plan, env, broadcast = self._status, self._plan, self._env, self._session.broadcast
+        if broadcast.version != self._version:
             raise _Abandoned
         seed = int(plan.seeds[candidate, episode])
-        status.item = candidate
+        status.item, status.words[PART] = candidate, episode
         status.stage = where = f"episode {episode} (seed {seed})"
-        part, length, action = "policy_fn", 0, None
+        part, length, action, accepted = "policy_fn", 0, None, None
         try:
             parameters = plan.parameters(candidate)
             self._seeder.seed(seed)
@@ -107,36 +112,46 @@ class EpisodeService:
                     f"policy_fn must return a function from observation to action, got {policy!r} "
                     f"for candidate {candidate}"
                 )
-            part = ENV_STAGE + "reset"
+            part = _RESET
             observation, space = self._reset(seed)
             low, high = (int(space.start), int(space.start + space.n)) if type(space) is spaces.Discrete else (0, 0)
-            discrete, step, stepping, total = low < high, env.step, ENV_STAGE + "step", 0.0
+            discrete, step, total = low < high, env.step, 0.0
             for length in itertools.count(1) if plan.max_steps is None else range(1, plan.max_steps + 1):
                 part = "the policy"
                 action = policy(observation)
-                part = stepping
+                part = _STEP
                 # The first action is checked in full. After it, only what costs next to nothing.
                 if (length == 1 or (discrete and not low <= action < high)) and actions.fault(action, space, False):
                     raise _WrongAction
+                seen = observation
                 observation, reward, terminated, truncated, _ = step(action)
-                total += float(reward)
+                total, accepted = total + float(reward), action
                 if terminated or truncated or total != total:
                     break
-                if not length & 15 and board.version != self._version:
+                if not length & 15 and broadcast.version != self._version:
                     raise _Abandoned
         except _Abandoned:
             raise
         except Exception as error:
             at = f"step {length} of {where}" if length else where
-            if part == ENV_STAGE + "step" and (complaint := actions.complaint(action, space, refused=True)):
+            refused = isinstance(error, _REFUSALS) and (length == 1 or not actions.same_form(action, accepted))
+            if (
+                part is _STEP
+                and not actions.has_nan(observation)
+                and (complaint := actions.complaint(action, space, refused))
+            ):
                 status.stage = at
                 cause = None if isinstance(error, _WrongAction) else error
                 raise ValueError(f"the policy of candidate {candidate} {complaint}") from cause
-            status.stage = f"{part}, in {at}"
+            status.stage, self._env_failed = f"{part}, in {at}", part in (_RESET, _STEP)
+            if isinstance(error, _WrongAction):
+                raise ValueError(
+                    "the env returned an observation that holds NaN, so the policy had no action"
+                ) from None
             raise
         if total != total:
             status.stage = f"step {length} of {where}"
-            complaint = actions.complaint(action, space)
+            complaint = None if actions.has_nan(seen) else actions.complaint(action, space)
             why = f"Its policy {complaint}." if complaint else "Look for an overflow in the env, or clip the actions."
             raise ValueError(
                 f"the return of candidate {candidate} is NaN: step {length} of episode {episode} gave the reward "

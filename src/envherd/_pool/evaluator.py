@@ -17,11 +17,11 @@ from envherd._pool.episodes import EpisodeService, Plan
 from envherd._pool.generation import Generation
 from envherd._pool.progress import ProgressBar
 from envherd._pool.seeds import Seeding, episode_seeds
-from envherd._runtime import pickling
-from envherd._runtime.front_end import FrontEnd
-from envherd._runtime.group import Group, recipe
 from envherd._runtime.options import OptionArgs, Options, check_count
-from envherd._runtime.stats import Stats
+from envherd._runtime.serialization import pickling
+from envherd._runtime.supervision.front_end import FrontEnd
+from envherd._runtime.supervision.group import WorkerGroup, service_spec
+from envherd._runtime.supervision.stats import Stats
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -89,12 +89,12 @@ class Evaluator(FrontEnd):
                 f"policy_fn must be a function that takes parameters and returns a policy, got {policy_fn!r}"
             )
         count = None if num_workers is None else check_count("num_workers", num_workers)
-        parcels = pickling.pack(env_fn, "env_fn"), pickling.pack(policy_fn, "policy_fn")
-        self._group = Group(Options.parse(options), [*parcels, pickling.Parcel(b"", [EpisodeService])])
+        pickles = pickling.pack(env_fn, "env_fn"), pickling.pack(policy_fn, "policy_fn")
+        self._group = WorkerGroup(Options.parse(options), [*pickles, pickling.PickledCode(b"", [EpisodeService])])
         self._lock = threading.RLock()
         self._cut_short = False
         self.num_workers = count or self._group.cores()
-        self._group.start([recipe(EpisodeService, *(parcel.data for parcel in parcels))] * self.num_workers)
+        self._group.start([service_spec(EpisodeService, *(pickled.data for pickled in pickles))] * self.num_workers)
 
     def evaluate(
         self,
@@ -131,19 +131,15 @@ class Evaluator(FrontEnd):
         group = self._group
         version = group.publish([plan])  # a new version also ends the episodes of the last
         if self._cut_short:
-            self._recover()
+            group.recover(failed_too=True)
         self._cut_short = True
         try:
-            generation = Generation(group, version, count)
-            while True:
-                generation.collect()
-                if bar is not None:
-                    bar.update(generation.done)
-                if generation.done == count:
-                    break
-                generation.hand_out()
-                generation.wait()
+            generation = Generation(group, version, count, bar)
+            generation.run()
         except BaseException:
+            group.note_interrupt()
+            for worker in group.workers:
+                group.requests.cancel(worker.requests.values())
             group.publish([b"\0"])
             raise
         finally:
@@ -151,19 +147,6 @@ class Evaluator(FrontEnd):
                 bar.close()
         self._cut_short = False
         return generation
-
-    def _recover(self) -> None:
-        """After an error or Ctrl-C: give new processes to the workers that it left dead or stuck."""
-        group = self._group
-        for worker in group.workers:
-            worker.abandon()
-        stuck = group.stragglers()
-        for worker in group.workers:
-            if worker.failure is not None:
-                worker.start_failures = 0
-                group.replace(worker, worker.failure.headline)
-            elif worker in stuck:
-                group.replace(worker, "it is still inside an episode of the call that was cut short")
 
     def stats(self) -> Stats:
         """A row for each worker. A step is an episode."""

@@ -6,12 +6,12 @@ import sys
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from envherd._runtime import pickling
-from envherd._runtime.blame import globals_read
-from envherd._runtime.importable import is_importable
-from envherd._runtime.pickling import ATOMS
+from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization.importable import is_importable
+from envherd._runtime.serialization.pickling import ATOMS
+from envherd._runtime.serialization.unpicklable import globals_read
 
-_MOST_KEPT = 64
+_MAX_KEPT = 64
 _UNBOUND = object()
 
 
@@ -79,7 +79,7 @@ class FunctionPickler:
         data = pickling.dumps(function, "the task's function")
         # Not closures or methods, which may hold on to much.
         if plain and (contents is not None or getattr(function, "__closure__", True) is None):
-            if len(self._kept) >= _MOST_KEPT:
+            if len(self._kept) >= _MAX_KEPT:
                 self._kept.clear()
             self._kept[function] = contents, b"" if contents is None else data
         return data

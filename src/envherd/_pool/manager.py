@@ -13,17 +13,17 @@ from collections import deque
 from concurrent.futures import BrokenExecutor, CancelledError, Future, InvalidStateError
 from typing import Any
 
-from envherd._pool.dispatch import HEADER, Dispatcher, Lane
-from envherd._pool.tasks import NOUN
-from envherd._runtime.channel import Payload
-from envherd._runtime.group import Group, log
-from envherd._runtime.host import CLOSE_GRACE
-from envherd._runtime.reports import Failure
-from envherd._runtime.stats import Stats
+from envherd._pool.dispatch import HEADER, Dispatcher, WorkerQueue
+from envherd._runtime.backends.interface import CLOSE_GRACE
+from envherd._runtime.diagnostics import messages
+from envherd._runtime.diagnostics.failure import Failure
+from envherd._runtime.ipc.channel import Payload
+from envherd._runtime.supervision.group import WorkerGroup, log
+from envherd._runtime.supervision.stats import Stats
 from envherd.errors import WorkerError
 
 # A task that workers die before beginning is innocent, unless it keeps happening: it may be too large to receive.
-_MOST_FALSE_STARTS = 3
+_MAX_FALSE_STARTS = 3
 _GRACE_FOR_TASKS = 0.5
 
 
@@ -47,10 +47,10 @@ def _fail(future: Future[Any], error: BaseException) -> None:
 class Manager(Dispatcher[Task]):
     """Other threads call `add`, `stats`, `stop` and `join`. It does not refer to its pool, which can be collected."""
 
-    def __init__(self, group: Group, retries: int) -> None:
+    def __init__(self, group: WorkerGroup, retries: int) -> None:
         super().__init__(group)
         self._retries = retries
-        self._queue: deque[Task] = deque()
+        self._waiting: deque[Task] = deque()
         self._questions: deque[Future[Stats]] = deque()
         self._lock = threading.RLock()  # nothing is queued once the thread has taken its last look
         self._listening = self._stopping = self._cancelling = self._aborting = self._over = False
@@ -79,7 +79,7 @@ class Manager(Dispatcher[Task]):
         with self._lock:
             if self._stopping:
                 self.check_open()
-            self._queue.append(task)
+            self._waiting.append(task)
         if self._listening:
             self._listening = False
             self.group.wake()
@@ -124,7 +124,7 @@ class Manager(Dispatcher[Task]):
 
     def _run(self) -> None:
         try:
-            while self._turn():
+            while not self._run_to_end():
                 pass
         except BaseException as error:
             self._break(f"the pool has stopped, because its thread raised {error!r}", error)
@@ -133,27 +133,30 @@ class Manager(Dispatcher[Task]):
         finally:
             self._ended.set()
 
-    def _turn(self) -> bool:
-        self.collect()
+    def _run_to_end(self) -> bool:
+        try:
+            self.run()
+        except Warning as warning:  # a filter made it an error, and there is nobody here to raise it to
+            log.warning("%s: %s", type(warning).__name__, warning)
+            return False
+        return True
+
+    def go_on(self) -> bool:
         self._listening = True
-        if self._aborting or not self.lanes:
+        if self._aborting or not self.queues:
             return False
         if self._cancelling:
             self._cancel_waiting()
         self.hand_out()
-        if self._stopping and not self.again and not any(lane.jobs for lane in self.lanes):
+        if self._stopping and not self.again and not any(queue.jobs for queue in self.queues):
             with self._lock:
-                if not self._queue:
+                if not self._waiting:
                     return False
-        try:
-            if self._questions:
-                stats = self.group.stats()
-                while self._questions:
-                    self._questions.popleft().set_result(stats)
-            else:
-                self.wait()
-        except Warning as warning:  # a filter made it an error, and there is nobody here to raise it to
-            log.warning("%s: %s", type(warning).__name__, warning)
+        if self._questions:
+            stats = self.group.stats()
+            while self._questions:
+                self._questions.popleft().set_result(stats)
+            self.group.wake()  # for what that look at the workers has found
         return True
 
     def _break(self, message: str, cause: BaseException) -> None:
@@ -162,19 +165,19 @@ class Manager(Dispatcher[Task]):
         self._broken, self._stopping = broken, True
 
     def _cancel_waiting(self) -> None:
-        while self._queue:
-            future = self._queue.popleft().future
+        while self._waiting:
+            future = self._waiting.popleft().future
             future.cancel()
             future.set_running_or_notify_cancel()
-        for lane in self.lanes:
-            self.take_back(lane)
+        for queue in self.queues:
+            self.take_back(queue)
         while self.again:  # these count as running, so they cannot be marked as cancelled
             _fail(self.again.popleft().future, CancelledError())
 
     def _end(self) -> None:
         with self._lock:
             self._stopping = True
-        running = [task for lane in self.lanes for _, task in lane.jobs]
+        running = [task for queue in self.queues for _, task in queue.jobs]
         try:
             if self._broken is None:
                 self._cancel_waiting()
@@ -186,10 +189,10 @@ class Manager(Dispatcher[Task]):
                 error = copy.copy(self._broken) or WorkerError(f"the pool was closed before task {task.number} ended")
                 error.__cause__ = self._broken and self._broken.__cause__
                 _fail(task.future, error)
-            self.lanes, self._in_hand = [], None
+            self.queues, self._in_hand = [], None
             self.again.clear()
             for worker in self.group.workers:
-                worker.abandon()
+                worker.requests.clear()
             with self._lock:
                 self._over = True
                 while self._questions:
@@ -200,14 +203,14 @@ class Manager(Dispatcher[Task]):
     # Dispatcher
 
     def next_job(self) -> Task | None:
-        while self._queue:
-            task = self._queue.popleft()
+        while self._waiting:
+            task = self._waiting.popleft()
             if task.future.set_running_or_notify_cancel():
                 return task
         return None
 
-    def request(self, job: Task, tag: int) -> bytes:
-        return b"".join((HEADER.pack(tag, job.number, len(job.function)), job.function, job.arguments))
+    def payload(self, job: Task, request_id: int) -> bytes:
+        return b"".join((HEADER.pack(request_id, job.number, len(job.function)), job.function, job.arguments))
 
     def finished(self, job: Task, answer: Payload) -> None:
         try:
@@ -219,27 +222,27 @@ class Manager(Dispatcher[Task]):
         else:
             job.future.set_result(result)
 
-    def raised(self, lane: Lane[Task], job: Task, failure: Failure) -> None:
+    def raised(self, queue: WorkerQueue[Task], job: Task, failure: Failure) -> None:
         self._in_hand = job
-        _fail(job.future, failure.error())
+        _fail(job.future, messages.as_error(failure))
         self._in_hand = None
 
-    def lost(self, lane: Lane[Task], job: Task | None, failure: Failure) -> None:
+    def lost(self, queue: WorkerQueue[Task], job: Task | None, failure: Failure) -> None:
         self._in_hand = job
-        severed = lane.worker.process.severed  # its node was lost, so its last status may be out of date
-        refusal = self.group.restart(lane.worker, failure)
+        disconnected = queue.worker.process.disconnected  # its node was lost, so its last status may be out of date
+        refusal = self.group.restart(queue.worker, failure)
         if refusal is not None:
-            self.lanes.remove(lane)
-            if self.lanes:
-                report = f"{failure.describe()}\n  {refusal}"
-                log.warning("envherd: the pool goes on with %d workers, after %s", len(self.lanes), report)
+            self.queues.remove(queue)
+            if self.queues:
+                report = f"{messages.describe(failure)}\n  {refusal}"
+                log.warning("envherd: the pool goes on with %d workers, after %s", len(self.queues), report)
             else:
-                report = f"the pool has no worker left. The last: {failure.headline}. {refusal}"
-                self._break(report.strip(), failure.error(remark=refusal))
+                report = f"the pool has no worker left. The last: {messages.headline(failure)}. {refusal}"
+                self._break(report.strip(), messages.as_error(failure, remark=refusal))
         if job is not None:
             job.false_starts += 1
-            begun = failure.subject == f"{NOUN} {job.number}" or severed
-            if begun or job.false_starts >= _MOST_FALSE_STARTS:
+            begun = failure.place.item == job.number or disconnected
+            if begun or job.false_starts >= _MAX_FALSE_STARTS:
                 job.losses, job.false_starts = job.losses + 1, 0
             if job.losses > self._retries:
                 tried = (
@@ -247,7 +250,7 @@ class Manager(Dispatcher[Task]):
                     if self._retries
                     else "To run such a task again, pass retries=."
                 )
-                _fail(job.future, failure.error(remark=f"{tried} {refusal or ''}".strip()))
+                _fail(job.future, messages.as_error(failure, remark=f"{tried} {refusal or ''}".strip()))
             else:
                 self.again.appendleft(job)
         self._in_hand = None

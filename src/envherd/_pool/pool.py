@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from envherd._pool.functions import FunctionPickler
 from envherd._pool.manager import Manager, Task
 from envherd._pool.tasks import TaskService, pack_arguments
-from envherd._runtime import pickling
-from envherd._runtime.group import Group, recipe
 from envherd._runtime.options import OptionArgs, Options, check_count
-from envherd._runtime.stats import Stats
+from envherd._runtime.serialization import pickling
+from envherd._runtime.supervision.group import WorkerGroup, service_spec
+from envherd._runtime.supervision.stats import Stats
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -32,10 +32,10 @@ class _Pickled(bytes):
     """A function that `map` has pickled once for all its tasks."""
 
 
-def _likely_code() -> pickling.Parcel:
+def _likely_code() -> pickling.PickledCode:
     """No task is known yet, so guess their modules from those of the script and of the code that makes the pool."""
     namespaces = sys._getframe(2).f_globals, getattr(sys.modules.get("__main__"), "__dict__", {})
-    return pickling.Parcel(b"", [TaskService, *(value for names in namespaces for value in list(names.values()))])
+    return pickling.PickledCode(b"", [TaskService, *(value for names in namespaces for value in list(names.values()))])
 
 
 class Pool(Executor):
@@ -52,14 +52,11 @@ class Pool(Executor):
             raise TypeError("unexpected keyword argument 'max_workers'. Here it is called num_workers.")
         count = None if num_workers is None else check_count("num_workers", num_workers)
         retries = check_count("retries", retries, least=0)
-        group = Group(Options.parse(options, max_restarts=10), [_likely_code()], _RING_SIZE)
-        try:
+        group = WorkerGroup(Options.parse(options, max_restarts=10), [_likely_code()], _RING_SIZE)
+        with group.closed_on_error():
             self.num_workers = count or group.cores()
-            group.start([recipe(TaskService)] * self.num_workers)
+            group.start([service_spec(TaskService)] * self.num_workers)
             self._manager = Manager(group, retries)
-        except BaseException:
-            group.close()
-            raise
         self._functions = FunctionPickler()
         self._numbers = itertools.count()
         weakref.finalize(self, self._manager.stop).atexit = False

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from envherd._runtime.seeding import seed_globals
+from envherd._runtime.worker.seeding import derive_seed, seed_globals
 
 Seeding = Literal["common", "independent", "antithetic"]
 
@@ -37,7 +37,7 @@ def episode_seeds(seed: int, seeding: Seeding, size: int, episodes: int) -> NDAr
             f"even, got {size}. Add or drop a candidate, or use seeding='common'."
         )
     distinct = {"common": 1, "independent": size, "antithetic": size // 2}[seeding]
-    start = np.random.SeedSequence(seed).generate_state(1, np.uint64).astype(np.uint64)
+    start = np.array([derive_seed(seed, bits=64)], np.uint64)
     rows = _split_mix(start, (np.arange(size) % distinct).astype(np.uint64))
     return (_split_mix(rows[:, None], np.arange(episodes, dtype=np.uint64)) >> np.uint64(33)).astype(np.int64)
 

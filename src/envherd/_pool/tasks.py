@@ -9,14 +9,13 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from envherd._pool.dispatch import DECLINED, HEADER, is_taken_back
-from envherd._runtime import pickling
-from envherd._runtime.channel import Payload
-from envherd._runtime.pickling import ATOMS
-from envherd._runtime.serving import current_session
-from envherd._runtime.status import ITEM, STEPS
+from envherd._runtime.ipc.channel import Payload
+from envherd._runtime.ipc.status import ITEM, STEPS
+from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization.pickling import ATOMS
+from envherd._runtime.worker.serving import current_session
 
-NOUN = "task"
-_MOST_FUNCTIONS = 16
+_MAX_FUNCTIONS = 16
 
 
 def pack_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
@@ -42,13 +41,13 @@ class TaskService:
     def __init__(self) -> None:
         self._session = current_session()
         self._status = self._session.channel.status
-        self._status.noun = NOUN
+        self._status.noun = "task"
         self._functions: dict[bytes, Callable[..., object]] = {}
         self._named: object = None
 
     def handle(self, request: Payload) -> Payload:
-        tag, number, size = HEADER.unpack_from(request)
-        if is_taken_back(self._session, tag):
+        request_id, number, size = HEADER.unpack_from(request)
+        if is_taken_back(self._session, request_id):
             return DECLINED
         words = self._status.words
         words[ITEM] = number + 1
@@ -71,7 +70,7 @@ class TaskService:
         if (type(function) is FunctionType and not function.__closure__) or (
             type(function) is BuiltinFunctionType and function.__module__
         ):
-            if len(self._functions) >= _MOST_FUNCTIONS:
+            if len(self._functions) >= _MAX_FUNCTIONS:
                 del self._functions[next(iter(self._functions))]
             self._functions[code] = function
         return function

@@ -9,13 +9,13 @@ from typing import Any
 
 from mlagents_envs.side_channel import SideChannel
 
-from envherd._runtime.channel import Payload
-from envherd._runtime.identity import worker_info
-from envherd._runtime.memory import Block
-from envherd._runtime.serving import current_status
-from envherd._runtime.status import STEPS
+from envherd._runtime.ipc.channel import Payload
+from envherd._runtime.ipc.memory import Block
+from envherd._runtime.ipc.status import STEPS
+from envherd._runtime.worker.identity import worker_info
+from envherd._runtime.worker.serving import current_status
 from envherd._unity.launch import TAIL_SIZE, Launch, Tail
-from envherd._unity.mail import Message
+from envherd._unity.side_channels import Message
 
 _EDITOR_PORT = 5004
 

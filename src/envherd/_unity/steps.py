@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from mlagents_envs.base_env import ActionTuple, DecisionSteps, TerminalSteps
 
-from envherd._runtime.channel import Payload
+from envherd._runtime.ipc.channel import Payload
 
 
 class UnityStep(dict[str, tuple[DecisionSteps, TerminalSteps]]):
@@ -25,7 +25,7 @@ class UnityStep(dict[str, tuple[DecisionSteps, TerminalSteps]]):
     worker_restarted: bool
 
 
-class Cast:
+class ActiveAgents:
     """The agents of one env that are in the middle of an episode."""
 
     def __init__(self, env: int) -> None:

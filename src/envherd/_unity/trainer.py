@@ -23,11 +23,12 @@ from mlagents_envs.side_channel.environment_parameters_channel import Environmen
 from mlagents_envs.side_channel.stats_side_channel import StatsSideChannel
 from mlagents_envs.timers import hierarchical_timer
 
+from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.options import Options
-from envherd._runtime.reports import Failure
-from envherd._runtime.worker import Worker
-from envherd._unity.fleet import Fleet
+from envherd._runtime.supervision.handle import WorkerHandle
+from envherd._runtime.supervision.restarts import RestartPolicy
 from envherd._unity.launch import Launch
+from envherd._unity.players import Players
 from envherd._unity.steps import UnityStep
 from envherd.errors import WorkerError
 
@@ -36,8 +37,11 @@ log = logging_util.get_logger("envherd.unity")  # with the trainer's format and 
 _REPORT_INTERVAL = 60.0
 # A worker that outlasts its own wait for the player by this many seconds is stuck itself.
 _WORKER_SLACK = 60.0
-# The exceptions that a new player may mend. Others, such as for a NaN observation, end the run.
-_MENDABLE = ("WorkerCrashed", "WorkerTimeout", "UnityCommunicat", "UnityEnvironmentException")
+# The exceptions that a new player may cure. Others, such as for a NaN observation, end the run.
+_RESTARTABLE = (
+    *("WorkerCrashed", "WorkerTimeout", "UnityEnvironmentException"),
+    *("UnityCommunicationException", "UnityCommunicatorStoppedException"),
+)
 
 
 @contextlib.contextmanager
@@ -49,12 +53,33 @@ def _as_unity_errors() -> Iterator[None]:
         raise UnityEnvironmentException("\n".join([str(error), *getattr(error, "__notes__", ())])) from error
 
 
+class _TrainerPolicy(RestartPolicy):
+    """Adds the trainer's restart flags, in which -1 is no limit."""
+
+    def __init__(self, options: Options, settings: Any) -> None:
+        super().__init__(options)
+        self._settings = settings
+
+    def refusal(self, worker: WorkerHandle, failure: Failure, now: float, tries: int) -> str | None:
+        settings, since = self._settings, now - self._settings.restarts_rate_limit_period_s
+        if failure.raised is not None and failure.raised.types[0] not in _RESTARTABLE:
+            return ""
+        if 0 <= settings.max_lifetime_restarts <= worker.restarts:
+            return f"It was not restarted, because of --max-lifetime-restarts={settings.max_lifetime_restarts}."
+        if 0 <= settings.restarts_rate_limit_n <= sum(time > since for time in worker.restart_times):
+            return (
+                f"It was not restarted, because of --restarts-rate-limit-n={settings.restarts_rate_limit_n} "
+                f"and --restarts-rate-limit-period-s={settings.restarts_rate_limit_period_s}."
+            )
+        return super().refusal(worker, failure, now, tries)
+
+
 class HerdEnvManager(EnvManager):  # type: ignore[misc]
     """Takes the place of `SubprocessEnvManager`, and steps first-ready as it does."""
 
     def __init__(self, launch: Launch, run_options: Any, num_envs: int) -> None:
         super().__init__()
-        self._settings = settings = run_options.env_settings
+        settings = run_options.env_settings
         # The default port cannot be told from one in the configuration file that each run writes.
         usual = settings.base_port == cli_utils.parser.get_default("base_port")
         free = usual and "base_port" not in cli_utils.DetectDefault.non_default_args
@@ -66,38 +91,24 @@ class HerdEnvManager(EnvManager):  # type: ignore[misc]
         analytics = TrainingAnalyticsSideChannel()
         limit = launch.timeout_wait + _WORKER_SLACK
         with _as_unity_errors():
-            self._fleet = Fleet(
+            self._players = Players(
                 launch,
                 lambda env: [self._parameters, engine, self._stats[env], *[analytics] * (env == 0)],
                 Options(start_timeout=limit, timeout=limit, max_restarts=sys.maxsize),
-                self._veto,
             )
-            self._analytics = analytics if self._fleet.takes_analytics() else None
+            self._players.group.policy = _TrainerPolicy(self._players.group.options, settings)
+            self._analytics = analytics if self._players.takes_analytics() else None
         if self._analytics is not None:
             self._analytics.environment_initialized(run_options)
         self._idle: dict[int, UnityStep] = {}
         self._decisions: list[dict[str, Any]] = [{} for _ in range(num_envs)]
         self._next_report = monotonic() + _REPORT_INTERVAL
 
-    def _veto(self, worker: Worker, failure: Failure) -> str | None:
-        """Applies the trainer's restart flags, in which -1 is no limit."""
-        settings, since = self._settings, monotonic() - self._settings.restarts_rate_limit_period_s
-        if failure.raised is not None and not failure.what.startswith(_MENDABLE):
-            return ""
-        if 0 <= settings.max_lifetime_restarts <= worker.restarts:
-            return f"It was not restarted, because of --max-lifetime-restarts={settings.max_lifetime_restarts}."
-        if 0 <= settings.restarts_rate_limit_n <= sum(time > since for time in worker.restart_times):
-            return (
-                f"It was not restarted, because of --restarts-rate-limit-n={settings.restarts_rate_limit_n} "
-                f"and --restarts-rate-limit-period-s={settings.restarts_rate_limit_period_s}."
-            )
-        return None
-
     def _reset_env(self, config: dict[str, Any] | None = None) -> list[Any]:
         self.set_env_parameters(config)
         self._idle = {}
         with _as_unity_errors():
-            self._idle = {step.env_id: step for step in self._fleet.reset()}
+            self._idle = {step.env_id: step for step in self._players.reset()}
         return [EnvironmentStep(step, env, {}, {}) for env, step in self._idle.items()]
 
     def _step(self) -> list[Any]:
@@ -110,8 +121,8 @@ class HerdEnvManager(EnvManager):  # type: ignore[misc]
                         if behavior in self.policies
                     }
                 actions = {behavior: each.env_action for behavior, each in decisions.items() if len(each.agent_ids)}
-                self._fleet.send([env], [actions])
-            self._idle = {step.env_id: step for step in self._fleet.recv(1)}
+                self._players.send([env], [actions])
+            self._idle = {step.env_id: step for step in self._players.recv(1)}
         if monotonic() > self._next_report:
             self._report_shares()
         for step in self._idle.values():
@@ -126,7 +137,7 @@ class HerdEnvManager(EnvManager):  # type: ignore[misc]
         """Drop a lost player's unfinished trajectories, so that the trainer learns nothing from the loss."""
         self._decisions[step.env_id] = {}
         for behavior, (decisions, lost) in step.items():
-            step[behavior] = decisions, TerminalSteps.empty(self._fleet.specs[behavior])
+            step[behavior] = decisions, TerminalSteps.empty(self._players.specs[behavior])
             for agent in lost.agent_id if behavior in self.agent_managers else ():
                 name = get_global_agent_id(step.env_id, agent)
                 self.agent_managers[behavior]._clean_agent_data(name)
@@ -143,17 +154,17 @@ class HerdEnvManager(EnvManager):  # type: ignore[misc]
 
     @property
     def training_behaviors(self) -> dict[str, Any]:
-        return dict(self._fleet.specs)
+        return dict(self._players.specs)
 
     def _report_shares(self) -> None:
         self._next_report = monotonic() + _REPORT_INTERVAL
-        stats = self._fleet.group.stats()
+        stats = self._players.group.stats()
         total = max(1, sum(row.steps for row in stats))
         lines = [f"  env {r.index}: {r.steps:,} steps, {r.steps / total:.1%}, restarts: {r.restarts}" for r in stats]
         log.info("Each instance's share of the steps:\n%s", "\n".join(lines))
 
     def close(self) -> None:
-        self._fleet.group.close()
+        self._players.group.close()
         self._report_shares()
 
 

@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space, iterate
 
 from envherd._runtime.options import check_count
-from envherd._vector.protocol import Description
+from envherd._vector.buffers.layout import Description
 
 Space = spaces.Space[Any]
 

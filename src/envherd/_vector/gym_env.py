@@ -12,14 +12,15 @@ from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
-from envherd._runtime.front_end import FrontEnd
-from envherd._runtime.host import CLOSE_GRACE
+from envherd._runtime.backends.interface import CLOSE_GRACE
+from envherd._runtime.diagnostics.messages import failure_of
 from envherd._runtime.options import OptionArgs, Options
-from envherd._vector import checks, infos
-from envherd._vector.engine import Engine
-from envherd._vector.first_ready import FirstReady
-from envherd._vector.frame import Array
-from envherd._vector.infos import Report
+from envherd._runtime.supervision.front_end import FrontEnd
+from envherd._vector import checks
+from envherd._vector.buffers import infos
+from envherd._vector.buffers.infos import Report
+from envherd._vector.buffers.step_buffer import Array
+from envherd._vector.engine.engine import Engine
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -103,7 +104,7 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         self.observation_mode, self.max_concurrency = observation_mode, max_concurrency
         self._engine = engine = Engine(env_fns, num_workers, Options.parse(options))
         self._group = engine.group
-        try:
+        with engine.group.closed_on_error():
             first = engine.descriptions[0]
             self.num_envs = engine.num_envs
             self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
@@ -115,12 +116,8 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
             engine.attach(self.single_observation_space, self.autoreset_mode, shared_memory)
             # After the check on shared memory: a batched space takes several times as much as a batch.
             self.observation_space = checks.batched_observation_space(engine.descriptions, observation_mode)
-        except BaseException:
-            engine.close()
-            raise
         if max_concurrency is not None:
-            engine.group.limit_busy(max_concurrency)
-        self._first_ready = FirstReady(engine)
+            engine.group.requests.max_busy = max_concurrency
         # The `_async` call that awaits its `_wait`. After a timeout it may be waited for again, or given up.
         self._pending: str | None = None
         self._timed_out: str | None = None
@@ -142,7 +139,7 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
 
     def _begin(self, method: str, alone: bool = True) -> None:
         self._engine.check_open()
-        pending = self._pending or ("send" if alone and self._first_ready.out else None)
+        pending = self._pending or ("send" if alone and self._engine.out else None)
         if pending is not None:
             raise AlreadyPendingCallError(
                 f"Calling `{method}` while waiting for a pending call to `{pending}` to complete.", pending
@@ -157,7 +154,7 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         try:
             return finish(timeout)
         except multiprocessing.TimeoutError as error:
-            if error.__cause__ is None:  # ours, and not one that an env raised
+            if failure_of(error) is None:  # ours, and not one that an env raised
                 self._timed_out = name
             raise
 
@@ -166,7 +163,7 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
     ) -> tuple[Any, Infos]:
         """Reset every env, or those of `options["reset_mask"]`. An integer seed gives env `i` `seed + i`."""
         self._begin_reset(seed, options)
-        return self._reset_result(self._engine.finish())
+        return self._reset_result(self._engine.collect())
 
     def reset_async(
         self, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
@@ -178,47 +175,46 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
     def _begin_reset(self, seed: Any, options: dict[str, Any] | None) -> None:
         self._begin("reset_async", alone=False)
         envs, arguments = checks.resets(seed, options, self.num_envs)
-        if len(envs) == self.num_envs:
-            self._first_ready.abandon()
-        elif flying := self._first_ready.out.intersection(envs):
+        if len(envs) < self.num_envs and (flying := self._engine.out.intersection(envs)):
             raise AlreadyPendingCallError(
                 f"Cannot reset envs {sorted(flying)} before `recv` has returned them.", "send"
             )
-        self._engine.begin_reset(envs, arguments)
+        self._engine.submit_reset(envs, arguments)
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
         """Finish a `reset_async`. Raises `multiprocessing.TimeoutError` after `timeout` seconds."""
-        return self._reset_result(self._wait("reset", self._engine.finish, timeout))
+        return self._reset_result(self._wait("reset", self._engine.collect, timeout))
 
     def _reset_result(self, report: Report | None) -> tuple[Any, Infos]:
-        return self._engine.frame.observations(self.copy), _vector_infos(report, self.num_envs)
+        return self._engine.transport.current.observations(self.copy), _vector_infos(report, self.num_envs)
 
     def _split(self, actions: Any) -> list[Any]:
         return checks.split_actions(self.action_space, actions, self.num_envs)
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, Infos]:
         """Step every env. Returns observations, rewards, terminations, truncations and infos."""
-        if self._pending or self._timed_out or self._first_ready.out:
+        if self._pending or self._timed_out or self._engine.out:
             self._begin("step_async")
-        return self._step_result(self._engine.step(actions, self._split))
+        self._engine.submit(None, actions, self._split)
+        return self._step_result(self._engine.collect())
 
     def step_async(self, actions: Any) -> None:
         """Begin a `step`."""
         self._begin("step_async")
-        self._engine.begin_step(actions, self._split)
+        self._engine.submit(None, actions, self._split)
         self._pending = "step"
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Array, Array, Array, Infos]:
         """Finish a `step_async`. Raises `multiprocessing.TimeoutError` after `timeout` seconds."""
-        return self._step_result(self._wait("step", self._engine.finish, timeout))
+        return self._step_result(self._wait("step", self._engine.collect, timeout))
 
     def _step_result(self, report: Report | None) -> tuple[Any, Array, Array, Array, Infos]:
-        frame = self._engine.frame
+        buffer = self._engine.transport.current
         return (
-            frame.observations(self.copy),
-            frame.rewards.copy(),
-            frame.terminations.copy(),
-            frame.truncations.copy(),
+            buffer.observations(self.copy),
+            buffer.rewards.copy(),
+            buffer.terminations.copy(),
+            buffer.truncations.copy(),
             {} if report is None else _vector_infos(report, self.num_envs),
         )
 
@@ -226,7 +222,8 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         """Start a step of some envs, by default all, without waiting. `actions` is a batch over `env_ids`."""
         self._begin("send", alone=False)
         envs = checks.env_ids(env_ids, self.num_envs)
-        self._first_ready.send(envs, checks.split_actions(self.action_space, actions, len(envs)))
+        checks.check_unsent(envs, self._engine.out)
+        self._engine.submit(envs, actions, lambda batch: checks.split_actions(self.action_space, batch, len(envs)))
 
     def recv(self, min_envs: int = 1, timeout: float | None = None) -> tuple[Any, Array, Array, Array, Infos, Array]:
         """Wait until `min_envs` of the envs that were sent an action are ready, and return all that are.
@@ -235,15 +232,16 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         raises `multiprocessing.TimeoutError`, and nothing is lost.
         """
         self._begin("recv", alone=False)
-        if not self._first_ready.out:
+        if not self._engine.out:
             raise NoAsyncCallError("Calling `recv` without any prior call to `send`.", "send")
-        envs, report = self._first_ready.recv(min_envs, timeout)
-        frame, ids = self._engine.frame, np.array(envs)
+        checks.check_min_envs(min_envs, len(self._engine.out))
+        envs, report = self._engine.collect_first_ready(min_envs, timeout)
+        buffer, ids = self._engine.transport.current, np.array(envs)
         places = {env: place for place, env in enumerate(envs)}
-        flags = frame.terminations[ids], frame.truncations[ids]
+        flags = buffer.terminations[ids], buffer.truncations[ids]
         return (
-            frame.observations(envs=envs),
-            frame.rewards[ids],
+            buffer.observations(envs=envs),
+            buffer.rewards[ids],
             *flags,
             _vector_infos(report, len(envs), places),
             ids,
@@ -252,7 +250,7 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, looking through wrappers. An attribute that is no method is returned."""
         self._begin_call(name, args, kwargs)
-        return tuple(self._engine.finish_calls())
+        return tuple(self._engine.collect_calls())
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Begin a `call`."""
@@ -263,11 +261,11 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         self._begin("call_async", alone=False)
         checks.check_callable_name(name)
         operations = [(_call, name, args, kwargs)] * self.num_envs
-        self._engine.begin_calls(f"the call of {name!r}", range(self.num_envs), operations)
+        self._engine.submit_calls(f"the call of {name!r}", range(self.num_envs), operations)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Finish a `call_async`. Raises `multiprocessing.TimeoutError` after `timeout` seconds."""
-        return tuple(self._wait("call", self._engine.finish_calls, timeout))
+        return tuple(self._wait("call", self._engine.collect_calls, timeout))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """An attribute of every env, looking through wrappers. As in Gymnasium, a method is called."""

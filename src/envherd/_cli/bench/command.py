@@ -12,15 +12,16 @@ from rich.console import Console
 from rich.text import Text
 
 from envherd._cli import terminal
-from envherd._cli.bench.contenders import APART, ASYNC, LIMIT, PACKED, SYNC, Costs, Race, Row, survey
+from envherd._cli.bench.contenders import APART, ASYNC, LIMIT, PACKED, SYNC, Comparison, Costs, Row, survey
 from envherd._cli.finding import counted
-from envherd._cli.sandbox import Mishap, isolated
+from envherd._cli.sandbox import SandboxError, isolated
 from envherd._cli.target import Target, TargetError
-from envherd._runtime import limits, system
+from envherd._runtime import system
+from envherd._runtime.system import limits
 
 _FEW, _MANY = 8, 64
 # By default, many envs are tried only if one process builds them all, and steps them all, within these seconds.
-_LONGEST_BUILD, _LONGEST_STEP = 10.0, 0.5
+_MAX_BUILD, _MAX_STEP = 10.0, 0.5
 # Packing an env that is not known to be safe is advised only for a gain that is more than noise.
 _WORTH_PACKING = 1.1
 _BUSY = 0.4
@@ -29,19 +30,19 @@ _BUSY = 0.4
 def _too_heavy(costs: Costs) -> bool:
     memory = limits.tightest("memory")
     return (
-        _MANY * costs.build > _LONGEST_BUILD
-        or _MANY * costs.step > _LONGEST_STEP
+        _MANY * costs.build > _MAX_BUILD
+        or _MANY * costs.step > _MAX_STEP
         or (memory is not None and _MANY * costs.memory > memory.room)
     )
 
 
-def _advice(race: Race, num_envs: int, rows: list[Row]) -> tuple[str, str | None]:
+def _advice(comparison: Comparison, num_envs: int, rows: list[Row]) -> tuple[str, str | None]:
     """A few sentences on the result, and the code to use if envherd ran the env."""
     rates = {row.name: row.rate for row in rows}
     packed, apart = rates.get(PACKED, 0.0), rates[APART]
     if not packed and not apart:
         return "envherd could not run this env. `envherd check` on it says more.", None
-    pack = packed * _WORTH_PACKING > apart if race.costs.packable else packed > apart * _WORTH_PACKING
+    pack = packed * _WORTH_PACKING > apart if comparison.costs.packable else packed > apart * _WORTH_PACKING
     ours = packed if pack else apart
     ratios = " and ".join(f"{ours / rates[peer]:.1f}x as fast as {peer}" for peer in (SYNC, ASYNC) if rates[peer])
     words = [f"With {counted(num_envs, 'env')}, envherd is {ratios}."] * bool(ratios)
@@ -49,10 +50,12 @@ def _advice(race: Race, num_envs: int, rows: list[Row]) -> tuple[str, str | None
         words.append("At this size SyncVectorEnv is the faster: more envs would spread the cost of each exchange.")
     if rates[LIMIT] and apart > 1.5 * rates[LIMIT]:
         words.append("This env waits more than it computes, which is how more processes than cores pass the limit.")
-    if pack and not race.costs.packable:
+    if pack and not comparison.costs.packable:
         words.append("It is not known whether this env can share a process: `envherd check` tests that.")
-    automatic = pack == race.costs.packable or PACKED not in rates
-    return " ".join(words), race.target.code(num_envs, None if automatic else race.cores if pack else num_envs)
+    automatic = pack == comparison.costs.packable or PACKED not in rates
+    return " ".join(words), comparison.target.code(
+        num_envs, None if automatic else comparison.cores if pack else num_envs
+    )
 
 
 def _number(rate: float) -> str:
@@ -78,23 +81,28 @@ def _print_table(console: Console, num_envs: int, rows: list[Row]) -> None:
             terminal.say(console, f"It {row.failure}", 4, "red")
 
 
-def _report(race: Race, results: dict[int, list[Row]], remark: str, as_json: bool) -> None:
-    advice, code = _advice(race, max(results), results[max(results)])
+def _report(comparison: Comparison, results: dict[int, list[Row]], remark: str, as_json: bool) -> None:
+    advice, code = _advice(comparison, max(results), results[max(results)])
     advice = f"{advice} {remark.strip()}".strip()
     if as_json:
         tables = [
             {"num_envs": count, "rows": [{**dataclasses.asdict(row), "rate": row.rate or None} for row in rows]}
             for count, rows in results.items()
         ]
-        terms = {"env": race.target.text, "cores": race.cores, "rounds": race.rounds, "seconds": race.seconds}
+        terms = {
+            "env": comparison.target.text,
+            "cores": comparison.cores,
+            "rounds": comparison.rounds,
+            "seconds": comparison.seconds,
+        }
         terminal.print_json({**terms, "results": tables, "advice": advice, "code": code})
         return
     console = terminal.output()
-    terminal.say(console, f"{race.target.text} on {counted(race.cores, 'core')}", style="bold")
+    terminal.say(console, f"{comparison.target.text} on {counted(comparison.cores, 'core')}", style="bold")
     for count, rows in results.items():
         _print_table(console, count, rows)
     legend = (
-        f"Medians of {counted(race.rounds, 'round')} of {race.seconds:g} s, taken in turns. "
+        f"Medians of {counted(comparison.rounds, 'round')} of {comparison.seconds:g} s, taken in turns. "
         "The spread is from the slowest round to the fastest. The limit is one process a core with no communication."
     )
     terminal.say(console, f"\n{legend}", style="dim")
@@ -124,12 +132,12 @@ def bench(
         advance("trying one env", 0)
         try:
             target, costs = isolated(timeout, survey, target)
-        except Mishap as mishap:
+        except SandboxError as failed:
             raise TargetError(
-                f"{env} cannot be measured: by itself, it {mishap.what}\n{mishap.evidence}".rstrip()
+                f"{env} cannot be measured: by itself, it {failed.what}\n{failed.evidence}".rstrip()
                 + "\n`envherd check` on it says more."
             ) from None
-        race = Race(target, costs, system.usable_cores(), rounds, seconds, timeout)
+        comparison = Comparison(target, costs, system.machine.usable_cores(), rounds, seconds, timeout)
         counts, remark = sorted(set(num_envs or (_FEW, _MANY))), ""
         if not num_envs and _too_heavy(costs):
             counts, remark = [_FEW], f"This env is heavy, so {_MANY} were not tried: for that, pass -n {_MANY}."
@@ -140,8 +148,8 @@ def bench(
             advance(f"{counted(counts[place], 'env')}: {doing}", (place + done) / len(counts))
 
         results = {
-            count: race.run(count, functools.partial(advance_within, place)) for place, count in enumerate(counts)
+            count: comparison.run(count, functools.partial(advance_within, place)) for place, count in enumerate(counts)
         }
-    _report(race, results, remark, as_json)
+    _report(comparison, results, remark, as_json)
     if not any(row.rate for row in results[max(results)] if row.name in (PACKED, APART)):
         raise typer.Exit(1)

@@ -1,4 +1,4 @@
-"""The contenders, each in a sandbox of its own, and their race."""
+"""The contenders, each in a sandbox of its own, and their comparison."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ import psutil
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from envherd._cli.rates import BareLoop, Limit, Meter
-from envherd._cli.sandbox import Mishap, Sandbox, doing
+from envherd._cli.sandbox import Sandbox, SandboxError, doing
 from envherd._cli.target import Target
-from envherd._vector.building import is_packable
 from envherd._vector.gym_env import VectorEnv
+from envherd._vector.worker.building import is_packable
 from envherd.errors import ResourceLimitError
 
 PACKED, APART = "envherd, packed", "envherd, one env a process"
@@ -63,7 +63,7 @@ class Row:
         return 0.0 if self.failure else statistics.median(self.samples)
 
 
-class _Entrant(Meter):
+class _Contender(Meter):
     """In a sandbox: one contender's vector env."""
 
     def __init__(self, name: str, target: Target, num_envs: int, processes: int) -> None:
@@ -77,7 +77,7 @@ class _Entrant(Meter):
 
 
 @dataclasses.dataclass(frozen=True)
-class Race:
+class Comparison:
     """The terms on which contenders are compared. `timeout` is what each gets beyond its expected time."""
 
     target: Target
@@ -94,7 +94,7 @@ class Race:
             limit = stack.enter_context(contextlib.closing(Limit(self.target, row.processes, timeout, held)))
             return functools.partial(limit.rate, self.seconds)
         sandbox = stack.enter_context(contextlib.closing(Sandbox(timeout)))
-        sandbox.keep(_Entrant, row.name, self.target, num_envs, row.processes)
+        sandbox.keep(_Contender, row.name, self.target, num_envs, row.processes)
         return lambda: float(sandbox.use("rate", self.seconds)[0])
 
     def run(self, num_envs: int, advance: Callable[[str, float], None]) -> list[Row]:
@@ -109,7 +109,7 @@ class Race:
         def failure_noted(row: Row) -> Iterator[None]:
             try:
                 yield
-            except (Mishap, ResourceLimitError) as error:
+            except (SandboxError, ResourceLimitError) as error:
                 row.failure = str(error)
                 stacks[row.name].close()
 

@@ -17,7 +17,7 @@ def _code(examination: Examination, num_envs: int) -> str | None:
     if examination.safe_to_pack is None:
         return None
     pack = examination.safe_to_pack and not examination.waits
-    workers = min(system.usable_cores(), num_envs) if pack else num_envs
+    workers = min(system.machine.usable_cores(), num_envs) if pack else num_envs
     return examination.target.code(num_envs, None if pack == examination.packed_by_default else workers)
 
 

@@ -16,10 +16,10 @@ from gymnasium.utils.env_checker import check_env
 
 from envherd._cli.check.playing import build, close, leaves
 from envherd._cli.finding import Finding
-from envherd._cli.sandbox import Mishap, doing
+from envherd._cli.sandbox import SandboxError, doing
 from envherd._cli.target import Target
-from envherd._vector.building import check_spaces, is_packable
 from envherd._vector.gym_env import VectorEnv
+from envherd._vector.worker.building import check_spaces, is_packable
 
 # The checker's warnings that are about taste, or about how it was called.
 _NO_MATTER = r"different from the unwrapped|infinity|symmetric and normalized|out of date|latest versioned"
@@ -48,13 +48,13 @@ def start(target: Target, timeout: float) -> Finding:
         text = str(error).replace("env_fns[0]", target.name).partition(" Such an object")[0]
         return Finding("start", "fault", f"It does not ship: {text}", "Make that object inside the factory.")
     except (Exception, SystemExit) as error:
-        mishap = Mishap(error)
+        failed = SandboxError(error)
         fix = (
             "Give each env its own port, file or folder, and the same spaces. "
             "envherd.worker_info() has the env's env_index, and free_port()."
         )
-        text = f"One env starts, but with two in separate workers it {mishap.what}"
-        return Finding("start", "fault", text, fix, mishap.evidence)
+        text = f"One env starts, but with two in separate workers it {failed.what}"
+        return Finding("start", "fault", text, fix, failed.evidence)
     return Finding("start", "ok", f"It ships. Two workers started and closed in {perf_counter() - began:.2f} s.")
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from envherd._cli.check import contract, replaying, running
 from envherd._cli.finding import Finding, Level
-from envherd._cli.sandbox import Mishap, isolated
+from envherd._cli.sandbox import SandboxError, isolated
 from envherd._cli.target import Target
 
-_MOST_REPLAYED_STEPS = 300
+_MAX_REPLAYED_STEPS = 300
 _FIXES = {
     "raised": "Mend the error. It would end a training run at the same place.",
     "crashed": "Look at the native code or the exit there. To train on through a rare crash, pass max_restarts=.",
@@ -18,8 +18,8 @@ _FIXES = {
 }
 
 
-def _fault(topic: str, mishap: Mishap) -> Finding:
-    return Finding(topic, "fault", f"It {mishap.what}", _FIXES[mishap.kind], mishap.evidence)
+def _fault(topic: str, failed: SandboxError) -> Finding:
+    return Finding(topic, "fault", f"It {failed.what}", _FIXES[failed.kind], failed.evidence)
 
 
 @dataclasses.dataclass
@@ -43,7 +43,7 @@ class Examination:
     _trace: replaying.Trace | None = None
 
     def run(self, advance: Callable[[str, float], None]) -> None:
-        """After a mishap in a probe that the later ones depend on, those are left out."""
+        """After a failed in a probe that the later ones depend on, those are left out."""
         probes = [
             ("start", "building one env", self._identify, True),
             ("start", "starting two workers", self._start, False),
@@ -56,8 +56,8 @@ class Examination:
             advance(doing, place / len(probes))
             try:
                 probe()
-            except Mishap as mishap:
-                self.findings.append(_fault(topic, mishap))
+            except SandboxError as failed:
+                self.findings.append(_fault(topic, failed))
                 if vital:
                     self.findings.append(Finding("the rest", "skipped", "The other checks need an env that runs."))
                     return
@@ -79,7 +79,7 @@ class Examination:
         self.findings.append(isolated(5 * self.timeout, contract.gymnasium_checker, self.target))
 
     def _seed(self) -> None:
-        steps = max(4, min(_MOST_REPLAYED_STEPS, self.steps // 4))
+        steps = max(4, min(_MAX_REPLAYED_STEPS, self.steps // 4))
         (first, again), declared = isolated(self.timeout, replaying.alone, self.target, steps)
         (elsewhere, _), _ = isolated(self.timeout, replaying.alone, self.target, steps)
         if where := replaying.parting(first, elsewhere):
@@ -108,8 +108,8 @@ class Examination:
         else:
             try:
                 traces = isolated(self.timeout, replaying.in_company, self.target, len(self._trace) - 1)
-            except Mishap as mishap:
-                reason, evidence = f"with two envs in one process it {mishap.what}", mishap.evidence
+            except SandboxError as failed:
+                reason, evidence = f"with two envs in one process it {failed.what}", failed.evidence
             else:
                 where = next(filter(None, (replaying.parting(self._trace, trace) for trace in traces)), None)
                 if where is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from envherd._cli.sandbox import doing
 from envherd._cli.target import Env, Target
-from envherd._runtime.seeding import seed_globals
+from envherd._runtime.worker.seeding import seed_globals
 
 
 def build(target: Target) -> Env:

@@ -16,7 +16,7 @@ from envherd._cli.check.contract import Inspector
 from envherd._cli.check.playing import Player, build, close
 from envherd._cli.finding import Finding, counted
 from envherd._cli.target import Target
-from envherd._runtime.seeding import seed_globals
+from envherd._runtime.worker.seeding import seed_globals
 
 _MB = 1 << 20
 _SEED = 0

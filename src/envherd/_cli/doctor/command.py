@@ -41,7 +41,7 @@ def doctor(
     as_json: terminal.JsonOption = False,
 ) -> None:
     """Test this machine, in a form fit for a bug report."""
-    workers = workers or system.usable_cores()
+    workers = workers or system.machine.usable_cores()
     with terminal.working() as advance:
         advance(f"starting {counted(workers, 'worker')}", 0)
         trial, bytes_each = machine.start_and_stop(workers)

@@ -14,17 +14,19 @@ from time import perf_counter
 import psutil
 
 from envherd._cli.finding import Finding, counted
-from envherd._cli.sandbox import Mishap
-from envherd._runtime import channel, limits, system
-from envherd._runtime.environment import THREAD_VARIABLES
-from envherd._runtime.group import RING_SIZE
-from envherd._runtime.memory import Allocator
+from envherd._cli.sandbox import SandboxError
+from envherd._runtime import system
+from envherd._runtime.backends.local.environment import THREAD_VARIABLES
+from envherd._runtime.ipc import channel
+from envherd._runtime.ipc.memory import Allocator
+from envherd._runtime.supervision.group import RING_SIZE
+from envherd._runtime.system import limits
 from envherd._vector.make import make_vec
 from envherd.errors import ResourceLimitError
 
 _MB = 1 << 20
 _SHARED_BYTES = 64 * _MB
-_MOST_WORKERS = 10_000
+_MAX_WORKERS = 10_000
 _PACKAGES = (
     *("envherd", "gymnasium", "numpy", "cloudpickle", "psutil", "torch", "stable-baselines3", "pettingzoo"),
     *("ale-py", "mujoco", "ray", "mlagents-envs", "mpi4py", "gym", "tensorflow", "jax"),
@@ -44,7 +46,7 @@ def software() -> list[Finding]:
 
 
 def cores() -> Finding:
-    usable, present = system.usable_cores(), os.cpu_count() or 1
+    usable, present = system.machine.usable_cores(), os.cpu_count() or 1
     why = " Affinity or a cgroup's quota withholds the rest." * (usable < present)
     return Finding("cores", "ok", f"{usable} usable of {present}.{why}")
 
@@ -67,7 +69,7 @@ def ceilings() -> Finding:
     lines = [
         f"{limit.name}: {limits.amount(resource, limit.value)}, {max(0, limit.room) / max(1, limit.value):.0%} free."
         for resource in ("descriptors", "processes", "memory", "address space", "file size")
-        for limit in system.resource_limits(resource)
+        for limit in system.machine.resource_limits(resource)
     ]
     return Finding("limits", "ok", "\n".join(line[0].upper() + line[1:] for line in dict.fromkeys(lines)))
 
@@ -83,8 +85,8 @@ def _refusal(count: int, bytes_each: int) -> ResourceLimitError | None:
 
 def room(workers: int, bytes_each: int) -> Finding:
     """How many workers the checks that the runtime makes before a start would let through."""
-    most = bisect.bisect(range(1, _MOST_WORKERS + 1), False, key=lambda count: bool(_refusal(count, bytes_each)))
-    text = f"{'At least' if most == _MOST_WORKERS else 'About'} {counted(most, 'worker')} would fit, with a small env."
+    most = bisect.bisect(range(1, _MAX_WORKERS + 1), False, key=lambda count: bool(_refusal(count, bytes_each)))
+    text = f"{'At least' if most == _MAX_WORKERS else 'About'} {counted(most, 'worker')} would fit, with a small env."
     if refusal := _refusal(workers, bytes_each):
         return Finding("room", "fault", text, str(refusal))
     return Finding("room", "ok", text)
@@ -126,8 +128,8 @@ def start_and_stop(workers: int) -> tuple[Finding, int]:
     except ResourceLimitError as error:
         return Finding("workers", "fault", f"{counted(workers, 'worker')} did not start.", str(error)), 0
     except Exception as error:
-        mishap = Mishap(error)
-        return Finding("workers", "fault", f"A worker with CartPole {mishap.what}", fix, mishap.evidence), 0
+        failed = SandboxError(error)
+        return Finding("workers", "fault", f"A worker with CartPole {failed.what}", fix, failed.evidence), 0
     if left := sum(process.is_running() for process in processes):
         return Finding("workers", "fault", f"{left} of {workers} were still there after close.", fix), private
     text = f"{workers} started in {started:.2f} s, stepped CartPole, and closed in {perf_counter() - began:.2f} s."

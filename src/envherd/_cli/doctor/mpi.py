@@ -9,7 +9,7 @@ import shutil
 import subprocess
 
 from envherd._cli.finding import Finding
-from envherd._cli.sandbox import Mishap, doing, isolated
+from envherd._cli.sandbox import SandboxError, doing, isolated
 from envherd.errors import WorkerError
 
 _TIMEOUT = 30
@@ -55,11 +55,11 @@ def finding() -> Finding:
         if launcher is None:
             return Finding("mpi", "warning", f"mpi4py uses {library}, but there is no mpirun on PATH.", fix)
         name, family = _identify(isolated(_TIMEOUT, _launcher_banner, launcher))
-    except (Mishap, WorkerError) as error:
+    except (SandboxError, WorkerError) as error:
         return Finding(
             "mpi",
             "warning",
-            f"A look at MPI {'' if isinstance(error, Mishap) else 'failed: '}{str(error).splitlines()[0]}",
+            f"A look at MPI {'' if isinstance(error, SandboxError) else 'failed: '}{str(error).splitlines()[0]}",
             fix,
         )
     text = f"mpirun is from {name}, and mpi4py uses {library}."

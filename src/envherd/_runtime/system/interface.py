@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import mmap
 import socket
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
-
-if TYPE_CHECKING:
-    from envherd._runtime.system import MemoryFile
+from typing import Protocol
 
 STDOUT, STDERR, LOG, STACK = range(4)
 
 # Its `main` takes the ticket that `attach` reads.
-WORKER_MODULE = "envherd._runtime.serving"
+WORKER_MODULE = "envherd._runtime.worker.serving"
 # The most seconds to wait for workers to write their stacks.
 STACK_WAIT = 0.5
 
-# Takes the serial number of a process, one of STDOUT, STDERR and LOG, and bytes. Empty bytes end a stream.
+# Takes a process's id, one of STDOUT, STDERR and LOG, and bytes. Empty bytes end a stream.
 OutputSink = Callable[[int, int, bytes], None]
 
 
@@ -25,7 +23,7 @@ OutputSink = Callable[[int, int, bytes], None]
 class Started:
     """A worker's process exists."""
 
-    serial: int
+    process_id: int
     pid: int
 
 
@@ -39,7 +37,7 @@ class Ended:
         output: the end of its stderr.
     """
 
-    serial: int
+    process_id: int
     code: int | None
     stack: str = ""
     output: str = ""
@@ -47,7 +45,7 @@ class Ended:
 
 
 @dataclasses.dataclass(frozen=True)
-class Snapshot:
+class StackDump:
     """A worker's stack in `faulthandler`'s format, the end of its stderr, and whether it is suspended."""
 
     stack: str = ""
@@ -55,15 +53,21 @@ class Snapshot:
     stopped: bool = False
 
 
+class Mappable(Protocol):
+    """A group's shared memory, as a worker has it."""
+
+    def map(self, offset: int, size: int) -> mmap.mmap: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class WorkerEnds:
     """What a new worker finds waiting for it."""
 
-    memory: MemoryFile
+    memory: Mappable
     offset: int
     size: int
     ring_size: int
-    bell: socket.socket
+    wakeup: socket.socket
     log_descriptor: int
 
 
@@ -97,13 +101,9 @@ class Launcher(Protocol):
     """Readable when `events` has something."""
 
     def start(
-        self,
-        serial: int,
-        channel: tuple[int, int, int],
-        variables: dict[str, str] | None,
-        after: int | None,
+        self, process_id: int, channel: tuple[int, int, int], variables: dict[str, str] | None, after: int | None
     ) -> socket.socket:
-        """Begin to start a worker, and return the caller's end of its bell.
+        """Begin to start a worker, and return the caller's end of its wakeup socket.
 
         `channel` is the offset, size and ring size of its channel. `variables` replace the group's.
         With `after`, the start waits until that process and its descendants are gone.
@@ -112,10 +112,10 @@ class Launcher(Protocol):
     def events(self) -> list[Started | Ended]:
         """What has happened since the last call. Never blocks."""
 
-    def stop(self, serial: int, grace: float) -> None:
+    def stop(self, process_id: int, grace: float) -> None:
         """Kill a worker unless it ends within `grace` seconds. Never blocks."""
 
-    def snapshots(self, serials: list[int]) -> list[Snapshot]:
+    def stack_dumps(self, process_ids: list[int]) -> list[StackDump]:
         """Ask workers where they are, even if they hold the GIL. Takes under a second."""
 
     def flush_output(self) -> None:

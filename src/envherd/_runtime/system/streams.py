@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from envherd._runtime.system.interface import STACK, STDERR
 
 _TAIL = 4096
-_LONGEST_STACK = 1 << 18
-_MOST_WAITING = 64 << 20
+_MAX_STACK = 1 << 18
+_MAX_WAITING = 64 << 20
 
 
 class Tails:
@@ -20,7 +20,7 @@ class Tails:
 
     def note(self, stream: int, data: bytes) -> None:
         if stream == STACK:
-            self.stack = (self.stack + data)[-_LONGEST_STACK:]
+            self.stack = (self.stack + data)[-_MAX_STACK:]
         elif stream == STDERR:
             self._stderr = (self._stderr + data)[-_TAIL:]
 
@@ -37,7 +37,7 @@ class Overflow:
 
     def admit(self, stream: int, data: bytes, waiting: int) -> Iterator[tuple[int, bytes]]:
         """The pieces to pass on in place of this one, when `waiting` bytes are still on their way."""
-        if data and waiting > _MOST_WAITING:
+        if data and waiting > _MAX_WAITING:
             self._dropped += len(data)
             return
         if self._dropped:

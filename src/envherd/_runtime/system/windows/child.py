@@ -21,7 +21,7 @@ assert sys.platform == "win32"
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class ProcessSpec:
     """How to start a worker. `memory` is the name of the group's `MemoryFile`."""
 
     command: list[str]
@@ -39,14 +39,14 @@ class Child:
 
     def __init__(
         self,
-        serial: int,
-        recipe: Recipe,
-        bell: socket.socket,
+        process_id: int,
+        spec: ProcessSpec,
+        wakeup: socket.socket,
         after: Child | None,
         report: Callable[[Started | Ended], None],
         write: Callable[[int, int, bytes], None],
     ) -> None:
-        self._serial, self._report, self._write = serial, report, write
+        self._process_id, self._report, self._write = process_id, report, write
         self._lock = threading.RLock()  # a finalizer may call in from any thread, this one too
         self._job: job.Job | None = None
         self._pipes: dict[int, pipe.Pipe] = {}
@@ -55,16 +55,16 @@ class Child:
         self.tails = Tails()
         self.gone = threading.Event()
         self.thread = threading.Thread(
-            target=self._live, args=(recipe, bell, after), name=f"envherd-process-{serial}", daemon=True
+            target=self._live, args=(spec, wakeup, after), name=f"envherd-process-{process_id}", daemon=True
         )
 
-    def _live(self, recipe: Recipe, bell: socket.socket, after: Child | None) -> None:
+    def _live(self, spec: ProcessSpec, wakeup: socket.socket, after: Child | None) -> None:
         code, problem = None, "was stopped before it started"
         try:
-            with bell:
+            with wakeup:
                 if after is not None:
                     after.gone.wait()
-                running = self._start(recipe, bell)
+                running = self._start(spec, wakeup)
             if running is not None:
                 code, problem = self._watch(running), ""
         except Exception as error:
@@ -74,9 +74,9 @@ class Child:
             self.gone.set()
             stack, output = self.tails.texts()
             stack = stack.replace("Windows fatal", "Fatal")  # the word by which reports know a crash
-            self._report(Ended(self._serial, code and exits.code_or_signal(code, stack), stack, output, problem))
+            self._report(Ended(self._process_id, code and exits.code_or_signal(code, stack), stack, output, problem))
 
-    def _start(self, recipe: Recipe, bell: socket.socket) -> job.Job | None:
+    def _start(self, spec: ProcessSpec, wakeup: socket.socket) -> job.Job | None:
         with self._lock, contextlib.ExitStack() as theirs:
             if self._kill_at is not None:
                 return None
@@ -90,12 +90,12 @@ class Child:
                 theirs.callback(api.CloseHandle, self._pipes[stream].writer)
             handles = [msvcrt.get_osfhandle(reader), *(each.writer for each in self._pipes.values())]
             handles += self._interrupt, self._stack_wanted
-            ticket = json.dumps([recipe.channel, recipe.memory, handles[3:]])
-            self._job = job.Job([*recipe.command, WORKER_MODULE, ticket], recipe.variables, recipe.folder, handles)
-            self._report(Started(self._serial, self._job.pid))
+            ticket = json.dumps([spec.channel, spec.memory, handles[3:]])
+            self._job = job.Job([*spec.command, WORKER_MODULE, ticket], spec.variables, spec.folder, handles)
+            self._report(Started(self._process_id, self._job.pid))
             # A socket can only be shared with a process that exists. This much fits in the pipe unread.
             with contextlib.suppress(OSError):  # it has died already, and its exit code will say more
-                stdin.write(bell.share(self._job.pid).hex().encode())
+                stdin.write(wakeup.share(self._job.pid).hex().encode())
             return self._job
 
     def _watch(self, running: job.Job) -> int:
@@ -125,7 +125,7 @@ class Child:
                 stream, each = self._pipes.popitem()
                 each.close()
                 if stream != STACK:
-                    self._write(self._serial, stream, b"")
+                    self._write(self._process_id, stream, b"")
 
     def read(self, everything: bool = False) -> None:
         """Take in what the process has written."""
@@ -134,7 +134,7 @@ class Child:
                 if data := each.read(everything).replace(b"\r\n", b"\n"):  # the caller's console adds its own
                     self.tails.note(stream, data)
                     if stream != STACK:
-                        self._write(self._serial, stream, data)
+                        self._write(self._process_id, stream, data)
 
     def kill(self, grace: float) -> None:
         """Kill it, and all that it started, unless it ends within `grace` seconds."""

@@ -1,4 +1,4 @@
-"""The `Launcher` on Windows. It needs no keeper: Windows itself ends the jobs of a caller that is gone."""
+"""The `Launcher` on Windows. It needs no reaper: Windows itself ends the jobs of a caller that is gone."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ import threading
 import time
 from collections import deque
 
-from envherd._runtime.system.interface import STACK_WAIT, Ended, Launcher, OutputSink, Snapshot, Started, closing_times
+from envherd._runtime.system.interface import STACK_WAIT, Ended, Launcher, OutputSink, StackDump, Started, closing_times
 from envherd._runtime.system.streams import Overflow
 from envherd._runtime.system.windows import child, memory
 
 assert sys.platform == "win32"
 
-# The `select` of Python for Windows takes 512 sockets, and the caller has two besides the bells.
-MOST_SOCKETS, OTHER_SOCKETS = 512, 2
+# The `select` of Python for Windows takes 512 sockets, and the caller has two besides the wakeup sockets.
+MAX_SOCKETS, OTHER_SOCKETS = 512, 2
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -49,11 +49,11 @@ class _Output:
                 sink(*item)
                 self._passed += len(item[2])
 
-    def write(self, serial: int, stream: int, data: bytes) -> None:
+    def write(self, process_id: int, stream: int, data: bytes) -> None:
         with self._lock:
             for kind, piece in self._overflow.admit(stream, data, self._queued - self._passed):
                 self._queued += len(piece)
-                self._queue.put((serial, kind, piece))
+                self._queue.put((process_id, kind, piece))
 
     def flush(self, seconds: float) -> None:
         reached = threading.Event()
@@ -69,33 +69,33 @@ class _Output:
 class JobLauncher:
     """See `Launcher`."""
 
-    def __init__(self, recipe: child.Recipe, sink: OutputSink) -> None:
-        self._recipe = recipe
+    def __init__(self, spec: child.ProcessSpec, sink: OutputSink) -> None:
+        self._spec = spec
         self._children: dict[int, child.Child] = {}
         self._events: deque[Started | Ended] = deque()
         with contextlib.ExitStack() as undo:
-            self.signal, self._ringer = (undo.enter_context(end) for end in socket_pair())
+            self.signal, self._notifier = (undo.enter_context(end) for end in socket_pair())
             self._output = _Output(sink)
             undo.pop_all()
         self.signal.setblocking(False)
-        self._ringer.setblocking(False)
+        self._notifier.setblocking(False)
 
     def _report(self, event: Started | Ended) -> None:
         self._events.append(event)
         with contextlib.suppress(OSError):
-            self._ringer.send(b"!")
+            self._notifier.send(b"!")
 
     def start(
-        self, serial: int, channel: tuple[int, int, int], variables: dict[str, str] | None, after: int | None
+        self, process_id: int, channel: tuple[int, int, int], variables: dict[str, str] | None, after: int | None
     ) -> socket.socket:
-        recipe = dataclasses.replace(self._recipe, channel=channel, variables=variables or self._recipe.variables)
+        spec = dataclasses.replace(self._spec, channel=channel, variables=variables or self._spec.variables)
         with contextlib.ExitStack() as undo:
             ours, theirs = (undo.enter_context(end) for end in socket_pair())
             before = None if after is None else self._children.get(after)
-            new = child.Child(serial, recipe, theirs, before, self._report, self._output.write)
+            new = child.Child(process_id, spec, theirs, before, self._report, self._output.write)
             new.thread.start()
             undo.pop_all()
-        self._children[serial] = new
+        self._children[process_id] = new
         return ours
 
     def events(self) -> list[Started | Ended]:
@@ -104,15 +104,15 @@ class JobLauncher:
         events = [self._events.popleft() for _ in range(len(self._events))]
         for event in events:
             if isinstance(event, Ended):
-                del self._children[event.serial]
+                del self._children[event.process_id]
         return events
 
-    def stop(self, serial: int, grace: float) -> None:
-        if serial in self._children:
-            self._children[serial].kill(grace)
+    def stop(self, process_id: int, grace: float) -> None:
+        if process_id in self._children:
+            self._children[process_id].kill(grace)
 
-    def snapshots(self, serials: list[int]) -> list[Snapshot]:
-        asked = {serial: self._children[serial] for serial in serials if serial in self._children}
+    def stack_dumps(self, process_ids: list[int]) -> list[StackDump]:
+        asked = {process_id: self._children[process_id] for process_id in process_ids if process_id in self._children}
         with contextlib.ExitStack() as held:
             for each in asked.values():
                 held.enter_context(each.writing_stack())
@@ -124,7 +124,10 @@ class JobLauncher:
                 earlier, sizes = sizes, [len(each.tails.stack) for each in asked.values()]
                 if sizes == earlier and all(b"envherd" in each.tails.stack[-300:] for each in asked.values()):
                     break  # each has come down to its outermost frame, which is ours
-            return [Snapshot(*asked[serial].tails.texts()) if serial in asked else Snapshot() for serial in serials]
+            return [
+                StackDump(*asked[process_id].tails.texts()) if process_id in asked else StackDump()
+                for process_id in process_ids
+            ]
 
     def flush_output(self) -> None:
         for each in self._children.values():
@@ -156,7 +159,7 @@ class JobLauncher:
             for each in children:
                 each.kill(0)
             self.signal.close()
-            self._ringer.close()
+            self._notifier.close()
             self._output.close(max(0.3, min(2.0, began + last_chance + 2 - time.monotonic())))
 
     def disown(self) -> None:
@@ -171,4 +174,4 @@ def launch(
     sink: OutputSink,
 ) -> Launcher:
     """Prepare to start workers. Each is a new interpreter, so nothing can be preloaded."""
-    return JobLauncher(child.Recipe(command, variables, os.getcwd(), shared.name), sink)
+    return JobLauncher(child.ProcessSpec(command, variables, os.getcwd(), shared.name), sink)

@@ -11,7 +11,7 @@ from envherd._runtime.system.windows import api, launcher
 
 assert sys.platform == "win32"
 
-# The caller's end of the bell. Handles have no limit that matters.
+# The caller's end of the wakeup. Handles have no limit that matters.
 DESCRIPTORS_PER_WORKER = 1
 _PROCESSOR_GROUP = 64
 
@@ -41,7 +41,7 @@ def resource_limits(kind: str) -> list[Limit]:
     """The limits that are set on one `Limit.resource`."""
     if kind == "descriptors":
         name = "what one group can wait on under Windows"
-        return [Limit(kind, name, launcher.MOST_SOCKETS, launcher.OTHER_SOCKETS, "")]
+        return [Limit(kind, name, launcher.MAX_SOCKETS, launcher.OTHER_SOCKETS, "")]
     if kind not in ("memory", "address space"):
         return []
     status = api.MemoryStatus(size=ctypes.sizeof(api.MemoryStatus))

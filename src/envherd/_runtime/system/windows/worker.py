@@ -49,10 +49,10 @@ def attach(ticket: str) -> WorkerEnds:
     # even one that is then handled. IsBadCodePtr causes one and handles it.
     _call_when_set(stack_wanted, api.kernel32.IsBadCodePtr, _UNREADABLE_ADDRESS)
     with open(0, closefd=False, encoding="ascii") as stdin:
-        bell = socket.fromshare(bytes.fromhex(stdin.read()))
-    bell.set_inheritable(False)
-    bell.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-    return WorkerEnds(memory.MemoryFile(name), offset, size, ring_size, bell, log)
+        wakeup = socket.fromshare(bytes.fromhex(stdin.read()))
+    wakeup.set_inheritable(False)
+    wakeup.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return WorkerEnds(memory.MemoryFile(name), offset, size, ring_size, wakeup, log)
 
 
 def on_interrupt(handler: Callable[[], None]) -> None:

@@ -1,0 +1,117 @@
+"""The learner's end of each actor, and the thread that takes in items while the learner is busy."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from envherd._actors.actor import NO_VERSION
+from envherd._actors.codec import decode
+from envherd._runtime.supervision.requests import Request
+from envherd.errors import RemoteError
+
+_SHORTEST_PAUSE, _MAX_PAUSE = 0.001, 0.05
+
+
+@dataclasses.dataclass(slots=True)
+class Message:
+    """One item from an actor.
+
+    Attributes:
+        actor: the sender's index.
+        data: the item, which is the learner's to keep and to change.
+        weights_version: the version that the sender had last read; None if it had read none.
+        gap: items just before this one may have been lost with the sender's node. Never so on one machine.
+    """
+
+    actor: int
+    data: Any
+    weights_version: int | None
+    gap: bool = False
+
+
+class ActorInbox:
+    """The items of one actor's present process. They lie in its worker's inbox under the ids -1, -2 and so on.
+
+    Attributes:
+        request: the request that runs the actor's function.
+        next_id: the id of the item that is due.
+        gap: what that item's `Message.gap` is to be.
+    """
+
+    def __init__(self, request: Request, capacity: int) -> None:
+        self.worker, self.request, self.capacity, self.gap = request.worker, request, capacity, False
+        self.begin()
+
+    def begin(self) -> None:
+        """Follow the worker's new process. All items of the last one must have been taken."""
+        self.worker.process.send_credit(self.capacity)
+        self.process, self.items, self.next_id = self.worker.process, self.worker.inbox, -1
+
+    @property
+    def taken(self) -> int:
+        return -1 - self.next_id
+
+    def has_item(self) -> bool:
+        if self.next_id in self.items:
+            return True
+        self.process.drain()
+        return self.next_id in self.items
+
+    def peek(self) -> Message:
+        """The item that is due. One that cannot be loaded is dropped, with an error."""
+        try:
+            data, version = decode(self.items[self.next_id][1])
+        except MemoryError:
+            raise
+        except Exception as error:
+            gap = self.gap
+            self.advance()
+            self.gap = gap
+            raise RemoteError(
+                f"an item from actor {self.worker.index} cannot be unpickled in the learner "
+                f"({type(error).__name__}: {error}). Send plain data, or classes that the learner can import."
+            ) from error
+        return Message(self.worker.index, data, None if version == NO_VERSION else version, self.gap)
+
+    def advance(self) -> None:
+        """Drop the item that is due, and let the actor send one more."""
+        item_id = self.next_id
+        self.process.send_credit(self.capacity - item_id)  # first: if Ctrl-C cuts it short, the next call does it again
+        del self.items[item_id]
+        self.next_id, self.gap = item_id - 1, False
+
+
+class Receiver:
+    """Empties the actors' rings whenever `lock` is free.
+
+    A ring may be smaller than `capacity` items, or than one. Without this, an actor with capacity to spare
+    would stay blocked in `send` until the learner next asked for an item.
+    """
+
+    def __init__(self, inboxes: Sequence[ActorInbox], lock: threading.RLock) -> None:
+        self._inboxes, self._lock = list(inboxes), lock
+        self._stopping = threading.Event()
+        self.thread = threading.Thread(target=self._run, name="envherd-receiver", daemon=True)
+        self.thread.start()
+
+    def _run(self) -> None:
+        pause = _SHORTEST_PAUSE
+        while not self._stopping.wait(pause):
+            pause = min(2 * pause, _MAX_PAUSE)
+            if self._lock.acquire(blocking=False):
+                # Whatever goes wrong here, such as a lack of memory, does so again when the learner drains.
+                with contextlib.suppress(Exception):
+                    for inbox in self._inboxes:
+                        if not self._stopping.is_set() and inbox.process.drain():
+                            pause = _SHORTEST_PAUSE
+                self._lock.release()
+
+    def stop(self) -> None:
+        """Once this returns, no ring is touched again."""
+        self._stopping.set()
+        if self.thread is not threading.current_thread():
+            self.thread.join()

@@ -1,0 +1,1 @@
+"""What only `envherd.pettingzoo` uses."""

@@ -1,0 +1,18 @@
+"""Turns the `backend` option into a `Backend`."""
+
+from __future__ import annotations
+
+from envherd._extras import requires
+from envherd._runtime.backends.interface import Backend
+from envherd._runtime.backends.local.backend import LocalBackend
+from envherd._runtime.options import Options
+
+
+def open_backend(options: Options, preload: list[str], ring_size: int) -> Backend:
+    """A back end with no workers yet."""
+    if options.backend == "ray":
+        with requires("ray", "ray", "backend='ray'"):
+            from envherd._runtime.backends.ray.backend import RayBackend
+
+        return RayBackend(options, preload, ring_size)
+    return LocalBackend(options, preload, ring_size)

@@ -1,0 +1,100 @@
+"""The line between supervision, which is the same everywhere, and the place where workers run."""
+
+from __future__ import annotations
+
+import mmap
+from collections import deque
+from collections.abc import Sequence
+from typing import Protocol
+
+from envherd._runtime.diagnostics.failure import Death
+from envherd._runtime.ipc.channel import Buffer, Payload
+from envherd._runtime.ipc.lockstep import LockstepSignal
+from envherd._runtime.ipc.memory import Block
+from envherd._runtime.ipc.status import Status
+from envherd._runtime.system.interface import StackDump
+from envherd.errors import ResourceLimitError
+
+# Seconds for workers to close by themselves. With the escalation that follows, closing takes under 10.
+CLOSE_GRACE = 5.0
+
+
+class Process(Protocol):
+    """One process of one worker."""
+
+    pid: int | None
+    status: Status
+    inbox: dict[int, tuple[int, Payload]]
+    fed: int
+    """Grows while a long message to the worker is still on its way, which is no stall of the worker."""
+    last_sent: int
+    """The id of the newest request that it was sent."""
+    disconnected: bool
+    """It was lost with its machine, so the last things that it sent may never have arrived."""
+
+    def send(self, kind: int, request_id: int, payload: Payload) -> None:
+        """Queue a message. Never blocks. It leaves at the next wait at the latest, and soon without one."""
+
+    def send_credit(self, number: int) -> None:
+        """Set the number that the worker reads as `Session.credit`. It is 0 in a new process."""
+
+    def drain(self) -> bool:
+        """Move what has arrived into `inbox`. Never blocks."""
+
+
+class Backend(Protocol):
+    """Runs the processes of one group."""
+
+    events: deque[tuple[Process, int, Payload | Death]]
+    """Workers' notices, by their channel kind, and deaths. A death comes after all that the worker sent."""
+
+    shares_memory: bool
+    """Whether `share` and `lockstep` work."""
+
+    def cores(self) -> int:
+        """How many workers can compute at once."""
+
+    def admit(self, count: int, like: Process | None) -> None:
+        """Raise ResourceLimitError unless `count` more workers fit, each as large as `like`."""
+
+    def diagnose(self, words: str, out_of_memory: bool, count: int) -> ResourceLimitError | None:
+        """The limit behind a failed start, if there is one."""
+
+    def spawn(self, index: int, after: Process | None) -> Process:
+        """Begin to start worker `index`, once `after` is gone."""
+
+    def block(self, processes: Sequence[Process], timeout: float, polled: bool) -> None:
+        """Wait until one of `processes` moves, there are events, or `wake` is called. May return early."""
+
+    def refresh(self) -> None:
+        """Bring every inbox and `events` up to date. Never blocks."""
+
+    def lockstep(self, processes: Sequence[Process], /) -> LockstepSignal:
+        """The signal for these workers. Only where memory is shared."""
+
+    def wake(self) -> None:
+        """From any thread: end the present or next `block`."""
+
+    def share(self, size: int, /) -> tuple[Block, mmap.mmap]:
+        """A zeroed block of memory that every worker can open, and the caller's map of it."""
+
+    def publish(self, parts: Sequence[Buffer]) -> int:
+        """Write a new version to the broadcast that every worker reads. Never waits for a worker."""
+
+    def pin(self, process: Process, place: int, count: int) -> None:
+        """Give worker `place` of `count` a core of its own, where that is wise."""
+
+    def stop(self, process: Process, grace: float) -> None:
+        """Tell a worker to close, and kill it after `grace` seconds. Never blocks."""
+
+    def stack_dumps(self, processes: Sequence[Process]) -> list[StackDump]:
+        """Where live workers are."""
+
+    def memory(self, process: Process) -> int | None:
+        """A worker's resident bytes."""
+
+    def flush_output(self) -> None:
+        """Let what workers have printed and logged so far reach the caller."""
+
+    def close(self, grace: float) -> None:
+        """End every worker. Returns when nothing is left. May be called twice."""

@@ -1,0 +1,272 @@
+"""The `Backend` for workers on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import mmap
+import os
+import selectors
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+
+from envherd._runtime import system
+from envherd._runtime.backends.local import environment
+from envherd._runtime.diagnostics.failure import Death
+from envherd._runtime.ipc import channel
+from envherd._runtime.ipc.broadcast import BroadcastWriter
+from envherd._runtime.ipc.lockstep import LockstepSignal
+from envherd._runtime.ipc.memory import Allocator, Block
+from envherd._runtime.ipc.polling import Poller
+from envherd._runtime.ipc.status import DONE
+from envherd._runtime.options import Options
+from envherd._runtime.system import limits
+from envherd._runtime.system.interface import Ended, Launcher, OutputSink, StackDump
+from envherd._runtime.system.interrupts import uninterrupted
+from envherd._runtime.worker.output import Relay
+from envherd.errors import ResourceLimitError
+
+_backends: weakref.WeakSet[LocalBackend] = weakref.WeakSet()
+
+
+class _LocalProcess(channel.Channel):
+    pid: int | None = None
+    process_id: int
+    block: tuple[Block, mmap.mmap]
+
+    awaited_signal = last_sent = fed = 0
+    disconnected = False
+
+    def drain(self) -> bool:
+        """Also turns the empty answer to a lockstep signal that took long into an ordinary one."""
+        answered = 0 < self.awaited_signal <= self.status.words[DONE]
+        if answered and channel.WEAK_ORDER:  # or the results could be read before DONE
+            channel.fence()
+        drained = super().drain()
+        if answered:
+            self.inbox.setdefault(self.awaited_signal, (channel.REPLY, b""))
+            self.awaited_signal = 0
+        return drained or answered
+
+    def retire(self) -> None:
+        """Keep what the worker left, and let go of the shared memory."""
+        self.hang_up()
+        self.detach()
+
+
+class LocalBackend:
+    """See `Backend`."""
+
+    shares_memory = True
+
+    def __init__(self, options: Options, preload: list[str], ring_size: int, sink: OutputSink | None = None) -> None:
+        self._options, self._ring_size, self._sink = options, ring_size, sink or Relay()
+        # Variables may be read by any import, so workers whose variables differ cannot share imports.
+        self._preload = None if callable(options.env_vars) else preload
+        self._launcher: Launcher | None = None
+        self._processes: dict[int, _LocalProcess] = {}
+        self._process_ids = itertools.count()
+        self._poller = Poller()
+        self._oom_kills = 0
+        self._closed = False
+        self.events: deque[Any] = deque()
+
+    def cores(self) -> int:
+        return system.machine.usable_cores()
+
+    def admit(self, count: int, like: Any) -> None:
+        size = channel.memory_size(self._ring_size)
+        limits.check_start(count, self._launcher is None, self._preload is not None, size)
+        if like is not None:
+            with contextlib.suppress(psutil.Error, OSError):
+                # Not the memory that maps files, which the workers will have in common.
+                info = psutil.Process(like.pid).memory_full_info()
+                limits.check_growth(count, max(0, info.uss - getattr(info, "shared", info.uss // 2)))
+
+    def diagnose(self, words: str, out_of_memory: bool, count: int) -> ResourceLimitError | None:
+        return limits.diagnose(words, out_of_memory, count)
+
+    def _variables(self, index: int) -> dict[str, str]:
+        return environment.variables(self._options.threads_per_worker, self._options.variables_for(index))
+
+    def _launch(self, variables: dict[str, str]) -> Launcher:
+        with contextlib.ExitStack() as undo:
+            self._allocator = Allocator()
+            undo.callback(self._allocator.file.close)
+            self._broadcast = BroadcastWriter(self._allocator)
+            self._selector = undo.enter_context(selectors.DefaultSelector())
+            self._waker, self._woken = (undo.enter_context(end) for end in system.socket_pair())
+            self._waker.setblocking(False)
+            self._oom_kills = system.machine.out_of_memory_kills()
+            launcher = system.launch(environment.command(), variables, self._allocator.file, self._preload, self._sink)
+            self._resources = undo.pop_all()
+        self._selector.register(self._woken, selectors.EVENT_READ)
+        self._selector.register(launcher.signal, selectors.EVENT_READ)
+        _backends.add(self)
+        return launcher
+
+    def spawn(self, index: int, after: Any) -> _LocalProcess:
+        own = self._variables(index) if callable(self._options.env_vars) else None
+        if self._launcher is None:
+            self._launcher = self._launch(own or self._variables(index))
+        process_id = next(self._process_ids)
+        block, memory = self._allocator.allocate(channel.memory_size(self._ring_size))
+        place = block.offset, block.size, self._ring_size
+        wakeup = self._launcher.start(process_id, place, own, after and after.process_id)
+        process = self._processes[process_id] = _LocalProcess(memory, self._ring_size, wakeup, self.events)
+        process.process_id, process.block = process_id, (block, memory)
+        self._selector.register(wakeup, selectors.EVENT_READ, process)
+        return process
+
+    def block(self, processes: Sequence[Any], timeout: float, polled: bool) -> None:
+        def moved() -> bool:
+            any_moved = False
+            for process in processes:
+                any_moved |= process.move()
+            return any_moved
+
+        if not polled and self._poller.poll(moved):
+            return
+        self._poller.blocking()
+        for process in processes:
+            process.ask_for_wakeup(True)
+        if not moved() and not self.events:
+            self._select(timeout)
+        for process in processes:
+            process.ask_for_wakeup(False)
+        self._poller.woke()
+
+    def _select(self, timeout: float) -> None:
+        for key, _ in self._selector.select(timeout):
+            if key.data is not None:
+                if not key.data.clear_wakeup():
+                    self._ignore(key.fileobj)  # its death comes from the launcher, with the reason
+                key.data.move()
+            elif key.fileobj is self._woken:
+                self._woken.recv(4096)
+            else:
+                self._hear_launcher()
+
+    def _ignore(self, sock: Any) -> None:
+        with contextlib.suppress(KeyError, ValueError), uninterrupted():
+            self._selector.unregister(sock)
+
+    def _hear_launcher(self) -> None:
+        assert self._launcher is not None
+        with uninterrupted():
+            for event in self._launcher.events():
+                if not isinstance(event, Ended):
+                    self._processes[event.process_id].pid = event.pid
+                    continue
+                process = self._processes.pop(event.process_id)
+                process.drain()
+                self._ignore(process.wakeup)
+                process.retire()
+                self._allocator.free(*process.block)
+                del process.block
+                self.events.append((process, channel.DIED, self._death(event)))
+
+    def _death(self, event: Ended) -> Death:
+        dump = StackDump(event.stack, event.output)
+        out_of_memory = event.code == -9 and system.machine.out_of_memory_kills() > self._oom_kills
+        self._oom_kills += out_of_memory
+        return Death(event.code, event.problem, dump=dump, out_of_memory=out_of_memory)
+
+    def refresh(self) -> None:
+        if self._launcher is None:
+            return
+        self._select(0)
+        self._hear_launcher()
+        for process in self._processes.values():
+            process.drain()
+            process.fed += process.flush()  # also wakes a worker that Ctrl-C kept a sender from waking
+
+    def lockstep(self, processes: Sequence[Any]) -> LockstepSignal:
+        return LockstepSignal(processes, self._poller)
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):
+            self._waker.send(b"!")
+
+    def share(self, size: int) -> tuple[Block, mmap.mmap]:
+        return self._allocator.allocate(size)
+
+    def publish(self, parts: Sequence[channel.Buffer], version: int = 0) -> int:
+        version = self._broadcast.write(parts, version)
+        for process in list(self._processes.values()):
+            process.wake_if_asleep()
+        return version
+
+    def pin(self, process: Any, place: int, count: int) -> None:
+        if process.pid is not None and process.process_id in self._processes:
+            system.machine.pin(process.pid, place, count)
+
+    def stop(self, process: Any, grace: float) -> None:
+        assert self._launcher is not None
+        self._ignore(process.wakeup)
+        process.hang_up()
+        self._launcher.stop(process.process_id, grace)
+
+    def stack_dumps(self, processes: Sequence[Any]) -> list[StackDump]:
+        assert self._launcher is not None
+        stopped = set()
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                if process.pid and psutil.Process(process.pid).status() == psutil.STATUS_STOPPED:
+                    stopped.add(process.process_id)
+        running = [process.process_id for process in processes if process.process_id not in stopped]
+        with uninterrupted():
+            found = dict(zip(running, self._launcher.stack_dumps(running), strict=True))
+            self._hear_launcher()
+        return [found.get(process.process_id, StackDump(stopped=True)) for process in processes]
+
+    def memory(self, process: Any) -> int | None:
+        with contextlib.suppress(psutil.Error):
+            if process.pid is not None and process.process_id in self._processes:
+                return psutil.Process(process.pid).memory_info().rss
+        return None
+
+    def flush_output(self) -> None:
+        if self._launcher is not None:
+            with uninterrupted():
+                self._launcher.flush_output()
+
+    def close(self, grace: float) -> None:
+        if self._closed or self._launcher is None:
+            self._closed = True
+            return
+        self._closed = True
+        with self._resources:
+            try:
+                for process in self._processes.values():
+                    process.hang_up()
+                self._launcher.close(grace)
+            finally:
+                del self._broadcast
+                while self._processes:
+                    process = self._processes.popitem()[1]
+                    process.retire()
+                    del process.block
+
+    def disown(self) -> None:
+        """In a forked child: drop the copies of our descriptors, so that the workers still end with the caller."""
+        if not self._closed and self._launcher is not None:
+            self._closed = True
+            self._launcher.disown()
+            for process in self._processes.values():
+                process.wakeup.close()
+                process.detach()
+            self._resources.close()
+
+
+def _disown_all() -> None:
+    for backend in list(_backends):
+        backend.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

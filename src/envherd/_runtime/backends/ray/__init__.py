@@ -1,0 +1,1 @@
+"""Workers on a Ray cluster: one Ray actor a node, each running a `LocalBackend`."""

@@ -1,0 +1,217 @@
+"""The calls to nodes: when a batch leaves, and when a node counts as lost.
+
+A batch leaves when the caller begins to wait. If the caller goes off to other work instead, a thread sends it
+once nothing has been added for a millisecond. The same thread fetches what workers send unasked.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+import queue
+import threading
+from collections import deque
+from concurrent.futures import Future
+from time import monotonic
+from typing import Any
+
+import ray
+
+from envherd._runtime.backends.ray.wire import Command, Report
+from envherd._runtime.system.interrupts import uninterrupted
+from envherd._runtime.worker.output import Relay
+
+# A call that the node is holding, and the next one, which ends that wait.
+MAX_CALLS = 2
+_QUIET, _MAX_DELAY = 0.001, 0.01
+_FETCH_ACTIVE, _FETCH_IDLE = 0.004, 0.25
+_BY_REFERENCE = 100_000
+
+
+class Link:
+    """One node.
+
+    Attributes:
+        heard: when it last answered.
+        silence: how long it has owed an answer, less the time for which this process was itself suspended.
+        lost: why it is lost, if it is.
+    """
+
+    def __init__(self, node: str, name: str, actor: Any) -> None:
+        self.node, self.name, self.actor = node, name, actor
+        self.commands: list[Command] = []
+        self.sent = self.received = self.version = 0
+        self.early: dict[int, Report] = {}
+        self.heard, self.silence = monotonic(), 0.0
+        self.active = False
+        self.lost: str | None = None
+        self.relay = Relay()
+
+
+class RayTransport:
+    """Everything here may run on any thread.
+
+    Attributes:
+        arrived: reports in order, for the caller's thread; None in place of one says that the node is lost.
+        wakeup: gets an item when something has arrived.
+        threads: the threads that deliver, which therefore cannot wait for a delivery.
+    """
+
+    def __init__(self, hold: float, node_timeout: float) -> None:
+        self._hold, self._node_timeout = hold, node_timeout
+        self.links: dict[str, Link] = {}
+        self.arrived: deque[tuple[Link, Report | None]] = deque()
+        self.wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.version = 0
+        self._broadcast: Any = b""  # what goes with a call: `_broadcast_data`, or Ray's reference to it
+        self._broadcast_data = b""
+        self._lock, self._printing = threading.RLock(), threading.RLock()
+        self._output: deque[tuple[Link, list[tuple[int, int, bytes]]]] = deque()
+        self._delayed: deque[tuple[float, Link, list[Command]]] = deque()
+        self._first_queued = self._last_queued = 0.0
+        self._nudge: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="envherd-ray", daemon=True)
+        self._thread.start()
+        self.threads = {self._thread.ident}
+
+    def add(self, link: Link) -> None:
+        with self._lock:
+            self.links = {**self.links, link.node: link}
+
+    def queue(self, link: Link, command: Command, delay: list[Command] | None = None) -> None:
+        """Add to a node's next batch, or to a list from `delay` that has not yet left."""
+        with self._lock:
+            (delay or link.commands).append(command)
+            self._last_queued = monotonic()
+            if not self._first_queued:
+                self._first_queued = self._last_queued
+                self._nudge.put(None)
+
+    def delay(self, link: Link, command: Command, until: float) -> list[Command]:
+        """Begin a list of commands that joins a batch at `until`, and is empty from then on."""
+        commands = [command]
+        with self._lock:
+            self._delayed.append((until, link, commands))
+        return commands
+
+    def publish(self, data: bytes) -> int:
+        """Each node gets the newest version with its next batch. Ray spreads a large one from node to node."""
+        broadcast = ray.put(data) if len(data) > _BY_REFERENCE and ray.is_initialized() else data
+        with uninterrupted(), self._lock:
+            self._broadcast, self._broadcast_data, self.version = broadcast, data, self.version + 1
+            self._send_batches()
+            return self.version
+
+    def flush(self, awaited: set[Link] | None = None) -> None:
+        """Send the batches now, and see that each of the `awaited` nodes has a call to answer."""
+        idle = [link for link in awaited or () if link.sent == link.received]
+        if self._first_queued or idle:
+            with uninterrupted(), self._lock:
+                self._send_batches()
+                for link in idle:
+                    if link.sent == link.received and not self.arrived:
+                        self._call(link, self._hold)
+
+    def _send_batches(self) -> None:
+        self._first_queued = 0.0
+        for link in self.links.values():
+            if (link.commands or link.version != self.version) and link.sent - link.received < MAX_CALLS:
+                self._call(link, self._hold)
+
+    def _call(self, link: Link, hold: float) -> None:
+        if link.lost is not None or self._stopped:
+            return
+        if not ray.is_initialized():  # a call would start a new Ray
+            self.lose(link, "ray.shutdown() was called while the workers were open.")
+            return
+        number, commands, link.commands = link.sent, link.commands, []
+        broadcast = (self._broadcast,) if link.version != self.version else ()
+        link.sent, link.version = number + 1, self.version
+        try:
+            future = link.actor.exchange.remote(
+                pickle.dumps((number, commands, hold, self.version), 5), *broadcast
+            ).future()
+        except Exception as error:
+            self.lose(link, f"Ray refused a call: {error}")
+        else:
+            future.add_done_callback(functools.partial(self._receive, link, number))
+
+    def _receive(self, link: Link, number: int, future: Future[bytes]) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            self.threads.add(threading.get_ident())
+        try:
+            report = Report(*pickle.loads(future.result()))
+        except Exception as error:
+            self.lose(link, f"Ray says: {' '.join(str(error).split())[-600:]}")
+            return
+        with self._lock:
+            link.early[number], link.heard, link.silence = report, monotonic(), 0.0
+            while link.received in link.early and link.lost is None:
+                report = link.early.pop(link.received)
+                if report.output:
+                    self._output.append((link, report.output))
+                self.arrived.append((link, report))
+                link.received, link.active = link.received + 1, report.active
+            if link.active or link.commands or self._output or link.version != self.version:
+                self._nudge.put(None)
+        self.wakeup.put(None)
+
+    def lose(self, link: Link, why: str) -> None:
+        with self._lock:
+            if link.lost is None:
+                link.lost, link.commands = why, []
+                self._broadcast = self._broadcast_data  # Ray might look for the shared copy on that node, and wait
+                self.links = {node: other for node, other in self.links.items() if other is not link}
+                self.arrived.append((link, None))
+                self.wakeup.put(None)
+
+    def print_output(self) -> None:
+        with self._printing:
+            while self._output:
+                link, pieces = self._output.popleft()
+                for piece in pieces:
+                    link.relay(*piece)
+
+    def _run(self) -> None:
+        before = monotonic()
+        while not self._stopped:
+            self.print_output()
+            with self._lock:
+                now = monotonic()
+                pause = self._tend(now, min(now - before, 2 * _FETCH_IDLE))
+            before = now
+            with contextlib.suppress(queue.Empty):
+                self._nudge.get(timeout=pause)
+
+    def _tend(self, now: float, elapsed: float) -> float:
+        """Do what is due. Returns the seconds until more may be."""
+        while self._delayed and self._delayed[0][0] <= now:
+            _, link, commands = self._delayed.popleft()
+            link.commands += commands
+            commands.clear()
+        if self._first_queued and now < min(self._last_queued + _QUIET, self._first_queued + _MAX_DELAY):
+            return _QUIET
+        self._send_batches()
+        pause = _FETCH_IDLE
+        for link in self.links.values():
+            if link.sent > link.received:
+                link.silence += elapsed
+                if link.silence > self._node_timeout:
+                    self.lose(
+                        link, f"It did not answer for ray_options['node_timeout']={self._node_timeout:g} seconds."
+                    )
+                continue
+            due = link.heard + (_FETCH_ACTIVE if link.active else _FETCH_IDLE) - now
+            if due <= 0:
+                self._call(link, self._hold if link.active else 0.0)
+            else:
+                pause = min(pause, due)
+        return pause
+
+    def stop(self) -> None:
+        self._stopped, self._broadcast, self._broadcast_data = True, b"", b""
+        self._nudge.put(None)
+        self._thread.join(1)
+        self.print_output()

@@ -1,1 +1,0 @@
-"""Workers on a Ray cluster: one Ray actor a node, each running a `LocalHost`."""

@@ -1,0 +1,1 @@
+"""Failures as values, and the sentences that describe them."""

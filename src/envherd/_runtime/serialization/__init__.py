@@ -1,0 +1,1 @@
+"""Pickling of code, values and exceptions between processes."""

@@ -1,0 +1,74 @@
+"""Finds the variable that keeps a value from being pickled."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, MethodType
+
+_MAX_TRIES = 2000
+
+
+def globals_read(code: CodeType) -> Iterator[str]:
+    """The global names that some code uses, that of its inner functions included."""
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "LOAD_NAME")))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from globals_read(constant)
+
+
+def _parts(value: object) -> Iterator[tuple[str, object]]:
+    """Each thing that is pickled along with `value`, and what a user would call it."""
+    if isinstance(value, FunctionType):
+        code = value.__code__
+        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # an empty cell
+                yield f"the variable {name!r}", cell.cell_contents
+        for name in globals_read(code):
+            if name in value.__globals__:
+                yield f"the global {name!r}", value.__globals__[name]
+        defaults = zip(code.co_varnames[: code.co_argcount][::-1], (value.__defaults__ or ())[::-1], strict=False)
+        for name, default in (*defaults, *(value.__kwdefaults__ or {}).items()):
+            yield f"the default of {name!r}", default
+    elif isinstance(value, functools.partial):
+        yield "the function", value.func
+        yield from ((f"argument {index}", item) for index, item in enumerate(value.args))
+        yield from ((f"the argument {name!r}", item) for name, item in value.keywords.items())
+    elif isinstance(value, MethodType):
+        yield "self", value.__self__
+    elif isinstance(value, dict):
+        yield from ((f"the key {key!r}", item) for key, item in value.items())
+    elif isinstance(value, list | tuple | set | frozenset):
+        yield from ((f"item {index}", item) for index, item in enumerate(value))
+    else:
+        for name, item in getattr(value, "__dict__", {}).items():
+            if name not in ("__dict__", "__weakref__", "__builtins__", "_abc_impl"):
+                yield f"the attribute {name!r}", item
+        yield from ((f"the base {base.__name__}", base) for base in getattr(value, "__bases__", ()))
+        yield f"the class {type(value).__name__}", type(value)
+
+
+def find_unpicklable(value: object, what: str, error: Exception, dump: Callable[[object], object]) -> str:
+    """The message for a `value` on which `dump` raised `error`."""
+    seen = {id(value)}
+
+    def trail(parent: object) -> tuple[list[str], object]:
+        for name, part in _parts(parent):
+            if id(part) in seen or len(seen) > _MAX_TRIES:
+                continue
+            seen.add(id(part))
+            try:
+                dump(part)
+            except Exception:
+                names, culprit = trail(part)
+                return [name, *names], culprit
+        return [], parent
+
+    names, culprit = ([], value) if isinstance(error.__cause__ or error, RecursionError) else trail(value)
+    where = f"{' -> '.join(names)} is" if names else "it is"
+    return (
+        f"{what} cannot be pickled: {where} a {type(culprit).__qualname__} ({error}). "
+        "Such an object cannot leave its process: make it where it is used, or leave it out."
+    )

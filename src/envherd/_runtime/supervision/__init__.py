@@ -1,0 +1,1 @@
+"""The caller's side: starts workers, waits for them, restarts them and closes them."""

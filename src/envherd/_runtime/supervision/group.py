@@ -1,0 +1,281 @@
+"""A supervised group of workers: what every front end is built on."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import mmap
+import multiprocessing
+import pickle
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from time import monotonic
+from typing import Any, NoReturn
+
+from envherd._runtime.backends.choice import open_backend
+from envherd._runtime.backends.interface import CLOSE_GRACE
+from envherd._runtime.diagnostics import messages
+from envherd._runtime.diagnostics.failure import Failure
+from envherd._runtime.ipc.channel import CALL, SETUP, Buffer
+from envherd._runtime.ipc.lockstep import LockstepSignal
+from envherd._runtime.ipc.memory import Block
+from envherd._runtime.ipc.status import BUSY_NS, STEPS
+from envherd._runtime.options import Options
+from envherd._runtime.serialization import pickling, preload
+from envherd._runtime.supervision.handle import WorkerHandle
+from envherd._runtime.supervision.requests import Request
+from envherd._runtime.supervision.restarts import RestartPolicy
+from envherd._runtime.supervision.supervisor import Supervisor
+from envherd._runtime.system.interrupts import uninterrupted
+from envherd._runtime.worker.context import Context
+
+log = logging.getLogger("envherd")
+
+RING_SIZE = 1 << 16
+_RESTART_GRACE = 2.0
+# How long to wait for a worker that is still at a request which the caller has given up on.
+_PATIENCE = 3.0
+# After one failure, how long to listen for the next, so that they are reported together.
+_ECHO_RUNNING, _ECHO_STARTING = 0.02, 2.0
+
+
+def service_spec(build: Callable[..., object], *arguments: object) -> bytes:
+    """Describes a worker's service: the worker calls `build(*arguments)` and gets a `serving.Service`."""
+    return pickling.dumps((build, arguments), "the worker's set-up")
+
+
+class WorkerGroup(Supervisor):
+    """Workers that are started, asked, restarted and closed together. For one thread at a time, but see `wake`.
+
+    Attributes:
+        successor: gives the service spec for a worker's next process. `wait` restarts nothing until it is set.
+        annotate: adds what only a front end knows to a failure, before it is reported.
+    """
+
+    def __init__(self, options: Options, code: Iterable[pickling.PickledCode], ring_size: int = RING_SIZE) -> None:
+        """`code` is what the workers will run, from which the modules to preload are chosen."""
+        self._context = pickle.dumps(Context.capture(options.initializer))
+        # The initializer comes before the user's imports, because it may prepare for them.
+        modules = [] if options.initializer else preload.modules_for(code)
+        super().__init__(open_backend(options, ["gymnasium", *modules], ring_size), options)
+        self.shares_memory, self.cores = self._backend.shares_memory, self._backend.cores
+        self.policy = RestartPolicy(options)
+        self.successor: Callable[[WorkerHandle], bytes] | None = None
+        self.annotate: Callable[[Failure], Failure] = lambda failure: failure
+        self._workers_per_core = 1.0
+        self._finalizer = weakref.finalize(self, self._backend.close, CLOSE_GRACE)
+
+    def share(self, size: int) -> tuple[Block, mmap.mmap]:
+        """A zeroed block of memory that every worker can open, and the caller's map of it."""
+        return self._backend.share(size)
+
+    def publish(self, parts: Sequence[Buffer]) -> int:
+        """Write a value once for all workers, who read it from `Session.broadcast`. Returns its version, from 1."""
+        self.check_open()
+        return self._backend.publish(parts)
+
+    # Starting
+
+    @contextlib.contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        """For the rest of a front end's constructor."""
+        try:
+            yield
+        except BaseException:
+            self.close(1.0 if any(worker.starting for worker in self.workers) else CLOSE_GRACE)
+            raise
+
+    def start(self, specs: Sequence[bytes], labels: Sequence[str] = (), remark: str = "") -> list[WorkerHandle]:
+        """Add a worker for each service spec, and wait until all are ready. On any failure the group is closed."""
+        added: list[WorkerHandle] = []
+
+        def starting() -> list[WorkerHandle] | None:
+            if any(worker.failure for worker in added):
+                self._raise([Request(worker, 0, b"") for worker in added], None, remark)
+            return [worker for worker in added if not worker.ready] or None
+
+        try:
+            with self.closed_on_error():
+                self._backend.admit(len(specs), self.workers[0].process if self.workers else None)
+                self._workers_per_core = (len(self.workers) + len(specs)) / self.cores()
+                for spec, label in zip(specs, labels or [""] * len(specs), strict=True):
+                    with uninterrupted():
+                        added.append(WorkerHandle(len(self.workers), label, spec))
+                        self._spawn(added[-1], None)
+                        self.workers.append(added[-1])
+                self.wait_until(starting, poll=False)
+                self._backend.refresh()  # the last pid
+        except (OSError, RuntimeError) as error:
+            ours = type(error) in (OSError, BlockingIOError, RuntimeError) and error.__cause__ is None
+            if ours and (limit := self._backend.diagnose(str(error), False, len(specs))):
+                raise limit from error
+            raise
+        for worker in added:
+            worker.created = monotonic()
+        return added
+
+    def _spawn(self, worker: WorkerHandle, after: Any) -> None:
+        worker.process = self._backend.spawn(worker.index, after)
+        worker.inbox = worker.process.inbox
+        worker.ready, worker.failure, worker.cut_short, worker.spawned = False, None, 0, monotonic()
+        beat = min([10.0, *(limit / 4 for limit in (self.options.timeout, self.options.warn_after) if limit)])
+        setup = worker.index, worker.restarts, self._workers_per_core, beat, self._context, worker.service_spec
+        worker.process.send(SETUP, 0, pickle.dumps(setup))
+
+    # Requests
+
+    def submit_calls(self, workers: Sequence[WorkerHandle], method: str, arguments: Iterable[Any]) -> list[Request]:
+        """Have each worker call a method of its service, with its tuple of `arguments`. The answers are pickles."""
+        payloads = [pickling.dumps((method, each), "an argument") for each in arguments]
+        shared_id, pairs = self.requests.new_id(), zip(workers, payloads, strict=True)
+        return [self.requests.submit(Request(worker, shared_id, payload, CALL)) for worker, payload in pairs]
+
+    def call(self, workers: Sequence[WorkerHandle], method: str, *arguments: object) -> list[Any]:
+        """Have each worker make the same call, and return the results."""
+        requests = self.submit_calls(workers, method, [arguments] * len(workers))
+        self.wait(requests)
+        return [pickling.loads(request.answer or b"") for request in requests]
+
+    def lockstep(self) -> LockstepSignal | None:
+        """A signal to every worker, if all are idle and well. Drop it after any other request or restart."""
+        idle = not any(worker.failure or worker.busy or worker.requests for worker in self.workers)
+        if idle and self.shares_memory and self.requests.max_busy is None:
+            return self._backend.lockstep([worker.process for worker in self.workers])
+        return None
+
+    def as_requests(self, signal: LockstepSignal) -> list[Request]:
+        """Enter the last lockstep signal into the table, because its answers are slow or are errors."""
+        requests = [Request(worker, signal.request_id, bytes([signal.code])) for worker in self.workers]
+        for request in requests:
+            request.restart_on_error, request.worker.requests[request.id] = True, request
+        signal.hand_over()
+        return requests
+
+    def wait(self, requests: Collection[Request], count: int | None = None, deadline: float | None = None) -> bool:
+        """Wait until all `requests` have their `answer`, or enough that their weights add up to `count`.
+
+        Returns False at `deadline`; neither that nor Ctrl-C loses an answer. A request that fails is sent again to
+        a restarted worker, or else is cancelled and its error raised.
+        """
+
+        def awaited() -> list[WorkerHandle] | None:
+            unanswered = [each for each in requests if each.answer is None and not self._take_answer(each)]
+            for request in unanswered:  # after the answers, so that a restart builds on the newest results
+                self.restart_or_raise(request)
+            if count is None:  # the last to be asked is likely the last to answer
+                return [unanswered[-1].worker] if unanswered else None
+            enough = sum(request.weight for request in requests if request.answer is not None) >= count
+            return None if enough else [request.worker for request in unanswered]
+
+        return self.wait_until(awaited, deadline)
+
+    def wait_or_time_out(
+        self, call: str, requests: Collection[Request], count: int | None, timeout: float | None
+    ) -> None:
+        """`wait`, with the error that Gymnasium raises when the method named `call` times out."""
+        if not self.wait(requests, count, None if timeout is None else monotonic() + timeout):
+            raise multiprocessing.TimeoutError(f"The call to `{call}` has timed out after {timeout} second(s).")
+
+    def _take_answer(self, request: Request) -> bool:
+        if request.on_answer is None:
+            return self.requests.take_answer(request)
+        request.worker.process.drain()
+        if request.id in request.worker.inbox:
+            with uninterrupted():
+                if self.requests.take_answer(request):
+                    request.on_answer(request.answer or b"")
+        return request.answer is not None
+
+    # Failures
+
+    def restart_or_raise(self, request: Request) -> None:
+        """If a request has failed, restart its worker and send it again, or cancel it and raise."""
+        worker, failure = request.worker, request.failure
+        if failure is None:
+            return
+        remark: str | None = ""
+        if self.successor is not None and (request.restart_on_error or failure is worker.failure):
+            remark = self.restart(worker, failure, request.restarts)
+        if remark is None:
+            request.restarts += 1
+            return
+        try:
+            self._raise(
+                [each.requests[request.id] for each in self.workers if request.id in each.requests], failure, remark
+            )
+        except KeyboardInterrupt:
+            raise
+        except BaseException:
+            self.requests.cancel([request])
+            raise
+
+    def restart(self, worker: WorkerHandle, failure: Failure, tries: int = 0) -> str | None:
+        """Restart a worker if the policy allows. If not, return the remark for its error."""
+        with uninterrupted():
+            now = monotonic()
+            worker.start_failures += failure.starting
+            refusal = self.policy.refusal(worker, failure, now, tries)
+            if refusal is None:
+                self._replace(worker, messages.describe(self.annotate(failure)))
+                worker.restart_times.append(now)
+            return refusal
+
+    def _replace(self, worker: WorkerHandle, reason: str) -> None:
+        """Give a worker a new process, and send its requests again, without waiting or counting against it."""
+        with uninterrupted():
+            old = worker.process
+            self._backend.stop(old, _RESTART_GRACE if worker.failure is not None or not worker.busy else 0.1)
+            if self.successor is not None:
+                worker.service_spec = self.successor(worker)
+            worker.restarts += 1
+            self._spawn(worker, old)
+            words = old.status.words
+            worker.earlier = worker.earlier[0] + words[STEPS], worker.earlier[1] + words[BUSY_NS]
+            for request in list(worker.requests.values()):
+                self.requests.submit(request)
+            log.warning("envherd is restarting worker %d (restart %d): %s", worker.index, worker.restarts, reason)
+
+    def recover(self, failed_too: bool = False) -> None:
+        """Give a new process to each worker that stays inside a request which the caller gave up waiting for."""
+        deadline = monotonic() + _PATIENCE
+        self.wait_until(lambda: [worker for worker in self.workers if worker.interrupted] or None, deadline)
+        for worker in self.workers:
+            if worker.interrupted and worker.ready:
+                self._replace(worker, "it is still inside the call that Ctrl-C or an error cut short")
+            elif failed_too and worker.failure is not None:
+                worker.start_failures = 0
+                self._replace(worker, messages.headline(worker.failure))
+
+    def _raise(self, requests: Sequence[Request], first: Failure | None, remark: str) -> NoReturn:
+        """Raise one error for all of `requests` that have failed, or are about to."""
+        starting, failures = first is None, [each for request in requests if (each := request.failure)]
+
+        def another_failure() -> list[WorkerHandle] | None:
+            more = sum(request.failure is not None for request in requests) > len(failures)
+            return None if more else [request.worker for request in requests if request.worker.busy] or None
+
+        while True:
+            self.wait_until(another_failure, monotonic() + (_ECHO_STARTING if starting else _ECHO_RUNNING))
+            self._backend.refresh()
+            known, failures = len(failures), [each for request in requests if (each := request.failure)]
+            if len(failures) <= known:
+                break
+        # A failure that has been replaced since, as an exception is by a timeout, must still be reported.
+        first = next((each for each in failures if first is None or messages.read_alike(each, first)), first)
+        assert first is not None
+        self._backend.flush_output()
+        error = messages.as_error(
+            self.annotate(first), [each for each in failures if each.worker != first.worker], remark
+        )
+        if first.starting or starting:
+            words = " ".join(f"{messages.what(failure)} {failure.death.dump.output}" for failure in failures)
+            out_of_memory = any(failure.death.out_of_memory for failure in failures)
+            if limit := self._backend.diagnose(words, out_of_memory, len(self.workers)):
+                raise limit from error
+        raise error
+
+    def close(self, grace: float = CLOSE_GRACE) -> None:
+        """End the workers and all that they started. They get `grace` seconds before any force is used."""
+        self._closed_at = self._closed_at or monotonic()
+        self._finalizer.detach()
+        self._backend.close(grace)

@@ -1,0 +1,36 @@
+"""The restart policy: whether a worker may be restarted once more."""
+
+from __future__ import annotations
+
+from envherd._runtime.diagnostics.failure import Failure
+from envherd._runtime.options import Options
+from envherd._runtime.supervision.handle import WorkerHandle
+
+_MAX_START_FAILURES = 3
+
+
+class RestartPolicy:
+    """Applies `max_restarts` and `restart_window`."""
+
+    def __init__(self, options: Options) -> None:
+        self._allowed, self._window = options.max_restarts, options.restart_window
+
+    def refusal(self, worker: WorkerHandle, failure: Failure, now: float, tries: int) -> str | None:
+        """None if the worker may restart; otherwise the remark to add to its error, which may be empty.
+
+        `tries` counts the restarts already spent on the work in hand. Whatever the window, work that fails
+        every time must end in its error.
+        """
+        times, window = worker.restart_times, self._window
+        while window is not None and times and times[0] < now - window:
+            times.popleft()
+        if not failure.place.restart_helps:
+            return ""
+        if not self._allowed:
+            return "" if failure.raised or failure.starting else "To carry on after this, pass max_restarts=."
+        if worker.start_failures >= _MAX_START_FAILURES:
+            return f"It failed to start {worker.start_failures} times in a row, so it was not restarted again."
+        if max(len(times), tries) >= self._allowed:
+            within = f" within restart_window={window:g} seconds" if window and len(times) >= tries else ""
+            return f"It had used up max_restarts={self._allowed}{within}."
+        return None

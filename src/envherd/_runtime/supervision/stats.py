@@ -1,0 +1,73 @@
+"""What `stats()` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from envherd._runtime.ipc.status import BUSY_NS, STEPS
+from envherd._runtime.supervision.handle import WorkerHandle
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkerStats:
+    """One worker, over all its processes.
+
+    Attributes:
+        steps: env steps, tasks or episodes finished, or items sent.
+        busy: the share of its time spent at work, from 0 to 1.
+        step_time: mean seconds at work for each step; None before the first.
+        memory: resident bytes; None if it has no process.
+        state: "idle", "starting", "failed", "closed", or what it is doing and for how long it has stalled.
+    """
+
+    index: int
+    label: str
+    pid: int | None
+    steps: int
+    busy: float
+    step_time: float | None
+    memory: int | None
+    restarts: int
+    state: str
+
+    @classmethod
+    def of(cls, worker: WorkerHandle, now: float, stalled: float, memory: int | None, closed: bool) -> WorkerStats:
+        status = worker.process.status
+        steps = worker.earlier[0] + status.words[STEPS]
+        seconds = (worker.earlier[1] + status.words[BUSY_NS]) / 1e9
+        if closed or worker.failure is not None:
+            state = "closed" if closed else "failed"
+        elif worker.ready and worker.busy:
+            state = status.stage + (f", stalled {stalled:.0f} s" if stalled >= 1 else "")
+        else:
+            state = "idle" if worker.ready else "starting"
+        busy = min(1.0, (seconds + stalled) / max(now - worker.created, 1e-9))
+        step_time = seconds / steps if steps else None
+        return cls(
+            worker.index, worker.label, worker.process.pid, steps, busy, step_time, memory, worker.restarts, state
+        )
+
+
+class Stats(tuple[WorkerStats, ...]):
+    """One `WorkerStats` for each worker. Prints as a table."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        rows = [("worker", "holds", "pid", "steps", "busy", "step time", "memory", "restarts", "state")]
+        rows += [
+            (
+                str(row.index),
+                row.label or "-",
+                str(row.pid or "-"),
+                f"{row.steps:,}",
+                f"{row.busy:.0%}",
+                "-" if row.step_time is None else f"{row.step_time * 1e3:,.3f} ms",
+                "-" if row.memory is None else f"{row.memory / 2**20:,.0f} MB",
+                str(row.restarts),
+                row.state,
+            )
+            for row in self
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
+        return "\n".join("  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows)

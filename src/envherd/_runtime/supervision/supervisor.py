@@ -1,0 +1,144 @@
+"""The watching half of a `WorkerGroup`: it waits for workers, and learns what becomes of them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any
+
+from envherd._runtime.backends.interface import Backend
+from envherd._runtime.diagnostics import messages
+from envherd._runtime.diagnostics.failure import Death, Kind
+from envherd._runtime.ipc.channel import READY, START_FAILED, WARNING
+from envherd._runtime.options import Options
+from envherd._runtime.supervision.handle import WorkerHandle
+from envherd._runtime.supervision.requests import PendingRequests
+from envherd._runtime.supervision.stats import Stats, WorkerStats
+from envherd._runtime.supervision.watchdog import Watchdog
+from envherd._runtime.system.interrupts import uninterrupted
+from envherd._runtime.worker import output
+from envherd.errors import WorkerError
+
+
+class Supervisor:
+    """Keeps each worker's `ready` and `failure` up to date. It has no thread: it works while the caller waits."""
+
+    def __init__(self, backend: Backend, options: Options) -> None:
+        self.options = options
+        self.workers: list[WorkerHandle] = []
+        self._backend, self._events = backend, backend.events
+        self._watchdog = Watchdog(backend, options)
+        self.requests = PendingRequests(self.workers)
+        self._pinned = False
+        self._next_look = 0.0
+        self._warned: dict[Any, Any] = {}
+        self._owner = os.getpid()
+        self._closed_at: float | None = None
+
+    def wait_until(
+        self, awaited: Callable[[], Sequence[WorkerHandle] | None], deadline: float | None = None, poll: bool = True
+    ) -> bool:
+        """The one wait loop. Supervise until `awaited()` returns None; or return False once `deadline` is past.
+
+        `awaited` looks at what has come, and returns the workers whose next message it wants to be called for. It
+        is also called after any event or `wake`, and at least ten times a second. Without `poll` the wait blocks at
+        once, and leaves the cores to the workers.
+        """
+        in_time = True
+        try:
+            self.keep_watch()
+            while (workers := awaited()) is not None:
+                if not in_time:
+                    return False
+                self.check_open()
+                now = monotonic()
+                in_time = deadline is None or now < deadline
+                if self._events or now >= self._next_look:
+                    self.supervise()
+                    continue
+                until = self._next_look if deadline is None else min(deadline, self._next_look)
+                processes = [worker.process for worker in (*workers, *self.requests.release())]
+                self._backend.block(processes, max(0.0, until - now), not poll)
+                self._read_events()
+            self._read_events()
+        except KeyboardInterrupt:
+            self.note_interrupt()
+            raise
+        return True
+
+    def note_interrupt(self) -> None:
+        """Mark the workers that are at work now, for `WorkerGroup.recover`."""
+        for worker in self.workers:
+            worker.cut_short = worker.process.last_sent
+
+    def wake(self) -> None:
+        """From any thread: end the present or next turn of `wait_until`."""
+        self._backend.wake()
+
+    def keep_watch(self) -> None:
+        """Supervise if it is time to. For a caller that may find its answers without ever having to wait."""
+        self.check_open()
+        if self._events or monotonic() >= self._next_look:
+            self.supervise()
+
+    def supervise(self) -> None:
+        """Look at every worker now, without waiting."""
+        self._backend.refresh()
+        self._read_events()
+        with uninterrupted():
+            slow = self._watchdog.look(self.workers, monotonic())
+        self._next_look = monotonic() + self._watchdog.interval
+        self.requests.drop_unwanted()
+        if slow:
+            output.warn(f"envherd: {messages.describe(slow[0], slow[1:])}")
+
+    def _read_events(self) -> None:
+        while self._events:
+            process, kind, body = self._events[0]
+            if kind == WARNING and not isinstance(body, Death):
+                self._events.popleft()
+                output.rewarn(body, self._warned)
+                continue
+            with uninterrupted():
+                self._events.popleft()
+                worker = next((each for each in self.workers if each.process is process), None)
+                if worker is None or worker.failure is not None:
+                    continue
+                if isinstance(body, Death):
+                    worker.failure = worker.failure_now(Kind.CRASHED, death=body)
+                elif kind == START_FAILED:
+                    worker.failure = worker.exception(body)
+                elif kind == READY:
+                    worker.ready, worker.start_failures = True, 0
+                    self._pin(worker)
+
+    def pin(self) -> None:
+        """Give each worker a core of its own, now and after restarts, if there is exactly one for each."""
+        self._pinned = self.options.threads_per_worker == 1
+        for worker in self.workers:
+            self._pin(worker)
+
+    def _pin(self, worker: WorkerHandle) -> None:
+        if self._pinned:
+            self._backend.pin(worker.process, worker.index, len(self.workers))
+
+    def stats(self) -> Stats:
+        """A row for each worker."""
+        closed = self._closed_at is not None
+        if not closed:
+            self.check_open()
+            self.supervise()
+        now = self._closed_at or monotonic()
+        return Stats(
+            WorkerStats.of(
+                worker, now, self._watchdog.stalled_for(worker, now), self._backend.memory(worker.process), closed
+            )
+            for worker in self.workers
+        )
+
+    def check_open(self) -> None:
+        if self._closed_at is not None:
+            raise WorkerError("the workers have been closed")
+        if os.getpid() != self._owner:
+            raise WorkerError(f"these workers belong to process {self._owner}: a forked child must start its own")

@@ -1,0 +1,1 @@
+"""The platform interface on Linux and macOS."""

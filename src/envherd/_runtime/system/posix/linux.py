@@ -1,0 +1,161 @@
+"""What Linux offers beyond POSIX. Everything here has a fallback, for when `AVAILABLE` is false."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator
+
+from envherd._runtime.system.interface import Limit
+
+assert sys.platform != "win32"
+
+AVAILABLE = sys.platform == "linux" and "ENVHERD_PORTABLE" not in os.environ
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_UNLIMITED = 1 << 60
+
+
+def _prctl(option: int, value: int) -> bool:
+    if not AVAILABLE:
+        return False
+    try:
+        import ctypes
+    except ImportError:
+        return False
+    return bool(ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0) == 0)
+
+
+def adopt_orphans() -> bool:
+    """Become the parent of every descendant that loses its own. False if that cannot be had."""
+    return _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    """Safe only because our parents have one thread: the signal comes when the starting thread ends."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def affinity() -> list[int]:
+    """The cores that this process may run on; empty if that is unknown."""
+    if sys.platform == "linux" and AVAILABLE:
+        return sorted(os.sched_getaffinity(0))
+    return []
+
+
+def pin(pid: int, core: int) -> None:
+    """Keep a process's main thread on one core, if that is allowed."""
+    if sys.platform == "linux" and AVAILABLE:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(pid, [core])
+
+
+def _read(*path: str) -> str:
+    try:
+        with open(os.path.join(*path), encoding="utf-8", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def _number(folder: str, name: str) -> int | None:
+    text = _read(folder, name).strip()
+    return int(text) if text.isdigit() and int(text) < _UNLIMITED else None
+
+
+def _field(folder: str, name: str, key: str) -> int:
+    rows = (line.split() for line in _read(folder, name).splitlines())
+    return next((int(row[1]) for row in rows if row[0] == key), 0)
+
+
+def _cgroups(controller: str) -> Iterator[str]:
+    """The folders of this process's cgroup and its ancestors, version 1 and 2."""
+    if not AVAILABLE:
+        return
+    memberships = [line.split(":", 2)[1:] for line in _read("/proc/self/cgroup").splitlines()]
+    for mount in _read("/proc/self/mountinfo").splitlines():
+        fields = mount.split()
+        kind, root, top = fields[fields.index("-") + 1], fields[3].rstrip("/"), fields[4]
+        if kind != "cgroup2" and not (kind == "cgroup" and controller in fields[-1].split(",")):
+            continue
+        for controllers, path in memberships:
+            if ("" if kind == "cgroup2" else controller) in controllers.split(","):
+                parts = path.removeprefix(root).strip("/").split("/")
+                folders = (os.path.join(top, *parts[:depth]) for depth in range(len(parts), -1, -1))
+                yield from dict.fromkeys(map(os.path.normpath, folders))
+
+
+def cpu_quota() -> float | None:
+    """The cores' worth of time that cgroups allow."""
+    quotas = []
+    for folder in _cgroups("cpu"):
+        words = _read(folder, "cpu.max").split() or [
+            _read(folder, name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        ]
+        if words[0].isdigit():
+            quotas.append(int(words[0]) / int(words[1]))
+    return min(quotas, default=None)
+
+
+def cgroup_limits(resource: str) -> Iterator[Limit]:
+    """The cgroup limits on "processes" or "memory"."""
+    if resource == "processes":
+        for folder in _cgroups("pids"):
+            if (value := _number(folder, "pids.max")) is not None:
+                remedy = "`docker run --pids-limit`, or `systemctl set-property UNIT TasksMax=`"
+                used = _number(folder, "pids.current") or 0
+                yield Limit(resource, "the cgroup's pids.max", value, used, remedy)
+    if resource == "memory":
+        for folder in _cgroups("memory"):
+            for name, usage, prefix in (
+                ("memory.max", "memory.current", ""),
+                ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+            ):
+                if (value := _number(folder, name)) is not None:
+                    cache = sum(
+                        _field(folder, "memory.stat", f"{prefix}{kind}_file") for kind in ("active", "inactive")
+                    )
+                    used = (_number(folder, usage) or 0) - cache
+                    yield Limit(
+                        resource, f"the cgroup's {name}", value, used, "`docker run --memory`, or `sbatch --mem`"
+                    )
+
+
+def out_of_memory_kills() -> int:
+    """A count that rises when the kernel kills a process of our cgroup for want of memory."""
+    for folder in _cgroups("memory"):
+        for name in ("memory.events", "memory.oom_control"):
+            if _read(folder, name):
+                return _field(folder, name, "oom_kill")
+    return 0
+
+
+def threads_in_use() -> int | None:
+    """The number of threads on the whole machine."""
+    words = _read("/proc/loadavg").split() if AVAILABLE else []
+    return int(words[3].partition("/")[2]) if words else None
+
+
+def open_files() -> set[tuple[str, str]]:
+    """What each of this process's descriptors leads to, and its number."""
+    files = set()
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            files.add((os.readlink(f"/proc/self/fd/{name}"), name))
+    return files
+
+
+def fork_hazard(files_before: set[tuple[str, str]]) -> str | None:
+    """Why this process must not be forked, if there is a reason.
+
+    CUDA, GL and gRPC state all show as a thread, or as a descriptor for a device or a socket.
+    """
+    if len(os.listdir("/proc/self/task")) > 1:
+        return "an import started a thread"
+    # OpenSSL 1.1 keeps /dev/urandom open, which has no state to share.
+    if opened := {file for file in open_files() - files_before if file[0] != "/dev/urandom"}:
+        return f"an import opened {min(opened)[0]}"
+    return None

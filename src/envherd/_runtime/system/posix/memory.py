@@ -1,0 +1,57 @@
+"""Shared memory on Linux and macOS."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import sys
+
+from envherd._runtime.system.posix import linux
+
+assert sys.platform != "win32"
+
+
+class MemoryFile:
+    """One nameless file from which a group's shared memory is cut."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    @classmethod
+    def create(cls) -> MemoryFile:
+        if sys.platform == "linux" and linux.AVAILABLE and hasattr(os, "memfd_create"):
+            with contextlib.suppress(OSError):
+                return cls(os.memfd_create("envherd"))
+        import tempfile
+
+        with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
+            return cls(os.dup(file.fileno()))
+
+    def reserve(self, offset: int, size: int) -> None:
+        """Claim the pages now. A shortage is an OSError here, and not SIGBUS later."""
+        if sys.platform == "linux" and linux.AVAILABLE:
+            os.posix_fallocate(self.descriptor, offset, size)
+            return
+        zeros, end = memoryview(bytes(min(size, 1 << 20))), offset + size
+        length = os.fstat(self.descriptor).st_size
+        try:
+            while offset < end:
+                offset += os.pwrite(self.descriptor, zeros[: end - offset], offset)
+        except OSError:
+            os.ftruncate(self.descriptor, length)
+            raise
+
+    def map(self, offset: int, size: int) -> mmap.mmap:
+        return mmap.mmap(self.descriptor, size, offset=offset)
+
+    def discard(self, offset: int, memory: mmap.mmap) -> None:
+        """Give a block's pages back. After the next `reserve` it reads as zeros."""
+        if sys.platform == "linux" and linux.AVAILABLE:
+            try:
+                memory.madvise(mmap.MADV_REMOVE)
+            except OSError:
+                memory[:] = bytes(len(memory))
+
+    def close(self) -> None:
+        os.close(self.descriptor)

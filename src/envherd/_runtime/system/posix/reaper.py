@@ -1,0 +1,334 @@
+"""The reaper: one clean process between the caller and its workers.
+
+It starts them, reads their output, reports how they end, and outlives the caller just long enough to
+end them and all that they started. It runs no user code and has one thread.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import resource
+import sched
+import selectors
+import signal
+import socket
+import sys
+import time
+from typing import Any
+
+from envherd._runtime.system.interface import STACK_WAIT, WORKER_MODULE, Ended, StackDump, Started, closing_times
+from envherd._runtime.system.posix import children, descendants, fork_server, linux, worker
+from envherd._runtime.system.posix.link import Link
+from envherd._runtime.system.posix.pipes import Pipes
+
+assert sys.platform != "win32"
+
+_FORK_SERVER = -1
+_FORKS_AT_ONCE = 4
+_GRACE_WITHOUT_CALLER = 1.0
+
+
+@dataclasses.dataclass
+class _Child:
+    process_id: int
+    pipes: Pipes
+    channel: tuple[int, int, int] = (0, 0, 0)
+    variables: dict[str, str] | None = None
+    after: int | None = None
+    wakeup: int | None = None  # held until the process is asked for
+    pid: int | None = None
+    doomed: bool = False
+
+
+class Reaper:
+    """The loop. Each of the caller's messages names one of the `do_` methods."""
+
+    def __init__(self, control: Link, relay: Link, memory: int, command: list[str], marker: str, caller: int) -> None:
+        self._control, self._relay, self._memory = control, relay, memory
+        self._command, self._marker, self._caller = command, marker, caller
+        self._adopts = linux.adopt_orphans()
+        self._children: dict[int, _Child] = {}
+        self._queue: list[_Child] = []
+        self._fork_server: Link | None = None
+        self._fork_server_ready = False
+        self._forking: set[int] = set()
+        self._closing = False
+        self._timers = sched.scheduler(time.monotonic)
+        self._selector = selectors.DefaultSelector()
+        self._signals = children.Signals()
+        self._selector.register(self._signals.socket, selectors.EVENT_READ, self._reap)
+        self._selector.register(control.socket, selectors.EVENT_READ, self._hear_caller)
+
+    def start_fork_server(self, preload: list[str]) -> str | None:
+        """Returns None in the reaper, and a ticket in each worker that the fork server forks."""
+        child = _Child(_FORK_SERVER, Pipes(_FORK_SERVER, self._selector, self._relay))
+        child.pipes.open()
+        ours, theirs = socket.socketpair()
+        try:
+            child.pid = os.fork()
+        except OSError:
+            return None
+        if child.pid == 0:
+            stdout, stderr, _, stack = child.pipes.writers
+            os.dup2(stdout, 1)
+            os.dup2(stderr, 2)
+            worker.report_stacks(stack)
+            self._signals.close()
+            for closable in (self._selector, ours, self._control.socket, self._relay.socket):
+                closable.close()
+            return fork_server.run(Link(theirs), preload, self._memory, self._marker)
+        theirs.close()
+        child.pipes.close_writers()
+        self._children[_FORK_SERVER] = child
+        self._fork_server = Link(ours)
+        self._selector.register(ours, selectors.EVENT_READ, self._hear_fork_server)
+        return None
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda *_: self._timers.enter(0, 0, self.do_close, (_GRACE_WITHOUT_CALLER,)))
+        self._watch_caller()
+        try:
+            while not self._closing or self._workers():
+                delay = self._timers.run(blocking=False)
+                started = self._start_next()
+                unsent = [link for link in (self._control, self._relay) if link.unsent]
+                for link in unsent:
+                    link.flush()
+                for key, _ in self._selector.select(0 if started else 0.002 if unsent else delay):
+                    key.data()
+        finally:
+            self._sweep()
+
+    def _workers(self) -> list[_Child]:
+        return [child for child in self._children.values() if child.process_id != _FORK_SERVER]
+
+    def _watch_caller(self) -> None:
+        """The control socket closes with the caller, unless a child that C code forked still holds it."""
+        if os.getppid() != self._caller:
+            self.do_close(_GRACE_WITHOUT_CALLER)
+        self._timers.enter(1.0, 0, self._watch_caller)
+
+    def _hear_caller(self) -> None:
+        for verb, *arguments in self._control.receive():
+            getattr(self, f"do_{verb}")(*arguments)
+        if not self._control.open:
+            self._selector.unregister(self._control.socket)
+            self.do_close(_GRACE_WITHOUT_CALLER)
+
+    # Starting
+
+    def do_start(self, process_id: int, *details: Any) -> None:
+        child = _Child(process_id, Pipes(process_id, self._selector, self._relay), *details)
+        self._children[process_id] = child
+        if not self._control.descriptors:  # the kernel drops those that a process has no room for
+            self._ended(child, None, "could not be started: [Errno 24] Too many open files")
+            return
+        child.wakeup = self._control.descriptors.popleft()
+        self._queue.append(child)
+
+    def _start_next(self) -> bool:
+        if self._fork_server is not None and (not self._fork_server_ready or len(self._forking) >= _FORKS_AT_ONCE):
+            return False
+        child = next((child for child in self._queue if child.after not in self._children), None)
+        if child is None:
+            return False
+        assert child.wakeup is not None
+        try:
+            child.pipes.open()
+            if self._fork_server is not None and child.variables is None:
+                self._fork_server.send((child.process_id, child.channel), [child.wakeup, *child.pipes.writers])
+                self._forking.add(child.process_id)
+            else:
+                self._started(child, self._exec(child, child.wakeup))
+        except OSError as error:
+            self._ended(child, None, f"could not be started: {error}")
+        self._release(child)
+        return True
+
+    def _release(self, child: _Child) -> None:
+        child.pipes.close_writers()
+        if child.wakeup is not None:
+            os.close(child.wakeup)
+            child.wakeup = None
+            self._queue.remove(child)
+
+    def _exec(self, child: _Child, wakeup: int) -> int:
+        stdout, stderr, log, stack = child.pipes.writers
+        passed = [self._memory, wakeup, log, stack]
+        for descriptor in passed:
+            os.set_inheritable(descriptor, True)
+        return os.posix_spawn(
+            self._command[0],
+            [*self._command, WORKER_MODULE, json.dumps([child.channel, passed])],
+            {**(child.variables or os.environ), self._marker: str(child.process_id)},
+            file_actions=[(os.POSIX_SPAWN_DUP2, stdout, 1), (os.POSIX_SPAWN_DUP2, stderr, 2)],
+            setpgroup=0,
+        )
+
+    def _started(self, child: _Child, pid: int) -> None:
+        child.pid = pid
+        self._control.send_soon(Started(child.process_id, pid))
+        if child.doomed:
+            self._signal(child.process_id, signal.SIGKILL)
+
+    def _hear_fork_server(self) -> None:
+        link = self._fork_server
+        if link is None:
+            return
+        for events, *details in link.receive():
+            if events == "ready":
+                self._fork_server_ready = True
+            elif events == "hazard":
+                self._control.send_soon(f"workers are started by exec, not forked: {details[0]}")
+            elif events == "ended":
+                self._process_ended(*details)
+            else:
+                self._forking.remove(details[0])
+                if events == "forked":
+                    self._started(self._children[details[0]], details[1])
+                else:
+                    self._ended(self._children[details[0]], None, f"could not be started: {details[1]}")
+        if not link.open:
+            self._selector.unregister(link.socket)
+            link.socket.close()
+            self._fork_server = None
+            while self._forking:
+                self._ended(self._children[self._forking.pop()], None, "was lost with the process that forks workers")
+
+    # Watching
+
+    def _reap(self) -> None:
+        ended = self._signals.reap()
+        self._hear_fork_server()  # a worker that we adopted from it must be known by its pid first
+        for pid, code in ended:
+            self._process_ended(pid, code)
+
+    def _process_ended(self, pid: int, code: int) -> None:
+        for child in list(self._children.values()):
+            if child.pid == pid:
+                self._ended(child, code)
+
+    def _ended(self, child: _Child, code: int | None, problem: str = "") -> None:
+        del self._children[child.process_id]
+        self._release(child)
+        child.pipes.close()
+        if child.process_id == _FORK_SERVER:
+            return
+        self._control.send_soon(Ended(child.process_id, code, *child.pipes.tails.texts(), problem))
+        if child.pid is not None:
+            descendants.signal_group(child.pid, signal.SIGKILL)
+            if not self._closing:
+                descendants.kill_marked(self._marker, child.process_id, among_children=self._adopts)
+
+    def do_stack_dumps(self, ticket: int, process_ids: list[int]) -> None:
+        asked: list[_Child | None] = []
+        for child in map(self._children.get, process_ids):
+            if child is not None and child.pid is None:  # it waits for the fork server's imports
+                child = self._children.get(_FORK_SERVER)
+            if child is not None and child not in asked:
+                child.pipes.read_all()
+                child.pipes.tails.stack = b""
+                self._signal(child.process_id, worker.STACK_SIGNAL)
+            asked.append(child)
+        self._await_stacks(ticket, asked, None, time.monotonic() + STACK_WAIT)
+
+    def _await_stacks(self, ticket: int, asked: list[_Child | None], sizes: list[int] | None, end: float) -> None:
+        """Answer once every stack has come and has stopped growing."""
+        now = [len(child.pipes.tails.stack) for child in asked if child is not None]
+        if (now != sizes or not all(now)) and time.monotonic() < end:
+            self._timers.enter(0.01, 0, self._await_stacks, (ticket, asked, now, end))
+            return
+        self._control.send_soon(
+            (ticket, [StackDump(*child.pipes.tails.texts()) if child else StackDump() for child in asked])
+        )
+        for child in filter(None, asked):
+            child.pipes.tails.stack = b""
+
+    def do_flush(self, ticket: int) -> None:
+        for child in self._children.values():
+            child.pipes.read_all()
+        self._relay.send_soon(ticket)
+
+    # Ending
+
+    def _signal(self, process_id: int, number: int) -> None:
+        child = self._children.get(process_id)
+        if child is None:
+            return
+        if child.pid is None:
+            child.doomed |= number == signal.SIGKILL
+            return
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child.pid, number)
+
+    def do_stop(self, process_id: int, grace: float) -> None:
+        child = self._children.get(process_id)
+        if child in self._queue:
+            assert child is not None
+            for successor in self._queue:
+                if successor.after == process_id:
+                    successor.after = child.after
+            self._ended(child, None, "was stopped before it started")
+        else:
+            self._timers.enter(grace, 0, self._signal, (process_id, signal.SIGKILL))
+
+    def do_close(self, grace: float) -> None:
+        self._closing = True
+        for child in list(self._queue):
+            self.do_stop(child.process_id, 0)
+        interrupts, last_chance = closing_times(grace)
+        plan = [
+            (0.0, signal.SIGCONT),
+            *((delay, signal.SIGINT) for delay in interrupts),
+            (last_chance, signal.SIGTERM),
+            (last_chance + 1, signal.SIGKILL),
+        ]
+        for child in self._workers():
+            for delay, number in plan:
+                self._timers.enter(delay, 0, functools.partial(self._signal, child.process_id, number))
+        self._timers.enter(last_chance + 1.3, 0, self._children.clear)  # some processes even SIGKILL cannot end
+
+    def _sweep(self) -> None:
+        """Leave nothing behind, then hand over the last output."""
+        for child in self._children.values():
+            self._signal(child.process_id, signal.SIGKILL)
+            child.pipes.close()
+            if child.process_id == _FORK_SERVER and child.pid is not None:
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(child.pid, 0)
+        if not self._adopts:
+            descendants.kill_marked(self._marker, None, among_children=False)
+        end = time.monotonic() + 0.5
+        while children.any_left() and time.monotonic() < end:
+            descendants.kill_children()
+            time.sleep(0.002)
+        with contextlib.suppress(OSError):
+            self._relay.socket.settimeout(2)
+            self._relay.socket.sendall(self._relay.unsent)
+
+
+def main(settings: str) -> None:
+    # A group of our own keeps the terminal's Ctrl-C away. A new session would too, but Linux schedules
+    # each session as a unit, and then yielding the core no longer hands it to the caller.
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    with contextlib.suppress(ValueError, OSError):
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    descriptors, command, marker, caller, preload = json.loads(settings)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    control, relay = (Link(socket.socket(fileno=descriptor)) for descriptor in descriptors[:2])
+    reaper = Reaper(control, relay, descriptors[2], command, marker, caller)
+    ticket = None if preload is None else reaper.start_fork_server(preload)
+    if ticket is not None:
+        sys.modules[WORKER_MODULE].main(ticket)
+    reaper.run()
+    os._exit(0)

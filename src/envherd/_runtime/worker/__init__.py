@@ -1,0 +1,1 @@
+"""What runs in a worker: its start-up, its serving loop and its output."""

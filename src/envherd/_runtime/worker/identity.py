@@ -1,0 +1,61 @@
+"""What a worker knows about itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import socket
+
+from envherd._runtime.ipc.status import Status
+from envherd.errors import ResourceLimitError
+
+# Below the range from which systems hand out ports for outgoing connections.
+_PORTS = range(10_000, 32_768)
+
+
+@dataclasses.dataclass
+class WorkerInfo:
+    """The answer of `worker_info()`.
+
+    Attributes:
+        index: the worker's number, from 0.
+        restarts: how often this worker has been restarted.
+        env_index: the env that is being built, stepped or called; None outside a vector env.
+    """
+
+    index: int
+    restarts: int
+    env_index: int | None = None
+
+    def free_port(self) -> int:
+        """A free TCP port that no other envherd worker on this machine is given while this one lives."""
+        for port in _PORTS:
+            # The UDP port of the same number is the reservation: it ends with this process.
+            claim = socket.socket(type=socket.SOCK_DGRAM)
+            try:
+                claim.bind(("127.0.0.1", port))
+                with socket.socket() as probe:
+                    probe.bind(("", port))
+            except OSError:
+                claim.close()
+            else:
+                _claims.append(claim)
+                return port
+        raise ResourceLimitError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free")
+
+
+_claims: list[socket.socket] = []
+_me: tuple[WorkerInfo, Status] | None = None
+
+
+def become(index: int, restarts: int, status: Status) -> None:
+    """Mark this process as a worker."""
+    global _me
+    _me = WorkerInfo(index, restarts), status
+
+
+def worker_info() -> WorkerInfo | None:
+    """In a worker, its `index`, `env_index`, `restarts` and `free_port()`. None anywhere else."""
+    if _me is None:
+        return None
+    info, status = _me
+    return dataclasses.replace(info, env_index=status.item if status.noun == "env" else None)

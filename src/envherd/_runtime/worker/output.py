@@ -1,0 +1,121 @@
+"""Carries what workers print, log and warn to the caller. Both ends of each are here."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import json
+import logging
+import pickle
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, TextIO
+
+from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization.exceptions import is_ours
+from envherd._runtime.system.interface import LOG, STDERR, STDOUT
+
+
+def _lines(descriptor: int) -> TextIO:
+    """A stream that writes whole lines, so that workers do not interleave."""
+    return open(descriptor, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)
+
+
+class _LogSender(logging.Handler):
+    """Writes each record as a line of JSON."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__()
+        self._file = _lines(descriptor)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self.format(record)  # fills in `message` and `exc_text`
+            fields = {**vars(record), "msg": record.message, "args": None, "exc_info": None}
+            self._file.write(json.dumps(fields, default=str, skipkeys=True) + "\n")
+        except Exception:
+            self.handleError(record)
+
+
+def forward(log_descriptor: int, send_warning: Callable[[bytes], bool]) -> None:
+    """In a worker: send everything to the caller, whose own handlers and filters then decide.
+
+    `send_warning` returns False if it cannot send just now, and the warning is printed instead.
+    """
+    sys.stdout, sys.stderr = _lines(1), _lines(2)
+    logging.root.addHandler(_LogSender(log_descriptor))
+
+    def show(
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        file: TextIO | None = None,
+        line: str | None = None,
+    ) -> None:
+        frame: Any = sys._getframe()
+        while frame is not None and frame.f_code.co_filename != filename:
+            frame = frame.f_back
+        module = frame.f_globals.get("__name__") if frame else None
+        kinds = []  # the category, then its bases in case the caller cannot load it
+        for kind in category.__mro__[:-3]:
+            with contextlib.suppress(pickle.PicklingError):
+                kinds.append(pickling.dumps(kind))
+        if not send_warning(pickle.dumps((str(message), kinds, filename, lineno, module))):
+            sys.stderr.write(warnings.formatwarning(message, category, filename, lineno, line))
+
+    warnings.simplefilter("default")
+    warnings.simplefilter("ignore", ResourceWarning)  # they come from finalizers, at any moment
+    warnings.showwarning = show
+
+
+def rewarn(payload: bytes | bytearray, seen: dict[Any, Any]) -> None:
+    """In the caller: issue a worker's warning. `seen` keeps 64 workers from repeating one 64 times."""
+    text, kinds, filename, lineno, module = pickle.loads(payload)
+    message: Warning = UserWarning(text)
+    for kind in kinds:
+        with contextlib.suppress(Exception):
+            message = pickle.loads(kind)(text)
+            break
+    warnings.warn_explicit(message, type(message), filename, lineno, module or filename, seen)
+
+
+def warn(text: str) -> None:
+    """In the caller: issue a RuntimeWarning from the user's line that called envherd."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and is_ours(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, RuntimeWarning, stacklevel=level)
+
+
+class Relay:
+    """In the caller: writes workers' output to whatever `sys.stdout` and `sys.stderr` are at the time."""
+
+    def __init__(self) -> None:
+        self._decoders: dict[tuple[int, int], codecs.IncrementalDecoder] = {}
+        self._unfinished: dict[int, bytes] = {}
+
+    def __call__(self, source: int, stream: int, data: bytes) -> None:
+        """Pass on a piece of one process's stream. An empty piece is its end."""
+        if stream == LOG:
+            *lines, rest = (self._unfinished.pop(source, b"") + data).split(b"\n")
+            if data and rest:
+                self._unfinished[source] = rest
+            for line in lines:
+                with contextlib.suppress(Exception):  # a broken handler must not end the relay
+                    record = logging.makeLogRecord(json.loads(line))
+                    logging.getLogger(record.name).handle(record)
+            return
+        decoder = self._decoders.pop((source, stream), None) or codecs.getincrementaldecoder("utf-8")("replace")
+        if data:
+            self._decoders[source, stream] = decoder
+        console = {STDOUT: sys.stdout, STDERR: sys.stderr}[stream]
+        text = decoder.decode(data, final=not data)
+        with contextlib.suppress(Exception):  # the console may be closed, or None under pythonw
+            if text:
+                try:
+                    console.write(text)
+                except UnicodeEncodeError:
+                    console.write(text.encode("ascii", "backslashreplace").decode())
+                console.flush()

@@ -1,0 +1,301 @@
+"""The life of a worker: set up, answer requests, close."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import gc
+import io
+import os
+import pickle
+import selectors
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from time import perf_counter_ns
+from typing import Any, NoReturn, Protocol
+
+from envherd._runtime import system
+from envherd._runtime.ipc import memory
+from envherd._runtime.ipc.broadcast import BroadcastReader
+from envherd._runtime.ipc.channel import (
+    CREDIT,
+    ERROR,
+    HEAD,
+    LOCKSTEP,
+    PUSH,
+    RAW,
+    READER_ASLEEP,
+    READY,
+    REPLY,
+    SMALL,
+    START_FAILED,
+    TAIL,
+    WARNING,
+    WEAK_ORDER,
+    Buffer,
+    Channel,
+    Payload,
+    fence,
+)
+from envherd._runtime.ipc.polling import Poller
+from envherd._runtime.ipc.status import ANSWERING, BEAT, BUSY_NS, DONE, DONE_AT_NS, NO_RESTART, Status
+from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization.exceptions import Raised
+from envherd._runtime.worker import identity, output
+from envherd._runtime.worker.context import Context
+
+
+class Service(Protocol):
+    """A front end's worker side. `WorkerGroup.submit_calls` reaches its other methods by name."""
+
+    def handle(self, request: Payload) -> Payload:
+        """Answer a `WorkerGroup.submit`."""
+
+    def closers(self) -> list[Callable[[], object]]:
+        """What to call when the worker ends. Each gets its turn, even if another raises or hangs."""
+
+
+class ChannelClosed(BaseException):
+    """The caller has closed the channel or is gone: raised to unwind whatever the worker is doing."""
+
+
+class Session:
+    """The worker's end of the channel."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self._poller = Poller()
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(channel.wakeup, selectors.EVENT_READ)
+        self._owner = os.getpid(), threading.get_ident()
+        self._in_user_code = self._warned = False
+        self._beat = 1.0
+        self._pushes = 0
+
+    def _block(self, ready: Callable[[], object], timeout: float | None) -> None:
+        """Block until woken, unless the channel moves or `ready()` once a wakeup is asked for."""
+        channel = self.channel
+        self._poller.blocking()
+        channel.ask_for_wakeup(True)
+        if not channel.move() and not ready() and self._selector.select(timeout):
+            if not channel.clear_wakeup():
+                raise ChannelClosed
+            channel.move()
+        channel.ask_for_wakeup(False)
+        self._poller.woke()
+
+    def wait_until(self, ready: Callable[[], object]) -> None:
+        """Wait for the caller to read, send credit or publish something. This wait does not count as a stall."""
+        channel = self.channel
+        while not ready():
+            channel.status.words[BEAT] += 1
+            if not self._poller.poll(lambda: channel.move() or bool(ready())):
+                self._block(ready, self._beat)
+                channel.status.words[BEAT] += 1
+
+    def send(self, kind: int, request_id: int, payload: Payload) -> None:
+        """Send, and return once all of the message is in shared memory."""
+        self.channel.status.words[ANSWERING] = request_id
+        self.channel.send(kind, request_id, payload)
+        if self.channel.backlog:
+            self.wait_until(lambda: not self.channel.backlog)
+
+    def push(self, parts: Sequence[Buffer]) -> None:
+        """Send a message unasked. Once this returns it will arrive, whatever becomes of this process."""
+        self._pushes += 1
+        if sum(map(len, parts)) < SMALL:
+            self.channel.send(PUSH, -self._pushes, b"".join(parts))
+        else:
+            self.channel.send_parts(PUSH, -self._pushes, parts)
+        if self.channel.backlog:
+            self.wait_until(lambda: not self.channel.backlog)
+
+    @property
+    def credit(self) -> int:
+        """What the caller last passed to `Process.send_credit`."""
+        return self.channel.inward[CREDIT]
+
+    @functools.cached_property
+    def broadcast(self) -> BroadcastReader:
+        """What the caller passes to `WorkerGroup.publish`."""
+        return BroadcastReader()
+
+    def send_warning(self, payload: bytes) -> bool:
+        if not self._in_user_code or self._owner != (os.getpid(), threading.get_ident()) or self.channel.closed:
+            return False
+        self._warned = True
+        self.channel.send(WARNING, 0, payload)
+        return True
+
+    def on_interrupt(self) -> None:
+        """An interrupt means nothing while the caller is there; afterwards it unsticks the worker."""
+        if self._owner[0] != os.getpid():
+            raise KeyboardInterrupt
+        if self._in_user_code and (self.channel.closed or not self.channel.clear_wakeup()):
+            raise ChannelClosed
+
+    def _report(self, kind: int, request_id: int, error: BaseException) -> None:
+        if self._owner[0] != os.getpid():  # a child that user code forked must not answer for us
+            sys.exit(error.code if isinstance(error, SystemExit) else 1)
+        self.send(kind, request_id, pickle.dumps(Raised.capture(error, self.channel.status.place())))
+        self.channel.status.words[NO_RESTART] = 0
+
+    def set_up(self) -> Service | None:
+        """Build the service that the first message describes."""
+        channel, status = self.channel, self.channel.status
+        self.wait_until(lambda: channel.inbox)
+        context: Context
+        index, restarts, workers_per_core, self._beat, context_data, service_spec = pickle.loads(
+            channel.inbox.pop(0)[1]
+        )
+        identity.become(index, restarts, status)
+        self._poller.adapt(workers_per_core)
+        self._in_user_code = True
+        try:
+            context = pickle.loads(context_data)
+            status.stage = "the initializer"
+            context.apply()
+            status.stage = "the loading of its code"
+            build, arguments = pickling.loads(service_spec)
+            service: Service = build(*arguments)
+        except ChannelClosed:
+            raise
+        except BaseException as error:
+            self._report(START_FAILED, 0, error)
+            return None
+        finally:
+            self._in_user_code = False
+        status.item = None
+        self.send(READY, 0, b"")
+        return service
+
+    def serve(self, service: Service) -> None:
+        """Answer requests, in order, until the caller hangs up. In lockstep, every line here counts."""
+        channel, poller, yield_core = self.channel, self._poller, system.machine.yield_core
+        inbox, inward, outward, words = channel.inbox, channel.inward, channel.outward, channel.status.words
+        codes = [bytes([code]) for code in range(256)]
+        last_signal, unheard, now, too_long = 0, False, perf_counter_ns(), int(poller.too_long * 1e9)
+        request: Payload
+        while True:
+            signal = inward[LOCKSTEP]
+            if signal == last_signal and not inbox:
+                for _ in poller.turns:
+                    yield_core()
+                    signal, before, now = inward[LOCKSTEP], now, perf_counter_ns()
+                    if now - before > too_long:
+                        poller.starved(before / 1e9)
+                        break
+                    if signal != last_signal or (inward[HEAD] != inward[TAIL] and channel.drain()):
+                        break
+                    if unheard:
+                        unheard = False
+                        channel.wake_if_asleep()
+                else:
+                    if unheard:
+                        unheard = False
+                        channel.wake_if_asleep()
+                    self._block(lambda: inward[LOCKSTEP] >> 8 > words[DONE], None)
+                    now = perf_counter_ns()
+                if signal == last_signal:
+                    continue
+            if signal != last_signal:  # a signal is older than any request that waits beside it
+                last_signal, request_id, kind, request, quiet = signal, signal >> 8, RAW, codes[signal & 255], True
+                if WEAK_ORDER:
+                    fence()
+            elif channel.closed:
+                return
+            else:
+                request_id, quiet = next(iter(inbox)), False
+                kind, request = inbox.pop(request_id)
+            self._in_user_code = True
+            try:
+                reply = service.handle(request) if kind == RAW else _call(service, request)
+            except ChannelClosed:
+                raise
+            except BaseException as error:
+                self._in_user_code = False
+                self._report(ERROR, request_id, error)
+            else:
+                self._in_user_code = False
+                began, now = now, perf_counter_ns()
+                words[BUSY_NS] += now - began
+                words[DONE_AT_NS] = now
+                if quiet and not reply and not self._warned:
+                    if WEAK_ORDER:
+                        fence()
+                    words[DONE] = request_id
+                    # With no barrier, this can miss a caller that falls asleep just now. So the wait looks again.
+                    unheard = not outward[READER_ASLEEP]
+                    if not unheard:
+                        channel.wake()
+                    continue
+                self._warned = False  # only a reply makes the caller look into the channel
+                self.send(REPLY, request_id, reply)
+            words[DONE], now = request_id, perf_counter_ns()
+
+    def close(self, service: Service) -> None:
+        self.channel.status.stage = "close"
+        for closer in service.closers():
+            try:
+                self._in_user_code = True
+                closer()
+                self._in_user_code = False
+            except BaseException as error:
+                self._in_user_code = False
+                what = "took too long to close" if isinstance(error, ChannelClosed) else "failed to close"
+                print(f"envherd: {self.channel.status.place().subject or 'a worker'} {what}:", file=sys.stderr)
+                traceback.print_exc()
+
+
+_session: Session | None = None
+
+
+def current_session() -> Session:
+    """This worker's session."""
+    assert _session is not None
+    return _session
+
+
+def current_status() -> Status:
+    """Where this worker's service records what it is doing."""
+    return current_session().channel.status
+
+
+def _call(service: Service, request: Payload) -> bytes:
+    method, arguments = pickling.loads(request)
+    return pickling.dumps(getattr(service, method)(*arguments), "the result")
+
+
+def _exit() -> NoReturn:
+    """End without waiting for the user's threads or tearing modules down, but lose no buffered data."""
+    with contextlib.suppress(BaseException):
+        gc.collect()
+        atexit._run_exitfuncs()
+    item: Any
+    for item in (*gc.get_objects(), sys.stdout, sys.stderr):
+        if issubclass(type(item), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with contextlib.suppress(Exception):
+                item.flush()
+    os._exit(0)
+
+
+def main(ticket: str) -> NoReturn:
+    """Run a worker. `ticket` is what the launcher gave this process to find its channel by."""
+    global _session
+    ends = system.worker.attach(ticket)
+    memory.inherit(ends.memory)
+    _session = session = Session(Channel(ends.memory.map(ends.offset, ends.size), ends.ring_size, ends.wakeup, None))
+    system.worker.on_interrupt(session.on_interrupt)
+    output.forward(ends.log_descriptor, session.send_warning)
+    service = None
+    with contextlib.suppress(ChannelClosed):
+        service = session.set_up()
+        if service is not None:
+            session.serve(service)
+    if service is not None:
+        session.close(service)
+    del service
+    _exit()

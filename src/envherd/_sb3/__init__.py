@@ -1,0 +1,1 @@
+"""What only `envherd.sb3` uses."""

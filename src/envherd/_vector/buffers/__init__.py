@@ -1,0 +1,1 @@
+"""The results of a step, in the forms that both sides read and write."""

@@ -1,0 +1,100 @@
+"""What the engine and its workers say to each other.
+
+A request's first byte holds the buffer to write, and the operation. A reply is empty if the buffer and the
+shared info table say it all, and otherwise a pickled `Extras`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+
+from envherd._runtime.ipc.memory import Block
+from envherd._vector.buffers import info_table
+from envherd._vector.buffers.infos import Tables
+from envherd._vector.buffers.step_buffer import Array, StepBuffer, aligned
+
+RESET = 0  # then a pickle of the envs and the keyword arguments of each one's `reset`
+STEP = 1  # then a pickle of the envs and their actions
+STEP_ALL = 2  # and up: the actions are in shared memory, with this dtype of ACTION_DTYPES
+ACTION_DTYPES = [np.dtype(code) for code in "?bBhHiIlLqQefd"]
+
+
+def first_byte(operation: int, buffer: int) -> int:
+    return operation << 1 | buffer
+
+
+# Infos; final infos and {"obs": final observation} of same-step autoresets; pickled leaves by env; and,
+# where memory is not shared, the envs and their rows of each array.
+Extras = tuple[Tables, Tables, Tables, dict[int, bytes], tuple[list[int], list[bytes]] | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """What the caller learns about an env when it is built."""
+
+    observation_space: spaces.Space[Any]
+    action_space: spaces.Space[Any]
+    metadata: dict[str, Any]
+    render_mode: str | None
+    packable: bool
+    identity: int | None
+    """The `id` in the caller, if the factory returned an env that was made there."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """What lies in the shared block, if there is one: two step buffers, the info table, and the action buffer."""
+
+    space: spaces.Space[Any]
+    action_shape: tuple[int, ...] | None
+    num_envs: int
+    autoreset: AutoresetMode
+    block: Block | None = None
+
+    @property
+    def infos_offset(self) -> int:
+        return 2 * StepBuffer.size(self.space, self.num_envs)
+
+    @property
+    def _actions_offset(self) -> int:
+        return self.infos_offset + aligned(info_table.size(self.num_envs))
+
+    @property
+    def size(self) -> int:
+        actions = 0 if self.action_shape is None else 8 * self.num_envs * math.prod(self.action_shape)
+        return self._actions_offset + actions
+
+    def buffers(self, memory: mmap.mmap) -> list[StepBuffer]:
+        offsets = 0, StepBuffer.size(self.space, self.num_envs)
+        return [StepBuffer(self.space, self.num_envs, memory, offset) for offset in offsets]
+
+    def actions(self, memory: mmap.mmap) -> list[Array]:
+        """The room for actions, seen as each of ACTION_DTYPES: envs get their actions uncast."""
+        if self.action_shape is None:
+            return []
+        shape, offset = (self.num_envs, *self.action_shape), self._actions_offset
+        return [np.frombuffer(memory, dtype, math.prod(shape), offset).reshape(shape) for dtype in ACTION_DTYPES]
+
+
+@dataclasses.dataclass(frozen=True)
+class InterruptedEpisode:
+    """What a restarted worker must know about an env that was lost."""
+
+    seed: int | None
+    observation: Any
+    running: bool
+    """It had been reset."""
+    done: bool
+    """Its episode had ended, and no new one had begun."""
+
+
+# Turns what a factory returned into a Gymnasium env, or raises. Runs in the worker.
+Adapt = Callable[[Any], Any]

@@ -1,0 +1,101 @@
+"""The arrays that hold one step's results for many envs."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from envherd._runtime.serialization import pickling
+from envherd._vector.buffers.leaves import is_array, leaves, nest
+
+Array = np.ndarray[Any, Any]
+_ALIGNMENT = 64
+
+
+def _columns(space: spaces.Space[Any]) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
+    # By way of its name, because an unpickled dtype is a copy, and workers compare dtypes by identity.
+    observed = [
+        (leaf.space.shape or (), np.dtype(np.dtype(leaf.space.dtype).str))
+        for leaf in leaves(space)
+        if is_array(leaf.space)
+    ]
+    return [((), np.dtype(np.float64)), ((), np.dtype(bool)), ((), np.dtype(bool)), *observed]
+
+
+def aligned(size: int) -> int:
+    """Rounded up to whole cache lines."""
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def _bytes(count: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    return aligned(count * int(np.prod(shape)) * dtype.itemsize)
+
+
+def _batch(space: spaces.Space[Any], values: Sequence[Any]) -> Any:
+    empty: Any = create_empty_array(space, len(values))
+    return concatenate(space, values, empty)
+
+
+class StepBuffer:
+    """Rewards, flags and observations, with a row for each env.
+
+    Attributes:
+        arrays: rewards, terminations, truncations, then each array leaf of the space.
+        pickles: for each env, the pickled list of its other leaves. These travel in replies.
+    """
+
+    def __init__(self, space: spaces.Space[Any], count: int, memory: mmap.mmap | None = None, offset: int = 0) -> None:
+        self.arrays: list[Array] = []
+        for shape, dtype in _columns(space):
+            if memory is None:
+                self.arrays.append(np.zeros((count, *shape), dtype))
+            else:
+                # `frombuffer` pins the map, so a view that a user keeps outlives `close`.
+                flat = np.frombuffer(memory, dtype, count * int(np.prod(shape)), offset)
+                self.arrays.append(flat.reshape(count, *shape))
+                offset += _bytes(count, shape, dtype)
+        self.rewards, self.terminations, self.truncations, *self.observed = self.arrays
+        self.pickles: list[bytes | None] = [None] * count
+        self.space = space
+        self._leaves = [(leaf.space, is_array(leaf.space)) for leaf in leaves(space)]
+        self.has_pickles = len(self.observed) < len(self._leaves)
+        self._only = self.observed[0] if is_array(space) else None
+
+    @staticmethod
+    def size(space: spaces.Space[Any], count: int) -> int:
+        """The bytes of memory that a buffer takes."""
+        return sum(_bytes(count, *column) for column in _columns(space))
+
+    def observations(self, copy: bool = True, envs: Sequence[int] | None = None) -> Any:
+        """The batch of observations of `envs`, or of all."""
+        if self._only is not None and envs is None:
+            return self._only.copy() if copy else self._only
+        if envs is not None:
+            arrays = (array.take(envs, axis=0) for array in self.observed)
+        else:
+            arrays = (array.copy() if copy else array for array in self.observed)
+        pickles = self.pickles if envs is None else [self.pickles[env] for env in envs]
+        others = zip(*map(self._others, pickles), strict=True) if self.has_pickles else iter(())
+        batches = (next(arrays) if fixed else _batch(space, next(others)) for space, fixed in self._leaves)
+        return nest(self.space, batches)
+
+    def _others(self, data: bytes | None) -> list[Any]:
+        others: list[Any] = pickling.loads(data) if data else [None] * (len(self._leaves) - len(self.observed))
+        return others
+
+    def observation(self, env: int) -> Any:
+        """A copy of one env's observation."""
+        arrays, others = (array[env].copy() for array in self.observed), iter(self._others(self.pickles[env]))
+        return nest(self.space, (next(arrays if fixed else others) for _, fixed in self._leaves))
+
+    def copy_rows(self, source: StepBuffer, envs: Sequence[int]) -> None:
+        """Take these envs' rows from another buffer."""
+        for env in envs:
+            for ours, theirs in zip(self.arrays, source.arrays, strict=True):
+                ours[env] = theirs[env]
+            self.pickles[env] = source.pickles[env]

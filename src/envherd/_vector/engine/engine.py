@@ -1,0 +1,259 @@
+"""Steps envs in workers. The Gymnasium, SB3 and PettingZoo classes wrap this."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.error import ClosedEnvironmentError
+from gymnasium.vector import AutoresetMode
+from numpy import ndarray
+
+from envherd._runtime.backends.interface import CLOSE_GRACE
+from envherd._runtime.ipc.channel import Payload
+from envherd._runtime.options import Options, check_count
+from envherd._runtime.supervision.group import WorkerGroup, log, service_spec
+from envherd._runtime.supervision.handle import WorkerHandle
+from envherd._runtime.supervision.requests import Request
+from envherd._runtime.system.interrupts import uninterrupted
+from envherd._runtime.worker.seeding import derive_seed
+from envherd._vector.buffers.infos import Report
+from envherd._vector.buffers.layout import RESET, STEP, Adapt, InterruptedEpisode, Layout
+from envherd._vector.buffers.leaves import is_array
+from envherd._vector.engine.advice import PackingAdvice
+from envherd._vector.engine.calls import Calls
+from envherd._vector.engine.placement import Placement, pack_factories
+from envherd._vector.engine.transports import open_transport
+from envherd._vector.worker.building import require_gymnasium
+from envherd._vector.worker.service import EnvService, Operation
+
+
+@dataclasses.dataclass
+class _Round:
+    """Requests whose results count only once all have come. `envs` is None for every env."""
+
+    name: str
+    requests: Sequence[Request] = ()
+    envs: Sequence[int] | None = None
+    signalled: bool = False
+
+
+_SIGNALLED = _Round("step", signalled=True)
+
+
+class Engine:
+    """`submit` or `submit_reset`, then `collect`. The results are then in `transport.current`.
+
+    Attributes:
+        out: the envs that were submitted by their indices, and have not been collected.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        num_workers: int | str,
+        options: Options,
+        adapt: Adapt = require_gymnasium,
+    ) -> None:
+        """Start the workers and build the envs. Look at `descriptions`, then call `attach`."""
+        if isinstance(num_workers, str) and num_workers != "auto":
+            raise ValueError(f"num_workers must be 'auto' or an integer, got {num_workers!r}")
+        count = None if num_workers == "auto" else check_count("num_workers", num_workers)
+        factories = pack_factories(env_fns)
+        self.num_envs = len(factories)
+        self.group = WorkerGroup(options, {id(factory): factory for factory in factories}.values())
+        with self.group.closed_on_error():
+            self._placement = Placement(self.group, factories, adapt, count)
+        self.descriptions = self._placement.descriptions
+        if all(description.packable for description in self.descriptions):
+            self.group.pin()  # not other envs: the threads and simulators that they start would inherit the one core
+        self.workers = self.group.workers
+        self._adapt = adapt
+        self._advice = PackingAdvice(self.group, self.num_envs) if count is None else None
+        self._seeds: list[int | None] = [None] * self.num_envs
+        self._running = np.zeros(self.num_envs, bool)
+        self._settings: dict[tuple[int, str], bytes] = {}
+        self._round: _Round | None = None
+        self._in_flight: dict[Request, list[int]] = {}
+        self._ready: list[int] = []
+        self._report = Report()
+        self.out: set[int] = set()
+        self.closed = False
+        self._weak = weakref.proxy(self)  # the group must not keep its owner from being collected
+
+    def attach(self, space: spaces.Space[Any], autoreset: AutoresetMode, shared: bool = True) -> None:
+        """Lay out the buffers for one env's observation space."""
+        action_space = self.descriptions[0].action_space
+        layout = Layout(space, action_space.shape if is_array(action_space) else None, self.num_envs, autoreset)
+        self.transport = open_transport(self.group, self._placement, layout, shared)
+        self.group.call(self.workers, "attach", self.transport.layout)
+        self.group.successor = functools.partial(Engine._successor, self._weak)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ClosedEnvironmentError("Trying to operate on the vector env, after a call to `close()`.")
+
+    def _cancel_pending(self, resetting: bool = False) -> None:
+        """Give up on a round that an error, a timeout or Ctrl-C cut short."""
+        self.check_open()
+        self.transport.signal = None
+        if self._round is not None:
+            if self._round.name == "step" and not resetting:
+                log.warning("envherd: the last step did not finish, so its results are lost. Consider a reset().")
+            self.group.requests.cancel(self._round.requests)
+            self._round = None
+
+    # Steps and resets
+
+    def submit(self, envs: Sequence[int] | None, actions: Any, split: Callable[[Any], Sequence[Any]]) -> None:
+        """Begin a step of `envs`, or with None a lockstep step of all. `split` makes a batch into one action an env."""
+        if envs is not None:
+            self._submit_first_ready(envs, split(actions))
+            return
+        if self._round is not None or self.closed:
+            self._cancel_pending()
+        if self._advice is not None:
+            self._advice.begin()
+        if type(actions) is not ndarray or actions.shape != self.transport.batch_shape:
+            actions = split(actions)
+        else:
+            self._round = _SIGNALLED
+            if self.transport.signal_step(actions):
+                return
+            self._round = None
+        self._submit_round(STEP, range(self.num_envs), actions)
+
+    def submit_reset(self, envs: Sequence[int], arguments: Sequence[dict[str, Any]]) -> None:
+        """Begin a reset of `envs`, each with its keyword arguments. A reset of all drops the steps in flight."""
+        self._cancel_pending(resetting=len(envs) == self.num_envs)
+        if len(envs) == self.num_envs:
+            self.group.requests.cancel(self._in_flight)
+            self._in_flight, self._ready, self._report, self.out = {}, [], Report(), set()
+            self.group.recover()
+        self._submit_round(RESET, envs, arguments)
+        for env, each in zip(envs, arguments, strict=True):
+            if each.get("seed") is not None:
+                self._seeds[env] = each["seed"]
+
+    def _submit_round(self, operation: int, envs: Sequence[int], values: Any) -> None:
+        requests = [request for request, _ in self.transport.requests(operation, envs, values)]
+        self.transport.signal = None
+        self._round = _Round(
+            "step" if operation == STEP else "reset", requests, envs if len(envs) < self.num_envs else None
+        )
+        for request in requests:
+            self.group.requests.submit(request)
+
+    def _submit_first_ready(self, envs: Sequence[int], actions: Sequence[Any]) -> None:
+        self._cancel_pending()
+        requests = self.transport.requests(STEP, envs, actions)
+        with uninterrupted():
+            self.out.update(envs)
+            for request, members in requests:
+                request.id = self.group.requests.new_id()  # or Ray would answer them together
+                request.on_answer = functools.partial(Engine._take_first_ready, self._weak, members)
+                self._in_flight[self.group.requests.submit(request)] = members
+
+    def _take_first_ready(self, envs: list[int], answer: Payload) -> None:
+        self.transport.receive([answer], self._report)
+        self.transport.commit(envs)
+        self._ready += envs
+
+    def collect(self, timeout: float | None = None) -> Report | None:
+        """Wait for the lockstep step or the reset, and return its infos, if it has any."""
+        transport, pending = self.transport, self._round
+        answers = None
+        if pending is _SIGNALLED and transport.signal is not None:
+            try:
+                answers = transport.signal.poll()
+            except KeyboardInterrupt:
+                self.group.note_interrupt()
+                raise
+            if answers == () and self._advice is None:  # nearly every step
+                report, self._round = transport.commit_quiet(), None
+                return report
+            if answers is None:
+                pending = self._round = _Round("step", self.group.as_requests(transport.signal), signalled=True)
+            elif answers:
+                self.group.keep_watch()  # a worker's warnings come with its answer
+        assert pending is not None
+        if answers is None:
+            self.group.wait_or_time_out(f"{pending.name}_wait", pending.requests, None, timeout)
+            answers = [request.answer or b"" for request in pending.requests]
+        report = transport.receive(answers, None, pending.signalled)
+        transport.commit(pending.envs)
+        self._round = None
+        if pending.name == "reset":
+            self._running[slice(None) if pending.envs is None else pending.envs] = True
+        elif self._advice is not None and self._advice.note_step():
+            self._advice = None
+        return report
+
+    def collect_first_ready(self, count: int, timeout: float | None) -> tuple[list[int], Report]:
+        """Wait until `count` of the envs that are out are ready. Returns all that are, so that none can starve."""
+        try:
+            waiting = [request for request in self._in_flight if request.pending]
+            self.group.wait_or_time_out("recv", waiting, count - len(self._ready), timeout)
+        finally:  # a request that has failed is given up on
+            self._in_flight = {request: envs for request, envs in self._in_flight.items() if request.pending}
+            self.out = set(self._ready).union(*self._in_flight.values())
+        result = sorted(self._ready), self._report
+        self._ready, self._report, self.out = [], Report(), self.out.difference(self._ready)
+        return result
+
+    # Calls
+
+    def submit_calls(self, stage: str, envs: Sequence[int], operations: Sequence[Operation]) -> None:
+        """Begin to do an operation to each of `envs`."""
+        self._cancel_pending()
+        with uninterrupted():
+            self._calls = Calls(self.group, self._placement, stage, envs, operations)
+            self._round = _Round("call", self._calls.requests)
+
+    def collect_calls(self, timeout: float | None = None) -> list[Any]:
+        self.group.wait_or_time_out("call_wait", self._calls.requests, None, timeout)
+        calls, self._round = self._calls, None
+        del self._calls
+        return calls.results()
+
+    def call(self, stage: str, envs: Sequence[int], operation: Operation) -> list[Any]:
+        """Do one operation to each of `envs`, and wait for the results."""
+        self.submit_calls(stage, envs, [operation] * len(envs))
+        return self.collect_calls()
+
+    def set_attr(self, assign: Callable[..., None], name: str, envs: Sequence[int], values: Sequence[Any]) -> None:
+        """Call `assign(env, name, value)` for each of `envs`, now and after every restart."""
+        distinct = {id(value): (assign, name, value) for value in values}  # so that each is pickled once
+        self.submit_calls(f"set_attr({name!r})", envs, [distinct[id(value)] for value in values])
+        pickles = self._calls.pickles
+        self.collect_calls()
+        for env, operation in zip(envs, pickles, strict=True):
+            self._settings.pop((env, name), None)  # so that they are applied again in the same order
+            self._settings[env, name] = operation
+
+    # Restarts
+
+    def _successor(self, worker: WorkerHandle) -> bytes:
+        """The service for a lost worker's successor, which answers the next step of each env with a truncation."""
+        self.transport.signal, buffer, layout = None, self.transport.current, self.transport.layout
+        envs = next(shard.envs for shard in self._placement.shards if shard.worker is worker)
+        ended = (buffer.terminations | buffer.truncations) & (layout.autoreset is not AutoresetMode.SAME_STEP)
+        episodes = {}
+        for env in envs:
+            seed = None if (last := self._seeds[env]) is None else derive_seed(last, env, worker.restarts + 1)
+            episodes[env] = InterruptedEpisode(
+                seed, buffer.observation(env), bool(self._running[env]), bool(ended[env])
+            )
+        settings = [(env, operation) for (env, _), operation in self._settings.items() if env in envs]
+        factories = self._placement.factories(envs)
+        return service_spec(EnvService.restarted, envs.start, factories, self._adapt, layout, episodes, settings)
+
+    def close(self, grace: float = CLOSE_GRACE) -> None:
+        self.closed = True
+        self.group.close(grace)
+        vars(self).pop("transport", None)  # let go of the shared memory. Views that the user holds keep their part.

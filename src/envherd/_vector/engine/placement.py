@@ -1,0 +1,153 @@
+"""Decides which envs share a worker, and starts the workers."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from types import FunctionType
+from typing import Any
+
+import gymnasium
+
+from envherd._runtime.diagnostics.messages import spans
+from envherd._runtime.serialization import pickling, preload
+from envherd._runtime.supervision.group import WorkerGroup, log, service_spec
+from envherd._runtime.supervision.handle import WorkerHandle
+from envherd._vector.buffers.layout import Adapt, Description
+from envherd._vector.worker.building import same_env_error
+from envherd._vector.worker.service import EnvService
+
+
+@dataclasses.dataclass
+class EnvShard:
+    """A worker, and the run of envs that it holds."""
+
+    worker: WorkerHandle
+    envs: range
+
+
+def pack_factories(env_fns: Iterable[Callable[[], Any]]) -> list[pickling.PickledCode]:
+    """Check and pickle each factory by itself, so that it can go to any worker."""
+    if callable(env_fns) or isinstance(env_fns, str) or not isinstance(env_fns, Iterable):
+        raise TypeError(
+            f"env_fns must be a list of functions that each make an env, got {env_fns!r}. "
+            "For an id or a single factory, use envherd.make_vec(env, num_envs)."
+        )
+    factories = list(env_fns)
+    if not factories:
+        raise ValueError("env_fns is empty: pass at least one function that makes an env")
+    pickles: dict[int, pickling.PickledCode] = {}
+    for index, factory in enumerate(factories):
+        if isinstance(factory, gymnasium.Env) or not callable(factory):
+            raise TypeError(
+                f"env_fns[{index}] must be a function that makes an env, got {factory!r}. "
+                "Each env is built in its worker: write `lambda: gym.make(...)`."
+            )
+        if id(factory) not in pickles:
+            pickles[id(factory)] = pickling.pack(factory, f"env_fns[{index}]", track=gymnasium.Env)
+    return [pickles[id(factory)] for factory in factories]
+
+
+def _split(count: int, parts: int) -> list[range]:
+    size, extra = divmod(count, parts)
+    edges = [part * size + min(part, extra) for part in range(parts + 1)]
+    return list(itertools.starmap(range, itertools.pairwise(edges)))
+
+
+def _kind(pickled: pickling.PickledCode) -> tuple[object, ...]:
+    """Equal for factories that differ only in data such as a seed, and so make the same class of env."""
+    code = [
+        (item.__code__.co_code, item.__code__.co_names) if isinstance(item, FunctionType) else item
+        for item in pickled.code
+    ]
+    return *code, *preload.mentioned_envs(pickled)
+
+
+def _label(envs: range) -> str:
+    return f"env{'s' * (len(envs) > 1)} {spans(envs)}"
+
+
+class Placement:
+    """Builds every env exactly once.
+
+    Attributes:
+        shards: in the order of their envs.
+        descriptions: one for each env.
+    """
+
+    def __init__(
+        self, group: WorkerGroup, pickles: list[pickling.PickledCode], adapt: Adapt, num_workers: int | None
+    ) -> None:
+        """`num_workers` is None for "auto"."""
+        self._group, self._pickles, self._adapt = group, pickles, adapt
+        self._described: dict[int, Description] = {}
+        self.shards: list[EnvShard] = []
+        if num_workers is None:
+            self._place_by_kind()
+        else:
+            self._start(_split(len(pickles), min(num_workers, len(pickles))), cautious=False)
+        self.shards.sort(key=lambda shard: shard.envs.start)
+        self._shard_of = [shard for shard in self.shards for _ in shard.envs]
+        self.descriptions = [self._described[env] for env in range(len(pickles))]
+        originals: dict[int, int] = {}
+        for env, description in enumerate(self.descriptions):
+            if description.identity is not None and originals.setdefault(description.identity, env) != env:
+                raise same_env_error(originals[description.identity], env)
+
+    def by_worker(self, envs: Sequence[int]) -> dict[WorkerHandle, list[int]]:
+        """For each worker that holds some of `envs`, their places in it."""
+        places: dict[WorkerHandle, list[int]] = {}
+        for place, env in enumerate(envs):
+            places.setdefault(self._shard_of[env].worker, []).append(place)
+        return places
+
+    def factories(self, envs: range) -> list[bytes]:
+        return [self._pickles[env].data for env in envs]
+
+    def _start(self, runs: list[range], cautious: bool, remark: str = "") -> None:
+        if runs:
+            specs = [service_spec(EnvService, run.start, self.factories(run), self._adapt, cautious) for run in runs]
+            workers = self._group.start(specs, [_label(run) for run in runs], remark)
+            shards = list(map(EnvShard, workers, runs))
+            self.shards += shards
+            self._describe(shards)
+
+    def _describe(self, shards: list[EnvShard]) -> None:
+        """Learn what the workers have built, which is less than their runs where they were cautious."""
+        workers = [shard.worker for shard in shards]
+        for shard, descriptions in zip(shards, self._group.call(workers, "describe"), strict=True):
+            shard.envs = range(shard.envs.start, shard.envs.start + len(descriptions))
+            shard.worker.label = _label(shard.envs)
+            self._described.update(zip(shard.envs, descriptions, strict=True))
+
+    def _place_by_kind(self) -> None:
+        """Only a built env can say whether it packs, so env 0 goes first, alone."""
+        count = len(self._pickles)
+        remark = f"Env 0 is built first, so the rest of the {count} envs were not tried." * (count > 1)
+        self._start([range(1)], cautious=True, remark=remark)
+        if self._described[0].packable:
+            kinds = {id(pickled): pickled for pickled in self._pickles}
+            kind_of = {key: _kind(pickled) for key, pickled in kinds.items()}
+            runs = []
+            for share in _split(count, min(self._group.cores(), count)):
+                for _, members in itertools.groupby(share, lambda env: kind_of[id(self._pickles[env])]):
+                    envs = list(members)
+                    runs.append(range(envs[0], envs[-1] + 1))
+            first = self.shards[0]
+            first.worker.label = _label(runs[0])
+            building = self._group.submit_calls([first.worker], "build", [(1, self.factories(runs[0][1:]), True)])
+            first.worker.start_request = building[0].id
+            self._start(runs[1:], cautious=True)
+            self._group.wait(building)
+            self._describe([first])
+        for shard in self.shards:
+            if len(shard.envs) > 1 and not self._described[shard.envs[-1]].packable:
+                log.warning(
+                    "envherd: env %d is not known to be safe to pack, but shares a process with %s, whose factories "
+                    "look the same as its own. For a process each, pass num_workers=%d.",
+                    shard.envs[-1],
+                    _label(shard.envs[:-1]),
+                    count,
+                )
+        self._start([range(env, env + 1) for env in range(count) if env not in self._described], cautious=False)

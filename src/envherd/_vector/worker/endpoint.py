@@ -1,0 +1,66 @@
+"""The worker's end of a transport: turns requests into calls of an `EnvRunner`, and its results into replies."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from envherd._runtime.ipc.channel import Payload
+from envherd._runtime.ipc.status import Status
+from envherd._runtime.serialization import pickling
+from envherd._vector.buffers.info_table import SharedInfoWriter
+from envherd._vector.buffers.layout import RESET, STEP_ALL, Layout, first_byte
+from envherd._vector.buffers.step_buffer import StepBuffer
+from envherd._vector.buffers.writers import InfoWriter, StepWriter
+from envherd._vector.worker.runner import EnvRunner
+
+
+class Endpoint:
+    """`stage` is the last that it wrote to the status: whoever writes another clears it."""
+
+    def __init__(self, runner: EnvRunner, layout: Layout, status: Status) -> None:
+        self._runner, self._layout, self._status, self.stage = runner, layout, status, ""
+        envs = runner.envs
+        # By a lockstep signal's byte: the writer, and these envs' rows of the action buffer.
+        self._signals: dict[int, tuple[StepWriter, Any]] = {}
+        if layout.block is None:
+            self._infos = InfoWriter()
+            self._writers = [StepWriter(StepBuffer(layout.space, len(envs)), envs, envs.start, self._infos)] * 2
+            return
+        memory = layout.block.open()
+        self._infos = InfoWriter(SharedInfoWriter(memory, layout.infos_offset, layout.num_envs, envs))
+        self._writers = [StepWriter(buffer, envs, 0, self._infos) for buffer in layout.buffers(memory)]
+        for operation, actions in enumerate(layout.actions(memory), STEP_ALL):
+            for place, writer in enumerate(self._writers):
+                self._signals[first_byte(operation, place)] = writer, actions[envs.start : envs.stop]
+
+    def handle(self, request: Payload) -> bytes:
+        signalled, infos = self._signals.get(request[0]), self._infos
+        try:
+            if signalled is None:
+                infos.begin(lockstep=False)
+                return self._handle_listed(request)
+            if not infos.idle:
+                infos.begin(lockstep=True)
+            if self.stage != "step":
+                self.stage = self._status.stage = "step"
+            writer, actions = signalled
+            # An env may keep or change an array that it is given.
+            self._runner.step(actions.copy() if self._layout.action_shape else actions, writer)
+        except BaseException:
+            self.stage = ""
+            infos.finish()
+            raise
+        return b"" if infos.idle else infos.finish()
+
+    def _handle_listed(self, request: Payload) -> bytes:
+        """A reset or a step of the envs that the request lists."""
+        resetting, writer = request[0] >> 1 == RESET, self._writers[request[0] & 1]
+        self.stage = self._status.stage = "reset" if resetting else "step"
+        envs, values = pickling.loads(memoryview(request)[1:])
+        rows = [writer.targets[env - self._runner.envs.start][0] for env in envs]
+        for each in self._writers:  # the caller may copy these rows from one buffer to the other
+            each.flagged.update(rows)
+        (self._runner.reset if resetting else self._runner.step)(values, writer, envs)
+        if self._layout.block is None:
+            return self._infos.finish((envs, [array[rows].tobytes() for array in writer.buffer.arrays]))
+        return self._infos.finish()

@@ -1,0 +1,87 @@
+"""The hot loop: steps and resets envs, and writes down the results. It knows nothing of processes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from envherd._runtime.ipc.status import ITEM, STEPS, Status
+from envherd._vector.buffers.writers import StepWriter
+from envherd._vector.worker.slot import EnvSlot
+
+
+class EnvRunner:
+    """Runs a run of consecutive envs. Each method takes the writer for their rows, and `envs` to choose among them."""
+
+    def __init__(self, slots: Sequence[EnvSlot], status: Status) -> None:
+        self.slots, self.envs = slots, range(slots[0].index, slots[-1].index + 1)
+        self._words = status.words
+
+    def _choose(self, writer: StepWriter, envs: Sequence[int]) -> tuple[list[EnvSlot], list[tuple[int, Any]]]:
+        places = [env - self.envs.start for env in envs]
+        targets = [writer.targets[place] for place in places]
+        for at, _ in targets:
+            writer.rewards[at] = 0
+            writer.flag(at, False, False)
+        return [self.slots[place] for place in places], targets
+
+    def reset(self, arguments: Sequence[dict[str, Any]], writer: StepWriter, envs: Sequence[int]) -> None:
+        """Reset each of `envs` with its keyword arguments."""
+        for slot, each in zip(self._choose(writer, envs)[0], arguments, strict=True):
+            self._words[ITEM] = slot.item
+            observation, info = slot.reset(each)
+            writer.write_observation(slot.index, observation)
+            writer.infos.add(slot.index, info)
+
+    def step(self, actions: Any, writer: StepWriter, envs: Sequence[int] | None = None) -> None:
+        """Step each of `envs`, by default all, with its action."""
+        slots, targets = (self.slots, writer.targets) if envs is None else self._choose(writer, envs)
+        if envs is None and writer.flagged:
+            writer.lower_flags()
+        words, vectors, rewards, add_info = self._words, writer.vectors, writer.rewards, writer.infos.add
+        # Not strict, because an array's iterator ends by raising and catching an exception.
+        for slot, (at, row), action in zip(slots, targets, actions):  # noqa: B905
+            words[ITEM] = slot.item
+            result = slot.step(action)
+            try:
+                observation, rewards[at], terminated, truncated, info = result
+                if terminated or truncated:
+                    writer.flag(at, terminated, truncated)
+            except (TypeError, ValueError):
+                observation, rewards[at], terminated, truncated, info = _checked(result, slot.index)
+                writer.flag(at, terminated, truncated)
+            if terminated or truncated:
+                observation, info = slot.end_episode(observation, info, writer.infos.add_final)
+            if vectors:
+                try:
+                    row[:] = observation
+                except (TypeError, ValueError, BufferError):
+                    writer.write_observation(slot.index, observation)
+            elif (
+                type(observation) is ndarray and observation.dtype is writer.dtype and observation.shape == writer.shape
+            ):
+                row[...] = observation
+            else:
+                writer.write_observation(slot.index, observation)
+            if info or type(info) is not dict:
+                add_info(slot.index, info)
+        words[STEPS] += len(slots)
+
+
+def _checked(result: Any, index: int) -> tuple[Any, ...]:
+    """A step's result with plain scalars, or the error that says what is wrong with it."""
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        came = f"{len(result)} values" if isinstance(result, tuple | list) else repr(result)[:200]
+        raise TypeError(
+            f"env {index}'s step must return (observation, reward, terminated, truncated, info), got {came}"
+        ) from None
+    scalars = []
+    for name, value in zip(("reward", "terminated", "truncated"), result[1:4], strict=True):
+        array = np.asarray(value)
+        if array.size != 1 or array.dtype.kind not in "biuf":
+            raise TypeError(f"env {index}'s {name} must be one number, got {repr(value)[:200]}") from None
+        scalars.append(array.item())
+    return result[0], *scalars, result[4]

@@ -1,0 +1,101 @@
+"""The service that a vector env's worker runs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from envherd._runtime.ipc.channel import Payload
+from envherd._runtime.serialization import pickling
+from envherd._runtime.worker.serving import current_status
+from envherd._vector.buffers.layout import Adapt, Description, InterruptedEpisode, Layout
+from envherd._vector.worker import building
+from envherd._vector.worker.endpoint import Endpoint
+from envherd._vector.worker.runner import EnvRunner
+from envherd._vector.worker.slot import EnvSlot
+
+# What to do to an env: a function of the env and further arguments, all picklable.
+Operation = tuple[Any, ...]
+
+
+class EnvService:
+    """Holds a run of envs. It is built in steps, because its layout depends on what all workers have built."""
+
+    handle: Callable[[Payload], Payload]  # from `attach` on
+
+    def __init__(self, first: int, factories: list[bytes], adapt: Adapt, cautious: bool) -> None:
+        self._status = current_status()
+        self._status.noun = "env"
+        self._adapt = adapt
+        self._envs: dict[int, Any] = {}
+        self._identities: dict[int, int] = {}
+        self._descriptions: list[Description] = []
+        try:
+            self.build(first, factories, cautious)
+        except BaseException:
+            item = self._status.item
+            for close in self.closers():
+                with contextlib.suppress(Exception):  # the first error is the one to report
+                    close()
+            self._status.item = item
+            raise
+
+    @classmethod
+    def restarted(
+        cls,
+        first: int,
+        factories: list[bytes],
+        adapt: Adapt,
+        layout: Layout,
+        interrupted: dict[int, InterruptedEpisode],
+        settings: list[tuple[int, bytes]],
+    ) -> EnvService:
+        """The successor of a service that was lost."""
+        service = cls(first, factories, adapt, cautious=False)
+        service.attach(layout)
+        service.apply("set_attr", settings)
+        for index, episode in interrupted.items():
+            service._slots[index].interrupt(episode)
+        return service
+
+    def build(self, first: int, factories: list[bytes], cautious: bool) -> None:
+        """Build envs. If `cautious`, stop after one that is not known to share a process safely."""
+        self._status.stage = "the building of its env"
+        for index, factory in enumerate(factories, first):
+            self._status.item = index
+            env, description = building.build(factory, self._adapt)
+            if (other := self._identities.setdefault(id(env.unwrapped), index)) != index:
+                raise building.same_env_error(other, index)
+            self._envs[index] = env
+            self._descriptions.append(description)
+            if cautious and not description.packable:
+                break
+
+    def describe(self) -> list[Description]:
+        return self._descriptions
+
+    def attach(self, layout: Layout) -> None:
+        self._descriptions = []
+        self._slots = {index: EnvSlot(index, env, layout.autoreset, self._status) for index, env in self._envs.items()}
+        self._endpoint = Endpoint(EnvRunner(list(self._slots.values()), self._status), layout, self._status)
+        self.handle = self._endpoint.handle
+
+    def apply(self, stage: str, operations: list[tuple[int, bytes]]) -> list[bytes]:
+        """Do a pickled `Operation` to each of some envs. Each result is pickled before the next env runs."""
+        self._status.stage, self._endpoint.stage = stage, ""
+        results = []
+        for index, operation in operations:
+            self._status.item = index
+            results.append(
+                pickling.dumps(self._slots[index].call(*pickling.loads(operation)), f"the result of {stage}")
+            )
+        return results
+
+    def closers(self) -> list[Callable[[], object]]:
+        return [functools.partial(self._close, index) for index in self._envs]
+
+    def _close(self, index: int) -> None:
+        self._status.item = index
+        self._envs.pop(index).close()

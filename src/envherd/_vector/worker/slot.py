@@ -1,0 +1,98 @@
+"""One env, and what its next step and reset mean."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from gymnasium.error import ResetNeeded
+from gymnasium.vector import AutoresetMode
+
+from envherd._runtime.ipc.status import RESETTING, Status
+from envherd._runtime.worker.seeding import seed_globals
+from envherd._vector.buffers.layout import InterruptedEpisode
+
+RESTARTED = {"worker_restarted": True}
+
+
+class EnvSlot:
+    """Applies the autoreset mode, and ends the episode that a restart interrupted.
+
+    Attributes:
+        step: takes the next action. It is the env's own `step`, except after an episode's end or a restart.
+        item: the index as `Status` has it.
+    """
+
+    def __init__(self, index: int, env: Any, autoreset: AutoresetMode, status: Status) -> None:
+        self.index, self.item, self.env = index, index + 1, env
+        self.step: Callable[[Any], Any] = env.step
+        self._autoreset, self._words = autoreset, status.words
+        self._interrupted: InterruptedEpisode | None = None
+        self._next_seed: int | None = None
+        self._running = False
+
+    def interrupt(self, episode: InterruptedEpisode) -> None:
+        """This env takes the place of one that was lost."""
+        self._interrupted, self._next_seed, self.step = episode, episode.seed, self._step_after_restart
+
+    def reset(self, arguments: dict[str, Any]) -> tuple[Any, Any]:
+        observation, info = self._reset_env(arguments)
+        if self._interrupted is not None:
+            info, self._interrupted = {**info, **RESTARTED}, None
+        self.step = self.env.step
+        return observation, info
+
+    def _reset_env(self, arguments: dict[str, Any]) -> tuple[Any, Any]:
+        derived, self._next_seed = self._next_seed, None
+        if derived is not None and arguments.get("seed") is None:
+            arguments = {**arguments, "seed": derived}
+        if arguments.get("seed") is not None:
+            seed_globals(arguments["seed"])
+        result = self.env.reset(**arguments)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(f"env {self.index}'s reset must return (observation, info), got {repr(result)[:200]}")
+        self._running = True
+        return result[0], result[1]
+
+    def _autoreset_env(self) -> tuple[Any, Any]:
+        self._words[RESETTING] = 1
+        result = self.reset({})
+        self._words[RESETTING] = 0
+        return result
+
+    def end_episode(self, observation: Any, info: Any, add_final: Callable[[int, Any, Any], None]) -> tuple[Any, Any]:
+        """After a step that ended the episode: the observation and info to report for it."""
+        if self._autoreset is not AutoresetMode.SAME_STEP:
+            self.step = self._step_after_end
+            return observation, info
+        add_final(self.index, observation, info)
+        observation, first_info = self._autoreset_env()
+        return observation, {**first_info, **RESTARTED} if info is RESTARTED else first_info
+
+    def _step_after_end(self, action: Any) -> tuple[Any, ...]:
+        if self._autoreset is AutoresetMode.DISABLED:
+            raise ResetNeeded(
+                f"env {self.index} has ended its episode, and autoreset is disabled: "
+                "reset it with options={'reset_mask': mask} before the next step"
+            )
+        observation, info = self._autoreset_env()
+        return observation, 0.0, False, False, info
+
+    def _step_after_restart(self, action: Any) -> tuple[Any, ...]:
+        episode = self._interrupted
+        if episode is None or not episode.running:
+            raise ResetNeeded("Cannot call step() before reset()")
+        if episode.done:
+            return self._step_after_end(action)
+        self._interrupted = None
+        return episode.observation, 0.0, False, True, RESTARTED
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `function(env, *arguments)`. An env that was running when it was lost is reset first, for `render`."""
+        if self._interrupted is not None and self._interrupted.running and not self._running:
+            self._reset_env({})
+        usual = self.step == self.env.step
+        result = function(self.env, *arguments)
+        if usual:
+            self.step = self.env.step  # the call may have replaced it
+        return result

@@ -1,0 +1,24 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import support
+from marks import posix_only
+
+SOAK = "ENVHERD_SOAK" in os.environ
+
+
+@posix_only
+@pytest.mark.soak
+@pytest.mark.timeout(2400 if SOAK else 240)
+def test_random_faults_cause_no_hang_no_leak_and_no_wrong_transition():
+    faults, seed = 1000 if SOAK else 42, os.environ.get("ENVHERD_SEED", "0")
+    program = os.path.join(os.path.dirname(support.__file__), "chaos.py")
+    done = subprocess.run([sys.executable, program, seed, str(faults)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    print(done.stdout)
+    counts = json.loads(done.stdout)
+    assert counts["restarted envs"] > faults / 2
+    assert counts["transitions"] > faults * 10

@@ -1,0 +1,45 @@
+"""Each ```python block of the manual runs as a script by itself, and each link leads somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OPTIONAL = {
+    "stable_baselines3": "stable_baselines3|envherd.sb3",
+    "torch": "torch",
+    "mpe2": "mpe2",
+    "cma": r"\bcma\b",
+    "pettingzoo": "pettingzoo",
+}
+SAMPLES = [
+    pytest.param(sample, id=f"{page.name}-{number}")
+    for page in PAGES
+    for number, sample in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M), 1)
+]
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_sample_runs(sample, run):
+    for package, pattern in OPTIONAL.items():
+        if re.search(f"^(import|from) .*({pattern})", sample, re.M):
+            pytest.importorskip(package)
+    assert "Traceback" not in run(sample).stderr or "restarting" in sample or "max_restarts" in sample
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text("utf-8")):
+        file, _, anchor = target.partition("#")
+        linked = page.parent / file if file else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w\- ]", "", text).lower().replace(" ", "-") for text in headings], target
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
