@@ -22,6 +22,7 @@ LAYERS = {
         "__main__",
     ],
     "_runtime": ["options", "system", "serialization", "ipc", "diagnostics", "worker", "backends", "supervision"],
+    "_runtime/worker": ["imports identity seeding registry processes logs", "output inherit", "context", "serving"],
     "_runtime/backends": ["interface", "local", "ray", "choice"],
     "_runtime/system": ["interface interrupts signals", "streams", "posix windows", "__init__", "limits"],
     "_vector": ["buffers", "worker checks", "engine", "gym_env", "make"],

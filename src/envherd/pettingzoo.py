@@ -150,7 +150,7 @@ class ParallelVectorEnv(FrontEnd):
             try:
                 each[agent] = checks.split_actions(self._action_spaces[agent], batch, self.num_envs)
             except ValueError as error:
-                raise ValueError(f"for agent {agent!r}, {error}") from None
+                raise type(error)(f"for agent {agent!r}, {error}") from None
         return [{agent: batch[env] for agent, batch in each.items()} for env in range(self.num_envs)]
 
     def _results(self, report: Report | None) -> tuple[_Batches, _Batches, _Batches, _Batches, _Batches]:

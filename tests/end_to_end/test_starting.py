@@ -220,7 +220,7 @@ def test_an_unpicklable_factory_names_the_variable():
     with pytest.raises(
         pickle.PicklingError, match=r"env_fns\[1\].*variable 'settings' -> the attribute 'guard' is a lock"
     ):
-        envherd.VectorEnv([Scripted, lambda: Scripted(fine, settings)])
+        envherd.VectorEnv([Scripted, lambda: Scripted(fine, settings)], inherit="none")
 
 
 def test_64_workers_that_fail_alike_are_one_error():

@@ -241,3 +241,13 @@ def test_a_workers_exit_survives_pickling_and_so_another_pool():
         )
         nested = pool.submit(exit_in_an_inner_pool).exception()
     assert isinstance(nested, SystemExit) and "no display" in str(nested)
+
+
+def test_initargs_and_max_tasks_per_child():
+    def prepare(name, value):
+        os.environ[name] = value
+
+    with envherd.Pool(1, initializer=prepare, initargs=("ROLE", "scout"), max_tasks_per_child=3) as pool:
+        seen = list(pool.map(lambda _: (os.getpid(), os.environ["ROLE"]), range(8)))
+        assert [seen.count(each) for each in dict.fromkeys(seen)] == [3, 3, 2] and seen[-1][1] == "scout"
+        assert pool.stats()[0].restarts == 0

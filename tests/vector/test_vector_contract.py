@@ -347,3 +347,16 @@ def test_stats_during_a_step_lose_none_of_its_infos():
             wait_until(lambda: all(row.state == "idle" for row in envs.stats()))
             envs.stats()
             assert envs.step_wait()[4]["x"].tolist() == [1, 1]
+
+
+def test_make_vec_takes_the_envs_own_arguments_and_describes_itself_as_gymnasium_does():
+    theirs = gym.make_vec("Pendulum-v1", 2, "async", g=3.0)
+    theirs.close()
+    with envherd.make_vec("Pendulum-v1", 2, g=3.0, timeout=60) as envs, envherd.make_vec(envs.spec) as again:
+        assert envs.spec == theirs.spec and envs.get_attr("g") == again.get_attr("g") == (3.0, 3.0)
+        envs.reset()
+        with pytest.raises(TypeError) as caught:
+            envs.step(0)
+        assert isinstance(caught.value, ValueError)
+    with pytest.raises(TypeError, match="Did you mean 'max_restarts'"):
+        envherd.make_vec("CartPole-v1", max_restart=1)

@@ -20,7 +20,7 @@ from envherd._actors.waiting import Wait
 from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.diagnostics.messages import describe, read_alike, spans
 from envherd._runtime.options import OptionArgs, Options, check_count
-from envherd._runtime.serialization import pickling
+from envherd._runtime.supervision import inheritance
 from envherd._runtime.supervision.front_end import FrontEnd
 from envherd._runtime.supervision.group import WorkerGroup, log, service_spec
 from envherd._runtime.supervision.requests import Request
@@ -66,17 +66,22 @@ class Actors(FrontEnd):
         first = self._encoder.encode(weights, 0)
         # If the weights need torch, it is imported as part of the start, and in time to be seeded.
         code = (act, sys.modules["torch"]) if self._encoder.saw_torch else (act,)
-        pickled = pickling.pack(code, "the actor's function")
+        pickled = inheritance.pack(code, "the actor's function", checked)
         self._version, self._owner = 0, os.getpid()
         self._raised: Failure | None = None
         # `_lock` guards the group. A thread that waits for items lets go of it for any that holds `_priority`.
         self._lock, self._priority = threading.RLock(), threading.RLock()
         self._lock_wanted = False
         self._group = group = WorkerGroup(checked, [pickled], _RING_SIZE)
-        group.successor = lambda worker: worker.service_spec
+        given = weights is not None
+
+        def spec(*_: object) -> bytes:
+            return service_spec(ActorService, pickled.for_worker(), seed, given)
+
+        group.successor = spec
         with group.closed_on_error():
             self.num_actors = count or group.cores()
-            specs = [service_spec(ActorService, pickled.data, seed, weights is not None)] * self.num_actors
+            specs = [spec() for _ in range(self.num_actors)]
             group.start(specs, [f"actor {index}" for index in range(self.num_actors)])
             group.publish(first)
             # Those yet to end, in turn. Each has its own request, so that no failure is raised ahead of its items.

@@ -77,7 +77,9 @@ class Sandbox:
     """Workers that all do the same. If one fails, a method raises SandboxError, but lets TargetError through."""
 
     def __init__(self, timeout: float | None, workers: int = 1) -> None:
-        self.group = WorkerGroup(Options(start_timeout=_OWN_START, timeout=timeout, warn_after=None), [])
+        self.group = WorkerGroup(
+            Options(start_timeout=_OWN_START, timeout=timeout, warn_after=None, inherit="none"), []
+        )
         self.group.start([service_spec(_Service)] * workers)
 
     def _call(self, method: str, *arguments: object) -> list[Any]:

@@ -13,8 +13,6 @@ from gymnasium.error import ResetNeeded
 from envherd._pettingzoo.codec import TABLE, ActionCodec, Agent, flatten_infos
 from envherd._vector.buffers.leaves import is_array, leaves, nest
 
-# Packages whose envs keep all their state in the instance.
-_PACKABLE = ("pettingzoo.", "mpe2.")
 AGENT_SPACES = "envherd_roster"
 
 
@@ -71,8 +69,7 @@ class JointEnv(gymnasium.Env[dict[Any, Any], Any]):
         self._codec = ActionCodec(agent_spaces.action_spaces)
         self.action_space = self._codec.space
         self.render_mode = getattr(env.unwrapped, "render_mode", None)
-        known = type(env.unwrapped).__module__.startswith(_PACKABLE) and self.render_mode != "human"
-        self.metadata = {"envherd_pack": agent_spaces.metadata.get("envherd_pack", known), AGENT_SPACES: agent_spaces}
+        self.metadata = {"envherd_pack": agent_spaces.metadata.get("envherd_pack"), AGENT_SPACES: agent_spaces}
         self._blanks = {agent: _blank(space) for agent, space in agent_spaces.observation_spaces.items()}
         self._acting: list[Agent] | None = None
         # The table of a step in which every agent goes on. Only its rewards change.

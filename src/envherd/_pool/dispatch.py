@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import abc
 import struct
+import sys
 from collections import deque
 from time import monotonic
 from typing import Generic, TypeVar
@@ -42,6 +43,7 @@ class WorkerQueue(Generic[Job]):
     Attributes:
         jobs: those sent and not yet answered, in order, with their requests.
         depth: how many it should hold.
+        done: how many its present process has carried out.
         heard: when it last answered, or was given work after a rest.
         busy_ns: its time at work, as of `heard`.
     """
@@ -49,7 +51,7 @@ class WorkerQueue(Generic[Job]):
     def __init__(self, worker: WorkerHandle) -> None:
         self.worker = worker
         self.jobs: deque[tuple[Request, Job]] = deque()
-        self.depth = 1
+        self.depth, self.done = 1, 0
         self.heard = 0.0
         self.busy_ns = worker.process.status.words[BUSY_NS]
 
@@ -62,8 +64,9 @@ class Dispatcher(abc.ABC, Generic[Job]):
         again: jobs that were sent once and must be sent again. They go before new ones.
     """
 
-    def __init__(self, group: WorkerGroup) -> None:
-        self.group = group
+    def __init__(self, group: WorkerGroup, max_jobs: int | None = None) -> None:
+        """After `max_jobs` a worker is replaced."""
+        self.group, self._max_jobs = group, max_jobs or sys.maxsize
         self.queues: list[WorkerQueue[Job]] = [WorkerQueue(worker) for worker in group.workers]
         self.again: deque[Job] = deque()
 
@@ -101,12 +104,16 @@ class Dispatcher(abc.ABC, Generic[Job]):
                 first = queue.jobs.popleft()[1] if queue.jobs else None
                 self.clear(queue)
                 self.lost(queue, first, worker.failure)
+            elif queue.done >= self._max_jobs and not queue.jobs:
+                self.clear(queue)
+                self.group.renew(worker)
 
     def _read(self, queue: WorkerQueue[Job]) -> None:
         worker, jobs, inbox = queue.worker, queue.jobs, queue.worker.inbox
         count = 0
         while jobs and jobs[0][0].id in inbox:
             request, job = jobs.popleft()
+            queue.done += inbox[request.id][1] != DECLINED
             if not self.group.requests.take_answer(request):
                 self.group.requests.cancel([request])
                 self.raised(queue, job, worker.exception(inbox.pop(request.id)[1]))
@@ -126,7 +133,7 @@ class Dispatcher(abc.ABC, Generic[Job]):
         self.again.extendleft(job for _, job in reversed(queue.jobs))
         queue.jobs.clear()
         self.group.requests.cancel(queue.worker.requests.values())
-        queue.depth, queue.busy_ns = 1, 0
+        queue.depth, queue.busy_ns, queue.done = 1, 0, 0
 
     def hand_out(self) -> None:
         """Send jobs until every queue is full or none is left."""
@@ -148,6 +155,8 @@ class Dispatcher(abc.ABC, Generic[Job]):
     def _fill(self, now: float) -> bool:
         """Deal jobs round the queues that have room, the emptiest first. False if the jobs ran out."""
         again, next_job, requests = self.again, self.next_job, self.group.requests
+        for queue in self.queues:
+            queue.depth = min(queue.depth, self._max_jobs - queue.done)
         queues = [queue for queue in self.queues if len(queue.jobs) < queue.depth and queue.worker.ready]
         queues.sort(key=lambda queue: len(queue.jobs))
         turns = deque(queues)

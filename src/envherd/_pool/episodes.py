@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 
 from envherd._pool import actions
 from envherd._pool.dispatch import DECLINED, HEADER, is_taken_back
-from envherd._pool.seeds import GlobalSeeder
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import NO_RESTART, PART, STEPS
 from envherd._runtime.serialization import pickling
+from envherd._runtime.worker.seeding import seed_globals
 from envherd._runtime.worker.serving import current_session
 
 _RESET, _STEP = "the env's reset", "the env's step"
@@ -56,11 +56,10 @@ class EpisodeService:
         self._status = self._session.channel.status
         self._status.noun = "candidate"
         self._version = 0
-        self._seeder = GlobalSeeder()
-        self._seeder.seed(0)
+        seed_globals(0)
         self._policy_fn, make = pickling.loads(policy_fn), pickling.loads(env_fn)
         self._status.stage = "the building of its env"
-        self._seeder.seed(0)  # an env that draws as it is built must be the same in every worker
+        seed_globals(0)  # an env that draws as it is built must be the same in every worker
         self._env = env = make()
         if not (callable(getattr(env, "reset", None)) and callable(getattr(env, "step", None))):
             hint = " Does it lack a `return`?" if env is None else ""
@@ -105,7 +104,7 @@ class EpisodeService:
         part, length, action, accepted = "policy_fn", 0, None, None
         try:
             parameters = plan.parameters(candidate)
-            self._seeder.seed(seed)
+            seed_globals(seed)
             policy = self._policy_fn(parameters)
             if not callable(policy):
                 raise TypeError(

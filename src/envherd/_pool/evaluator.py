@@ -19,6 +19,7 @@ from envherd._pool.progress import ProgressBar
 from envherd._pool.seeds import Seeding, episode_seeds
 from envherd._runtime.options import OptionArgs, Options, check_count
 from envherd._runtime.serialization import pickling
+from envherd._runtime.supervision import inheritance
 from envherd._runtime.supervision.front_end import FrontEnd
 from envherd._runtime.supervision.group import WorkerGroup, service_spec
 from envherd._runtime.supervision.stats import Stats
@@ -89,12 +90,18 @@ class Evaluator(FrontEnd):
                 f"policy_fn must be a function that takes parameters and returns a policy, got {policy_fn!r}"
             )
         count = None if num_workers is None else check_count("num_workers", num_workers)
-        pickles = pickling.pack(env_fn, "env_fn"), pickling.pack(policy_fn, "policy_fn")
-        self._group = WorkerGroup(Options.parse(options), [*pickles, pickling.PickledCode(b"", [EpisodeService])])
+        checked = Options.parse(options)
+        code = inheritance.pack(env_fn, "env_fn", checked), inheritance.pack(policy_fn, "policy_fn", checked)
+        self._group = WorkerGroup(checked, code, likely=[EpisodeService])
+
+        def spec(*_: object) -> bytes:
+            return service_spec(EpisodeService, *(each.for_worker() for each in code))
+
+        self._group.successor = spec
         self._lock = threading.RLock()
         self._cut_short = False
         self.num_workers = count or self._group.cores()
-        self._group.start([service_spec(EpisodeService, *(pickled.data for pickled in pickles))] * self.num_workers)
+        self._group.start([spec() for _ in range(self.num_workers)])
 
     def evaluate(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -63,23 +64,24 @@ class _Contents:
 class FunctionPickler:
     """A function from `__main__` goes by value, and to pickle it takes longer than to run an empty task."""
 
-    def __init__(self) -> None:
-        self._kept: dict[object, tuple[_Contents | None, bytes]] = {}
+    def __init__(self, pack: Callable[[object, str], pickling.PickledCode]) -> None:
+        self._pack = pack
+        self._kept: dict[object, tuple[_Contents | None, pickling.PickledCode | None]] = {}
 
-    def dumps(self, function: object) -> bytes:
+    def dumps(self, function: object) -> pickling.PickledCode:
         contents: _Contents | None = None
         plain = type(function) in (FunctionType, BuiltinFunctionType, type)
         if plain:
-            contents, data = self._kept.get(function) or (_Contents(), b"")
+            contents, data = self._kept.get(function) or (_Contents(), None)
             if contents is not None:
                 if data and contents.unchanged():
                     return data
                 contents = _Contents()
                 contents = contents if contents.add(function) else None
-        data = pickling.dumps(function, "the task's function")
+        data = self._pack(function, "the task's function")
         # Not closures or methods, which may hold on to much.
         if plain and (contents is not None or getattr(function, "__closure__", True) is None):
             if len(self._kept) >= _MAX_KEPT:
                 self._kept.clear()
-            self._kept[function] = contents, b"" if contents is None else data
+            self._kept[function] = contents, None if contents is None else data
         return data

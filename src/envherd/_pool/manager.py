@@ -18,6 +18,7 @@ from envherd._runtime.backends.interface import CLOSE_GRACE
 from envherd._runtime.diagnostics import messages
 from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.ipc.channel import Payload
+from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.supervision.group import WorkerGroup, log
 from envherd._runtime.supervision.stats import Stats
 from envherd.errors import WorkerError
@@ -34,7 +35,7 @@ class BrokenPool(WorkerError, BrokenExecutor):
 class Task:
     __slots__ = ("arguments", "false_starts", "function", "future", "losses", "number")
 
-    def __init__(self, number: int, future: Future[Any], function: bytes, arguments: bytes) -> None:
+    def __init__(self, number: int, future: Future[Any], function: PickledCode, arguments: bytes | PickledCode) -> None:
         self.number, self.future, self.function, self.arguments = number, future, function, arguments
         self.losses = self.false_starts = 0
 
@@ -47,8 +48,8 @@ def _fail(future: Future[Any], error: BaseException) -> None:
 class Manager(Dispatcher[Task]):
     """Other threads call `add`, `stats`, `stop` and `join`. It does not refer to its pool, which can be collected."""
 
-    def __init__(self, group: WorkerGroup, retries: int) -> None:
-        super().__init__(group)
+    def __init__(self, group: WorkerGroup, retries: int, max_tasks: int | None) -> None:
+        super().__init__(group, max_tasks)
         self._retries = retries
         self._waiting: deque[Task] = deque()
         self._questions: deque[Future[Stats]] = deque()
@@ -210,7 +211,9 @@ class Manager(Dispatcher[Task]):
         return None
 
     def payload(self, job: Task, request_id: int) -> bytes:
-        return b"".join((HEADER.pack(request_id, job.number, len(job.function)), job.function, job.arguments))
+        function = job.function.for_worker()
+        arguments = job.arguments if isinstance(job.arguments, bytes) else job.arguments.for_worker()
+        return b"".join((HEADER.pack(request_id, job.number, len(function)), function, arguments))
 
     def finished(self, job: Task, answer: Payload) -> None:
         try:

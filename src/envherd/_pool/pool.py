@@ -15,7 +15,8 @@ from envherd._pool.functions import FunctionPickler
 from envherd._pool.manager import Manager, Task
 from envherd._pool.tasks import TaskService, pack_arguments
 from envherd._runtime.options import OptionArgs, Options, check_count
-from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization.pickling import PickledCode
+from envherd._runtime.serialization.sharing import StoredArray
 from envherd._runtime.supervision.group import WorkerGroup, service_spec
 from envherd._runtime.supervision.stats import Stats
 
@@ -28,14 +29,11 @@ T = TypeVar("T")
 _RING_SIZE = 1 << 20
 
 
-class _Pickled(bytes):
-    """A function that `map` has pickled once for all its tasks."""
-
-
-def _likely_code() -> pickling.PickledCode:
-    """No task is known yet, so guess their modules from those of the script and of the code that makes the pool."""
-    namespaces = sys._getframe(2).f_globals, getattr(sys.modules.get("__main__"), "__dict__", {})
-    return pickling.PickledCode(b"", [TaskService, *(value for names in namespaces for value in list(names.values()))])
+def _likely_code() -> list[Any]:
+    """No task is known yet, so guess from the script, and from the code that makes the pool."""
+    maker = sys._getframe(2)
+    namespaces = maker.f_globals, maker.f_locals, getattr(sys.modules.get("__main__"), "__dict__", {})
+    return [TaskService, *(value for names in namespaces for value in list(names.values()))]
 
 
 class Pool(Executor):
@@ -44,20 +42,36 @@ class Pool(Executor):
     Args:
         num_workers: how many processes; by default one for each usable core.
         retries: how often a task is run again after it crashed its worker or passed `timeout`.
+        initargs: the arguments of `initializer`.
+        max_tasks_per_child: after so many tasks a worker is replaced, in good order.
         **options: those that every envherd class takes. `max_restarts` is 10 unless given.
     """
 
-    def __init__(self, num_workers: int | None = None, retries: int = 0, **options: Unpack[OptionArgs]) -> None:
+    def __init__(
+        self,
+        num_workers: int | None = None,
+        retries: int = 0,
+        *,
+        initargs: Iterable[Any] = (),
+        max_tasks_per_child: int | None = None,
+        **options: Unpack[OptionArgs],
+    ) -> None:
         if "max_workers" in options:
             raise TypeError("unexpected keyword argument 'max_workers'. Here it is called num_workers.")
         count = None if num_workers is None else check_count("num_workers", num_workers)
         retries = check_count("retries", retries, least=0)
-        group = WorkerGroup(Options.parse(options, max_restarts=10), [_likely_code()], _RING_SIZE)
+        max_tasks = None if max_tasks_per_child is None else check_count("max_tasks_per_child", max_tasks_per_child)
+        if isinstance(initargs, str) or not isinstance(initargs, Iterable):
+            raise TypeError(f"initargs must be a tuple of arguments, such as (x,), got {initargs!r}")
+        checked = Options.parse(options, max_restarts=10, initargs=tuple(initargs))
+        group = WorkerGroup(checked, [], _RING_SIZE, _likely_code())
         with group.closed_on_error():
             self.num_workers = count or group.cores()
             group.start([service_spec(TaskService)] * self.num_workers)
-            self._manager = Manager(group, retries)
-        self._functions = FunctionPickler()
+            self._manager = Manager(group, retries, max_tasks)
+        self._functions = FunctionPickler(group.pack)
+        self._pack = group.pack
+        self._last_stored: list[StoredArray] = []
         self._numbers = itertools.count()
         weakref.finalize(self, self._manager.stop).atexit = False
 
@@ -65,16 +79,19 @@ class Pool(Executor):
         """Have a worker call `fn(*args, **kwargs)`. All three are pickled now, so later changes do not reach it."""
         future: Future[T] = Future()
         try:
-            function = fn if type(fn) is _Pickled else self._pickle(fn)  # type: ignore[comparison-overlap]
-            arguments = pack_arguments(args, kwargs)
+            function = fn if isinstance(fn, PickledCode) else self._pickle(fn)
+            arguments = pack_arguments(args, kwargs, self._pack)
         except pickle.PicklingError as error:
             self._manager.check_open()
             future.set_exception(error)
         else:
+            # Kept, so that the next task that captures the same arrays needs no new copy of them.
+            stored = function.sharing.stored + (arguments.sharing.stored if isinstance(arguments, PickledCode) else [])
+            self._last_stored = stored or self._last_stored
             self._manager.add(Task(next(self._numbers), future, function, arguments))
         return future
 
-    def _pickle(self, fn: object) -> bytes:
+    def _pickle(self, fn: object) -> PickledCode:
         if not callable(fn):
             raise TypeError(f"fn must be a function, got {fn!r}. Write submit(f, x), not submit(f(x)).")
         return self._functions.dumps(fn)
@@ -90,7 +107,7 @@ class Pool(Executor):
         """As `Executor.map`. `chunksize` changes nothing: short tasks are sent ahead, and each fails alone."""
         check_count("chunksize", chunksize)
         self._manager.check_open()
-        pickled: Any = _Pickled(self._pickle(fn))
+        pickled: Any = self._pickle(fn)
         return super().map(pickled, *iterables, timeout=timeout, **more)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

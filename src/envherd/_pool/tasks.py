@@ -12,21 +12,22 @@ from envherd._pool.dispatch import DECLINED, HEADER, is_taken_back
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import ITEM, STEPS
 from envherd._runtime.serialization import pickling
-from envherd._runtime.serialization.pickling import ATOMS
+from envherd._runtime.serialization.pickling import ATOMS, PickledCode
 from envherd._runtime.worker.serving import current_session
 
 _MAX_FUNCTIONS = 16
 
 
-def pack_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+def pack_arguments(
+    args: tuple[Any, ...], kwargs: dict[str, Any], pack: Callable[[object, str], PickledCode]
+) -> bytes | PickledCode:
     if not kwargs and ATOMS.issuperset(map(type, args)):
         return pickle.dumps((args, kwargs), 5)
     try:
-        return pickling.dumps((args, kwargs))
+        return pack((args, kwargs), "the task")
     except pickle.PicklingError:
-        pass
-    pickling.dumps(functools.partial(print, *args, **kwargs), "the task")  # raises, with the argument's name
-    return pickling.dumps((args, kwargs), "the task")
+        pack(functools.partial(print, *args, **kwargs), "the task")  # raises, with the argument's name
+        raise
 
 
 def _name(function: object) -> str:

@@ -6,7 +6,7 @@ import dataclasses
 import difflib
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, TypedDict
 
 EnvVars = Mapping[str, object] | Callable[[int], Mapping[str, object]]
@@ -23,6 +23,7 @@ class OptionArgs(TypedDict, total=False):
     threads_per_worker: int
     initializer: Callable[[], object] | None
     env_vars: EnvVars | None
+    inherit: Literal["auto", "none", "all"]
     backend: Literal["local", "ray"]
     ray_options: Mapping[str, Any] | None
 
@@ -38,14 +39,16 @@ class Options:
     restart_window: float | None = None
     threads_per_worker: int = 1
     initializer: Callable[[], object] | None = None
+    initargs: tuple[Any, ...] = ()
     env_vars: EnvVars | None = None
+    inherit: Literal["auto", "none", "all"] = "auto"
     backend: Literal["local", "ray"] = "local"
     ray_options: Mapping[str, Any] | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], **defaults: Any) -> Options:
         """Check a front end's `**options`; `defaults` are that front end's own."""
-        check_names("keyword argument", given, cls)
+        check_names("keyword argument", given, OptionArgs.__annotations__)
         return cls(**{**defaults, **given})
 
     def __post_init__(self) -> None:
@@ -57,6 +60,8 @@ class Options:
             raise TypeError(f"initializer must be a function of no arguments, got {self.initializer!r}")
         if not (self.env_vars is None or callable(self.env_vars) or isinstance(self.env_vars, Mapping)):
             raise TypeError(f"env_vars must be a mapping or a function of the worker index, got {self.env_vars!r}")
+        if self.inherit not in ("auto", "none", "all"):
+            raise ValueError(f"inherit must be 'auto', 'none' or 'all', got {self.inherit!r}")
         if self.backend not in ("local", "ray"):
             raise ValueError(f"backend must be 'local' or 'ray', got {self.backend!r}")
         if self.ray_options is not None and self.backend != "ray":
@@ -75,9 +80,8 @@ class Options:
         return {name: str(value) for name, value in given.items()}
 
 
-def check_names(what: str, given: Mapping[str, Any], fields_of: Any) -> None:
-    """Raise unless each name in `given` is a field of a dataclass."""
-    known = [field.name for field in dataclasses.fields(fields_of)]
+def check_names(what: str, given: Mapping[str, Any], known: Collection[str]) -> None:
+    """Raise unless each name in `given` is known."""
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(str(name), known, n=1)

@@ -56,10 +56,11 @@ class Player(UnityEnvironment):  # type: ignore[misc]
         self._launch, self._env, self._tail = launch, env, tail
         self._reader = threading.Thread(target=self._read_output, daemon=True)
         self._pipe: Any = None
-        # The worker's root handler takes each record to the caller, so these would print it twice.
+        # Each record is sent to the caller, so these would print it twice.
         for name in list(logging.root.manager.loggerDict):
             if name.startswith("mlagents_envs"):
-                logging.getLogger(name).handlers.clear()
+                logger = logging.getLogger(name)
+                logger.handlers = [each for each in logger.handlers if not isinstance(each, logging.StreamHandler)]
         # Without a log file of ours, Unity would write to one that all players share.
         to_stdout = ["-logFile", "-"] if launch.log_file(env) is None else []
         env_utils.launch_executable = self._start  # the original discards the output

@@ -18,6 +18,10 @@ from envherd._vector.buffers.layout import Description
 Space = spaces.Space[Any]
 
 
+class NotABatch(TypeError, ValueError):
+    """Actions that cannot be iterated. Gymnasium raises the first, and envherd has always raised the second."""
+
+
 def autoreset_mode(given: Any) -> AutoresetMode:
     try:
         return AutoresetMode(given)
@@ -113,7 +117,7 @@ def split_actions(batched: Space | None, actions: Any, count: int) -> list[Any]:
     try:
         each = list(actions if batched is None else iterate(batched, actions))
     except (TypeError, KeyError, IndexError, ValueError) as error:
-        raise ValueError(
+        raise (NotABatch if isinstance(error, TypeError) else ValueError)(
             f"actions must be a batch with one action for each of {count} envs, "
             f"got {repr(actions)[:200]} ({type(error).__name__}: {error})"
         ) from None

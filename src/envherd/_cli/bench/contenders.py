@@ -16,7 +16,7 @@ from envherd._cli.rates import BareLoop, Limit, Meter
 from envherd._cli.sandbox import Sandbox, SandboxError, doing
 from envherd._cli.target import Target
 from envherd._vector.gym_env import VectorEnv
-from envherd._vector.worker.building import is_packable
+from envherd._vector.worker.packing import is_packable
 from envherd.errors import ResourceLimitError
 
 PACKED, APART = "envherd, packed", "envherd, one env a process"

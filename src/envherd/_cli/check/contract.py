@@ -19,7 +19,8 @@ from envherd._cli.finding import Finding
 from envherd._cli.sandbox import SandboxError, doing
 from envherd._cli.target import Target
 from envherd._vector.gym_env import VectorEnv
-from envherd._vector.worker.building import check_spaces, is_packable
+from envherd._vector.worker.building import check_spaces
+from envherd._vector.worker.packing import is_packable
 
 # The checker's warnings that are about taste, or about how it was called.
 _NO_MATTER = r"different from the unwrapped|infinity|symmetric and normalized|out of date|latest versioned"

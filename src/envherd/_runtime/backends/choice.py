@@ -6,13 +6,14 @@ from envherd._extras import requires
 from envherd._runtime.backends.interface import Backend
 from envherd._runtime.backends.local.backend import LocalBackend
 from envherd._runtime.options import Options
+from envherd._runtime.system.interface import Startup
 
 
-def open_backend(options: Options, preload: list[str], ring_size: int) -> Backend:
+def open_backend(options: Options, startup: Startup) -> Backend:
     """A back end with no workers yet."""
     if options.backend == "ray":
         with requires("ray", "ray", "backend='ray'"):
             from envherd._runtime.backends.ray.backend import RayBackend
 
-        return RayBackend(options, preload, ring_size)
-    return LocalBackend(options, preload, ring_size)
+        return RayBackend(options, startup)
+    return LocalBackend(options, startup)

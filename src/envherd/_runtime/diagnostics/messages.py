@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -80,6 +81,8 @@ def evidence(failure: Failure, max_frames: int = _MAX_FRAMES) -> list[str]:
     """Indented lines that say where the worker was, and what it last printed."""
     lines, dump = [], failure.death.dump
     stack = failure.raised.frames if failure.raised else _frames(dump.stack)
+    # Below the worker's own first frame, a snapshot has those of the program that it was forked from.
+    stack = list(itertools.takewhile(lambda frame: not (is_ours(frame[0]) and frame[2] == "_become_reaper"), stack))
     theirs = [frame for frame in stack if not is_ours(frame[0]) and not frame[0].startswith("<frozen")][:max_frames]
     if theirs:
         lines += ["  It was in:", *(f'    File "{file}", line {line}, in {name}' for file, line, name in theirs)]

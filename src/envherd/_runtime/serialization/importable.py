@@ -6,10 +6,11 @@ import functools
 import importlib.machinery
 import os
 import sys
+from pathlib import Path
 from types import ModuleType
 
 
-def _attribute(module: object, name: str) -> object:
+def attribute(module: object, name: str) -> object:
     """Read a module's attribute without waking a lazy module."""
     try:
         return object.__getattribute__(module, "__dict__").get(name)
@@ -36,10 +37,10 @@ def stray_packages() -> dict[str, str]:
     search = tuple(search_path())
     strays = {}
     for name, module in list(sys.modules.items()):
-        file = _attribute(module, "__file__")
-        if "." in name or not isinstance(file, str) or _attribute(module, "__name__") != name:
+        file = attribute(module, "__file__")
+        if "." in name or not isinstance(file, str) or attribute(module, "__name__") != name:
             continue
-        pinned = _attribute(module, "__path__") or file.endswith((".so", ".pyd"))
+        pinned = attribute(module, "__path__") or file.endswith((".so", ".pyd"))
         if pinned and os.path.isfile(file) and not _found_at(name, file, search):
             strays[name] = os.path.abspath(file)
     return strays
@@ -47,7 +48,7 @@ def stray_packages() -> dict[str, str]:
 
 def is_importable(module: ModuleType) -> bool:
     """Whether importing the module's name in a worker gives the same code."""
-    name, file = module.__name__, _attribute(module, "__file__")
+    name, file = module.__name__, attribute(module, "__file__")
     if name in ("__main__", "__mp_main__"):
         return False
     package = name.rpartition(".")[0]
@@ -56,9 +57,29 @@ def is_importable(module: ModuleType) -> bool:
     if package and package not in sys.modules:
         return False
     if not isinstance(file, str):  # part of a package or an extension, or else made at run time
-        return is_importable(sys.modules[package]) if package else _attribute(module, "__spec__") is not None
-    if not file.endswith(".py") or _attribute(module, "__path__"):
+        return is_importable(sys.modules[package]) if package else attribute(module, "__spec__") is not None
+    if not file.endswith(".py") or attribute(module, "__path__"):
         return True
     if package:
         return is_importable(sys.modules[package])
     return _found_at(name, file, tuple(search_path()))
+
+
+@functools.lru_cache(maxsize=16384)
+def is_installed(path: str) -> bool:
+    """Whether a path belongs to Python, to its installed packages or to envherd, and so is not the user's own code."""
+    if path.startswith("<frozen") or "site-packages" in path or "dist-packages" in path:
+        return True
+    return path.startswith(_homes())
+
+
+@functools.cache
+def _homes() -> tuple[str, ...]:
+    ours = str(Path(__file__).absolute().parents[2])
+    return tuple(os.path.join(home, "") for home in (os.path.dirname(os.__file__), ours))
+
+
+def is_users(module: object) -> bool:
+    """Whether a module is the user's own code."""
+    file = attribute(module, "__file__")
+    return not is_installed(file) if isinstance(file, str) else attribute(module, "__name__") == "__main__"

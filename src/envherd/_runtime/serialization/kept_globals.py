@@ -27,13 +27,13 @@ def arrived(namespaces: list[Namespace]) -> None:
 
 
 def run_initializer(data: bytes) -> None:
-    """Call a pickled function, if it is not None. Keep the globals that it binds, and the objects that it may fill."""
+    """Call a pickled function with its arguments. Keep the globals that it binds, and the objects that it may fill."""
     global _arrivals
     namespaces = _arrivals = []
-    initializer = pickle.loads(data)
+    initializer, arguments = pickle.loads(data)
     _arrivals, before = None, [dict(namespace) for namespace in namespaces]
     if initializer is not None:
-        initializer()
+        initializer(*arguments)
     for namespace, old in zip(namespaces, before, strict=True):
         for name, value in namespace.items():
             bound = name not in old or old[name] is not value

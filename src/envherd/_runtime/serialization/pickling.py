@@ -4,57 +4,63 @@ from __future__ import annotations
 
 import copyreg
 import dataclasses
+import functools
+import importlib
 import io
 import marshal
 import pickle
 import sys
 import threading
-import uuid
 import weakref
 from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
-from envherd._runtime.serialization import kept_globals, standalone
+from envherd._runtime.serialization import classes, kept_globals, sharing, standalone
 from envherd._runtime.serialization.importable import is_importable
-from envherd._runtime.serialization.unpicklable import find_unpicklable
+from envherd._runtime.serialization.sharing import Call, Sharing, TooLarge
+from envherd._runtime.serialization.unpicklable import ADVICE, find_unpicklable
 
 loads = pickle.loads
 
 # Values of these types cannot change, and need no code to be shipped.
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
+_OWN_MODULES = (__name__, standalone.__name__, classes.__name__, sharing.__name__)
 _SMALL_ARRAY = 1 << 14
 _MAX_PLAIN_PARTS = 32  # with more, to look at each costs more than the slower pickler does
 _by_value_lock = threading.RLock()  # cloudpickle's list of modules to pickle by value is global
 _verdicts: weakref.WeakKeyDictionary[ModuleType, tuple[list[str], bool]] = weakref.WeakKeyDictionary()
 
-# A class that went by value comes home as a token. Were it to come home by value, cloudpickle would
-# overwrite the original's methods with copies that no longer see the original globals.
-_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
-_originals: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
-_received: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+# Objects of libraries that stand for the whole process. A worker has its own, which the caller's settings reach.
+_SINGLETONS = (("absl.flags", "FLAGS"), ("loguru", "logger"))
+_LRU_CACHE = type(functools.lru_cache(print))
 _in_worker = False
 
 
 def become_worker() -> None:
-    """From now on, remember the classes that arrive by value, to send them back as tokens."""
     global _in_worker
     _in_worker = True
 
 
-def _original(token: str) -> type:
-    return _originals[token]
-
-
-def _unwrap(value: object, classes: list[tuple[type, str]], namespaces: list[kept_globals.Namespace]) -> object:
+def _unwrap(value: object, functions: list[FunctionType]) -> object:
     if _in_worker:
-        kept_globals.arrived(namespaces)
-        _received.update((cls, token) for cls, token in classes if token not in _originals)
+        kept_globals.arrived([function.__globals__ for function in functions])
+        for function in functions:  # so that the standard `pickle` finds the very same function
+            if function.__module__ == "__main__" and function.__qualname__.isidentifier():
+                setattr(sys.modules["__main__"], function.__qualname__, function)
     return value
+
+
+def _member(module: str, name: str) -> object:
+    return getattr(importlib.import_module(module), name)
+
+
+def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _array(data: bytes, dtype: str, shape: tuple[int, ...]) -> object:
@@ -65,7 +71,7 @@ def _scalar(dtype: str, value: object) -> object:
     return np.dtype(dtype).type(value)
 
 
-def _goes_by_value(module: ModuleType) -> bool:
+def goes_by_value(module: ModuleType) -> bool:
     path, verdict = _verdicts.get(module, (None, False))
     if path != sys.path:
         verdict = not is_importable(module)
@@ -73,11 +79,29 @@ def _goes_by_value(module: ModuleType) -> bool:
     return verdict
 
 
-class _Later:
-    """Pickles as whatever `make` returns when the pickler gets this far."""
+def _home(function: Any) -> ModuleType | None:
+    """The module that a function names as its own, if workers can import that."""
+    module = sys.modules.get(function.__module__)
+    return module if isinstance(module, ModuleType) and not goes_by_value(module) else None
 
-    def __init__(self, make: Callable[[], Any]) -> None:
-        self.make = make
+
+def _real_globals(function: FunctionType) -> ModuleType | None:
+    """The module whose live globals a function must keep: it is a decorator's wrapper, or a patch has displaced it."""
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    if not isinstance(module, ModuleType) or vars(module) is not function.__globals__ or goes_by_value(module):
+        return None
+    return module if function.__module__ != module.__name__ or "<" not in function.__qualname__ else None
+
+
+class _LimitedFile(io.BytesIO):
+    def __init__(self, max_size: int) -> None:
+        self._left = max_size
+
+    def write(self, data: Any) -> int:
+        self._left -= memoryview(data).nbytes
+        if self._left < 0:
+            raise TooLarge("it is too large")
+        return super().write(data)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -88,16 +112,25 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind not in copyreg.dispatch_table
     }
 
-    def __init__(self, file: io.BytesIO, track: type | None) -> None:
-        super().__init__(file, protocol=5)
+    def __init__(self, sharing: Sharing | None = None, track: type | None = None, by_value: object = None) -> None:
+        self._file = _LimitedFile(sharing.max_size) if sharing and sharing.max_size else io.BytesIO()
+        super().__init__(self._file, protocol=5)
         self.code: list[Any] = []
-        self.tracked: list[object] = []
-        self.classes: list[tuple[type, str]] = []
-        self.namespaces: list[kept_globals.Namespace] = []
-        self._track = track
+        self.tracked: list[tuple[int, object]] = []
+        self._functions: list[FunctionType] = []
+        self._sharing, self._track, self._by_value = sharing, track, by_value
+
+    def run(self, value: object) -> bytes:
+        # The lists fill while `value` is pickled, and are pickled after it.
+        whole = value if self._track is None else (value, self.tracked)
+        self.dump(Call(_unwrap, whole, self._functions))
+        return self._file.getvalue()
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
+        if self._sharing is not None and (reduced := self._sharing.reduce(obj)) is not NotImplemented:
+            self.code.append(kind)
+            return reduced
         if kind is np.ndarray:  # NumPy's own pickles cost ten times as much for small values
             if obj.nbytes < _SMALL_ARRAY and obj.dtype.kind in "biufc" and obj.dtype.isbuiltin == 1:
                 return _array, (obj.tobytes(), obj.dtype.str, obj.shape)
@@ -106,23 +139,26 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _scalar, (obj.dtype.str, obj.item())
         if kind is CodeType:  # cloudpickle would drop the file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(obj),)
-        if kind is _Later:
-            return obj.make()
+        if kind is _LRU_CACHE and getattr(_home(obj), "__name__", "__main__") == "__main__":
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
         if kind is FunctionType or issubclass(kind, (type, ModuleType)):
             return self._reduce_code(obj)
         if self._track is not None and issubclass(kind, self._track):
-            self.tracked.append(obj)
+            self.tracked.append((id(obj), obj))
         if kind in copyreg.dispatch_table:
             return copyreg.dispatch_table[kind](obj)
+        for module, name in _SINGLETONS:
+            if module in sys.modules and getattr(sys.modules[module], name, None) is obj:
+                return _member, (module, name)
         return NotImplemented
 
     def _reduce_code(self, obj: Any) -> Any:
         is_module, is_class = issubclass(type(obj), ModuleType), issubclass(type(obj), type)
         name = obj.__name__ if is_module else getattr(obj, "__module__", None)
-        if name in (__name__, standalone.__name__):
+        if name in _OWN_MODULES:
             return NotImplemented
-        if is_class and obj in _received:
-            return _original, (_received[obj],)
+        if is_class and (token := classes.reduce_received(obj)):
+            return token
         self.code.append(obj)
         own = "" if is_module else obj.__qualname__
         if isinstance(name, str) and name in standalone.MODULES and standalone.member(name, own) is obj:
@@ -132,13 +168,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             register = (
                 isinstance(module, ModuleType)
                 and module.__name__ == name
-                and _goes_by_value(module)
+                and goes_by_value(module)
                 and name not in cloudpickle.list_registry_pickle_by_value()
             )
             if register:
                 cloudpickle.register_pickle_by_value(module)
             try:
-                if not is_module:
+                reduced: Any
+                if obj is self._by_value:
+                    reduced = self._dynamic_function_reduce(obj)
+                elif not is_module:
                     reduced = super().reducer_override(obj)
                 elif module is obj:
                     reduced = self.dispatch_table[ModuleType](obj)
@@ -148,31 +187,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             finally:
                 if register:
                     cloudpickle.unregister_pickle_by_value(module)
-        if is_class and reduced is not NotImplemented and len(reduced) > 2:
-            token = _tokens.setdefault(obj, uuid.uuid4().hex)
-            _originals[token] = obj
-            self.classes.append((obj, token))
-        elif type(obj) is FunctionType and reduced is not NotImplemented:
-            self.namespaces.append(self.globals_ref[id(obj.__globals__)])
-        return reduced
-
-
-def _dump(value: object, track: type | None = None) -> tuple[bytes, _Pickler]:
-    file = io.BytesIO()
-    pickler = _Pickler(file, track)
-    classes, namespaces, tracked = pickler.classes, pickler.namespaces, pickler.tracked
-    if track is not None:
-        value = value, _Later(lambda: (list, ([(id(item), item) for item in tracked],)))
-    # The lists fill while `value` is pickled, and are pickled after it.
-    pickler.dump(_Later(lambda: (_unwrap, (value, classes, namespaces))))
-    return file.getvalue(), pickler
-
-
-def _explained(value: object, what: str, track: type | None = None) -> tuple[bytes, _Pickler]:
-    try:
-        return _dump(value, track)
-    except Exception as error:
-        raise pickle.PicklingError(find_unpicklable(value, what, error, _dump)) from error
+        if reduced is NotImplemented or is_module or len(reduced) < 3:
+            return reduced
+        if is_class:
+            return classes.reduce(obj, reduced, homeward=_in_worker and self._sharing is None)
+        if (home := _real_globals(obj)) is None:
+            self._functions.append(obj)
+            return reduced
+        make, (code, _, *rest), (attributes, slots), *others = reduced
+        return make, (code, Call(vars, home), *rest), (attributes, {**slots, "__globals__": {}}), *others
 
 
 def _is_plain(value: Any, depth: int = 2) -> bool:
@@ -189,22 +212,69 @@ def _is_plain(value: Any, depth: int = 2) -> bool:
 
 def dumps(value: object, what: str = "the value") -> bytes:
     """Pickle `value`. If that fails, the PicklingError calls it `what` and names the part at fault."""
-    return pickle.dumps(value, 5) if _is_plain(value) else _explained(value, what)[0]
+    if _is_plain(value):
+        return pickle.dumps(value, 5)
+    try:
+        return _Pickler().run(value)
+    except Exception as error:
+        raise pickle.PicklingError(find_unpicklable(value, what, error, lambda part: _Pickler().run(part))) from error
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False)
 class PickledCode:
-    """A pickle, with the functions, classes and modules that it mentions."""
+    """Something that the caller sends to workers, with all that it captures. Keep it for as long as they may load it.
 
-    data: bytes
-    code: list[Any]
-
-
-def pack(value: object, what: str, track: type | None = None) -> PickledCode:
-    """Like `dumps`, for the code that workers start with.
-
-    With `track`, the pickle loads as `(value, [(the original's id, instance), ...])`, which lists each
-    instance of that class inside `value`.
+    Attributes:
+        loaded: what a worker gets from it.
+        code: the functions, classes and modules that it mentions.
+        problem: why it has no `data`, and so can only be inherited.
     """
-    data, pickler = _explained(value, what, track)
-    return PickledCode(data, pickler.code)
+
+    loaded: object
+    what: str
+    sharing: Sharing
+    data: bytes = b""
+    code: list[Any] = dataclasses.field(default_factory=list)
+    problem: Exception | None = None
+
+    def check(self, advice: str = ADVICE) -> PickledCode:
+        """Raise if it could not be pickled. Otherwise store its large arrays."""
+        if self.problem is not None:
+            value = self.loaded.value if isinstance(self.loaded, _Tracked) else self.loaded
+            text = find_unpicklable(
+                value, self.what, self.problem, lambda part: _Pickler(self.sharing).run(part), advice
+            )
+            raise pickle.PicklingError(text) from self.problem
+        for stored in self.sharing.stored:
+            stored.fill()
+        return self
+
+    def inherit(self) -> None:
+        """From now on it loads as the object itself, in the workers of a snapshot."""
+        self.data, self.sharing = sharing.inherited_reference(id(self.loaded)), Sharing(local=True)
+
+    def for_worker(self) -> bytes:
+        """A pickle for one worker to load once."""
+        return sharing.with_connected(self.sharing.connected, self.data) if self.sharing.connected else self.data
+
+
+class _Tracked(NamedTuple):
+    value: object
+    instances: list[tuple[int, object]]
+
+
+def pack(value: object, what: str, rules: Sharing, track: type | None = None, by_value: object = None) -> PickledCode:
+    """Pickle what the caller sends, so that what is shared stays shared. Call `check` on the result.
+
+    With `track`, it loads as `(value, [(the original's id, instance), ...])`, which lists each instance of that
+    class inside `value`. The function `by_value` is sent whole, although a worker could import one of its name.
+    """
+    pickler = _Pickler(rules, track, by_value)
+    packed = PickledCode(value if track is None else _Tracked(value, pickler.tracked), what, rules, code=pickler.code)
+    try:
+        packed.data = pickle.dumps(value, 5) if track is None and _is_plain(value) else pickler.run(value)
+    except MemoryError:
+        raise
+    except Exception as error:
+        packed.problem = error
+    return packed

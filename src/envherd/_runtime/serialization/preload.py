@@ -34,7 +34,7 @@ def mentioned_envs(pickled: PickledCode) -> list[str]:
     return [name for name in list(sys.modules["gymnasium"].registry) if name in words]
 
 
-def _home(item: object) -> str:
+def home_of(item: object) -> str:
     if issubclass(type(item), ModuleType):
         return str(object.__getattribute__(item, "__dict__").get("__name__"))
     owner = item if issubclass(type(item), type | FunctionType) else type(item)
@@ -43,10 +43,10 @@ def _home(item: object) -> str:
 
 def _needs(item: object) -> Iterable[str]:
     """The modules that a worker imports for one thing in a pickle."""
-    home = _home(item)
+    home = home_of(item)
     if issubclass(type(item), type | FunctionType):
         if home in standalone.MODULES and home in sys.modules:
-            return [each for each in map(_home, vars(sys.modules[home]).values()) if each != home]
+            return [each for each in map(home_of, vars(sys.modules[home]).values()) if each != home]
         if "<locals>" in getattr(item, "__qualname__", "") and home.partition(".")[0] in _SHAREABLE:
             return []  # it goes by value, and all that it uses is in the pickle too
     return [home]
@@ -59,7 +59,7 @@ def modules_for(pickles: Iterable[PickledCode]) -> list[str]:
         queue += (name for item in pickled.code for name in _needs(item))
         for name in mentioned_envs(pickled):
             entry = sys.modules["gymnasium"].registry[name].entry_point
-            queue.append(entry.partition(":")[0] if isinstance(entry, str) else _home(entry))
+            queue.append(entry.partition(":")[0] if isinstance(entry, str) else home_of(entry))
     seen, chosen = {"__main__"}, []
     for name in queue:  # grows as the user's own modules lead to the packages that they use
         if name in seen:
@@ -71,6 +71,6 @@ def modules_for(pickles: Iterable[PickledCode]) -> list[str]:
         elif package not in sys.stdlib_module_names and type(sys.modules.get(name)) is ModuleType:
             members = vars(sys.modules[name])
             installed = "-packages" in str(members.get("__file__"))
-            homes = map(_home, list(members.values()))
+            homes = map(home_of, list(members.values()))
             queue += (home for home in homes if not installed or home.partition(".")[0] in (package, *_SHAREABLE))
     return chosen

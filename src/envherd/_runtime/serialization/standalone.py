@@ -12,9 +12,11 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from types import ModuleType
 
 MODULES = frozenset({"stable_baselines3.common.monitor", "stable_baselines3.common.vec_env.patch_gym"})
+on_load: list[Callable[[ModuleType], None]] = []
 
 
 class _Handover:
@@ -48,6 +50,8 @@ def _load_alone(name: str) -> ModuleType | None:
         return None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    for listener in on_load:
+        listener(module)
     if package in sys.modules:  # this release of it does need its package, which has its own copy
         return None
     sys.meta_path.insert(0, _Handover(module))

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType
 
 _MAX_TRIES = 2000
+ADVICE = "Such an object cannot leave its process: make it where it is used, or leave it out."
 
 
-def globals_read(code: CodeType) -> Iterator[str]:
+@functools.lru_cache(maxsize=4096)
+def globals_read(code: CodeType) -> tuple[str, ...]:
     """The global names that some code uses, that of its inner functions included."""
-    yield from (each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "LOAD_NAME")))
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from globals_read(constant)
+    names = [each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "LOAD_NAME"))]
+    return *names, *(name for inner in code.co_consts if isinstance(inner, CodeType) for name in globals_read(inner))
 
 
 def _parts(value: object) -> Iterator[tuple[str, object]]:
@@ -50,7 +50,9 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
         yield f"the class {type(value).__name__}", type(value)
 
 
-def find_unpicklable(value: object, what: str, error: Exception, dump: Callable[[object], object]) -> str:
+def find_unpicklable(
+    value: object, what: str, error: Exception, dump: Callable[[object], object], advice: str = ADVICE
+) -> str:
     """The message for a `value` on which `dump` raised `error`."""
     seen = {id(value)}
 
@@ -59,6 +61,8 @@ def find_unpicklable(value: object, what: str, error: Exception, dump: Callable[
             if id(part) in seen or len(seen) > _MAX_TRIES:
                 continue
             seen.add(id(part))
+            if type(parent).__module__.startswith("multiprocessing."):  # a queue is at fault, and not its insides
+                break
             try:
                 dump(part)
             except Exception:
@@ -68,7 +72,4 @@ def find_unpicklable(value: object, what: str, error: Exception, dump: Callable[
 
     names, culprit = ([], value) if isinstance(error.__cause__ or error, RecursionError) else trail(value)
     where = f"{' -> '.join(names)} is" if names else "it is"
-    return (
-        f"{what} cannot be pickled: {where} a {type(culprit).__qualname__} ({error}). "
-        "Such an object cannot leave its process: make it where it is used, or leave it out."
-    )
+    return f"{what} cannot be pickled: {where} a {type(culprit).__qualname__} ({error}). {advice}"

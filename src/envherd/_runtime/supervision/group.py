@@ -21,13 +21,16 @@ from envherd._runtime.ipc.lockstep import LockstepSignal
 from envherd._runtime.ipc.memory import Block
 from envherd._runtime.ipc.status import BUSY_NS, STEPS
 from envherd._runtime.options import Options
-from envherd._runtime.serialization import pickling, preload
+from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization.sharing import Sharing
+from envherd._runtime.serialization.unpicklable import ADVICE
 from envherd._runtime.supervision.handle import WorkerHandle
+from envherd._runtime.supervision.inheritance import Inheritance
 from envherd._runtime.supervision.requests import Request
 from envherd._runtime.supervision.restarts import RestartPolicy
 from envherd._runtime.supervision.supervisor import Supervisor
 from envherd._runtime.system.interrupts import uninterrupted
-from envherd._runtime.worker.context import Context
+from envherd._runtime.worker.serving import Setup
 
 log = logging.getLogger("envherd")
 
@@ -52,12 +55,16 @@ class WorkerGroup(Supervisor):
         annotate: adds what only a front end knows to a failure, before it is reported.
     """
 
-    def __init__(self, options: Options, code: Iterable[pickling.PickledCode], ring_size: int = RING_SIZE) -> None:
-        """`code` is what the workers will run, from which the modules to preload are chosen."""
-        self._context = pickle.dumps(Context.capture(options.initializer))
-        # The initializer comes before the user's imports, because it may prepare for them.
-        modules = [] if options.initializer else preload.modules_for(code)
-        super().__init__(open_backend(options, ["gymnasium", *modules], ring_size), options)
+    def __init__(
+        self,
+        options: Options,
+        code: Iterable[pickling.PickledCode],
+        ring_size: int = RING_SIZE,
+        likely: Sequence[Any] = (),
+    ) -> None:
+        """`code` is what the workers start with, from `inheritance.pack`. `likely` is what they may be sent later."""
+        self._inheritance = Inheritance(options, code, ring_size, likely)
+        super().__init__(open_backend(options, self._inheritance.startup), options)
         self.shares_memory, self.cores = self._backend.shares_memory, self._backend.cores
         self.policy = RestartPolicy(options)
         self.successor: Callable[[WorkerHandle], bytes] | None = None
@@ -119,10 +126,18 @@ class WorkerGroup(Supervisor):
         worker.inbox = worker.process.inbox
         worker.ready, worker.failure, worker.cut_short, worker.spawned = False, None, 0, monotonic()
         beat = min([10.0, *(limit / 4 for limit in (self.options.timeout, self.options.warn_after) if limit)])
-        setup = worker.index, worker.restarts, self._workers_per_core, beat, self._context, worker.service_spec
+        given = self._inheritance.context, self._inheritance.initializer.for_worker(), worker.service_spec
+        setup = Setup(worker.index, worker.restarts, worker.processes, self._workers_per_core, beat, *given)
+        worker.processes += 1
         worker.process.send(SETUP, 0, pickle.dumps(setup))
 
     # Requests
+
+    def pack(self, value: object, what: str) -> pickling.PickledCode:
+        """Pickle something for running workers. What is shared stays shared, or the error names it. Any thread may."""
+        rules = Sharing(self.options.backend == "local", self._inheritance.inherited)
+        advice = f"{ADVICE} Workers can inherit such an object only as they start, from a factory or `initializer`."
+        return pickling.pack(value, what, rules).check(advice)
 
     def submit_calls(self, workers: Sequence[WorkerHandle], method: str, arguments: Iterable[Any]) -> list[Request]:
         """Have each worker call a method of its service, with its tuple of `arguments`. The answers are pickles."""
@@ -223,17 +238,23 @@ class WorkerGroup(Supervisor):
     def _replace(self, worker: WorkerHandle, reason: str) -> None:
         """Give a worker a new process, and send its requests again, without waiting or counting against it."""
         with uninterrupted():
+            grace = _RESTART_GRACE if worker.failure is not None or not worker.busy else 0.1
+            self.renew(worker, grace, restart=True)
+            log.warning("envherd is restarting worker %d (restart %d): %s", worker.index, worker.restarts, reason)
+
+    def renew(self, worker: WorkerHandle, grace: float = CLOSE_GRACE, restart: bool = False) -> None:
+        """Have a worker close, and give it a new process. By default this is in good order, and no restart."""
+        with uninterrupted():
             old = worker.process
-            self._backend.stop(old, _RESTART_GRACE if worker.failure is not None or not worker.busy else 0.1)
+            self._backend.stop(old, grace)
             if self.successor is not None:
                 worker.service_spec = self.successor(worker)
-            worker.restarts += 1
+            worker.restarts += restart
             self._spawn(worker, old)
             words = old.status.words
             worker.earlier = worker.earlier[0] + words[STEPS], worker.earlier[1] + words[BUSY_NS]
             for request in list(worker.requests.values()):
                 self.requests.submit(request)
-            log.warning("envherd is restarting worker %d (restart %d): %s", worker.index, worker.restarts, reason)
 
     def recover(self, failed_too: bool = False) -> None:
         """Give a new process to each worker that stays inside a request which the caller gave up waiting for."""

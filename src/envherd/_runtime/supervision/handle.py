@@ -35,7 +35,7 @@ class WorkerHandle:
     def __init__(self, index: int, label: str, service_spec: bytes) -> None:
         self.index, self.label, self.service_spec = index, label, service_spec
         self.requests: dict[int, Any] = {}
-        self.start_request = self.cut_short = self.restarts = self.start_failures = 0
+        self.start_request = self.cut_short = self.restarts = self.processes = self.start_failures = 0
         self.ready = False
         self.failure: Failure | None = None
         self.restart_times: deque[float] = deque()

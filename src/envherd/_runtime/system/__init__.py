@@ -10,13 +10,13 @@ if sys.platform == "win32":
     from envherd._runtime.system.windows import machine, worker
     from envherd._runtime.system.windows.exits import describe_exit
     from envherd._runtime.system.windows.launcher import launch, socket_pair
-    from envherd._runtime.system.windows.memory import MemoryFile
+    from envherd._runtime.system.windows.memory import MemoryFile, SharedFile
 else:
     from socket import socketpair as socket_pair
 
     from envherd._runtime.system.posix import machine, worker
     from envherd._runtime.system.posix.machine import describe_exit
-    from envherd._runtime.system.posix.memory import MemoryFile
+    from envherd._runtime.system.posix.memory import MemoryFile, SharedFile
     from envherd._runtime.system.posix.reaper_client import ReaperClient as launch
 
-__all__ = ["MemoryFile", "describe_exit", "launch", "machine", "socket_pair", "worker"]
+__all__ = ["MemoryFile", "SharedFile", "describe_exit", "launch", "machine", "socket_pair", "worker"]

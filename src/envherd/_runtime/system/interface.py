@@ -53,6 +53,21 @@ class StackDump:
     stopped: bool = False
 
 
+@dataclasses.dataclass(frozen=True)
+class Startup:
+    """How a group's workers come to be.
+
+    Attributes:
+        preload: the modules that a fork server imports; None for a new interpreter each. "module:argument" also
+            calls that module's `prepare(argument)`.
+        snapshot: if it is given, the fork server is a copy of the caller, and calls this first.
+    """
+
+    preload: list[str] | None
+    ring_size: int
+    snapshot: Callable[[], None] | None = None
+
+
 class Mappable(Protocol):
     """A group's shared memory, as a worker has it."""
 

@@ -3,52 +3,73 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
+import pickle
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from envherd._runtime.serialization import kept_globals, pickling
-from envherd._runtime.worker.seeding import seed_globals
+from envherd._runtime.worker import imports, output, processes
+from envherd._runtime.worker.inherit.settings import Carrier
+from envherd._runtime.worker.inherit.sources import Sources
+from envherd._runtime.worker.logs import LogSetup
+from envherd._runtime.worker.seeding import ProgramSeeds, seed_torch
+
+_carrier: Carrier | None = None
+_seeds: ProgramSeeds | None = None
+
+
+def prepare(reference: str) -> None:
+    """In a fork server: compare what it has imported, once for all its workers."""
+    global _carrier
+    _carrier = Carrier(pickle.loads(pickle.loads(bytes.fromhex(reference))))
+    _carrier.compare_loaded()
+
+
+def program_seeds() -> ProgramSeeds:
+    """In a worker: what its group took from the caller's global generators."""
+    assert _seeds is not None
+    return _seeds
 
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """What does not already come with the process: `sys.path`, the folder and the variables do."""
+    """What does not already come with the process: `sys.path`, the folder and the variables do.
+
+    Attributes:
+        settings: a pickle that loads as the pickle of the `Settings`, if they are to be carried.
+        sources: the user's files, unless the worker is forked from a snapshot.
+    """
 
     argv: list[str]
-    log_levels: dict[str, int]
-    logging_disabled: int
+    logs: LogSetup
+    error_filters: list[tuple[Any, ...]]
+    authkey: bytes
+    seeds: ProgramSeeds
     registry: Any
-    initializer: bytes
+    settings: bytes | None
+    sources: Sources | None
 
-    @classmethod
-    def capture(cls, initializer: Callable[[], object] | None) -> Context:
-        loggers = [logging.root, *list(logging.root.manager.loggerDict.values())]
-        specs = None
-        if "gymnasium" in sys.modules:
-            from envherd._runtime.worker import registry
-
-            specs = registry.capture()
-        return cls(
-            argv=list(getattr(sys, "argv", [""])),
-            log_levels={log.name: log.level for log in loggers if isinstance(log, logging.Logger) and log.level},
-            logging_disabled=logging.root.manager.disable,
-            registry=specs,
-            initializer=pickling.dumps(initializer, "the initializer"),
-        )
-
-    def apply(self) -> None:
-        """Take on the caller's state, and run the initializer."""
+    def apply(self, index: int, number: int, log_descriptor: int, initializer: bytes) -> None:
+        """Take on the caller's state, and run the initializer. `number` counts this worker's earlier processes."""
+        global _carrier, _seeds
         pickling.become_worker()
         sys.argv[:] = self.argv
-        logging.root.setLevel(logging.NOTSET)
-        for name, level in self.log_levels.items():
-            logging.getLogger(name).setLevel(level)
-        logging.disable(self.logging_disabled)
+        processes.become_worker(index, self.authkey)
+        imports.install()
+        imports.when_imported("torch", seed_torch)
+        self.logs.apply(log_descriptor)
+        if number and self.sources is not None:
+            imports.listeners.append(self.sources.as_at_start)
+        imports.listeners.append(self.logs.without_duplicates)
         if self.registry is not None:
             from envherd._runtime.worker import registry
 
             registry.install(self.registry)
-        seed_globals(None)
-        kept_globals.run_initializer(self.initializer)
+        _seeds = self.seeds
+        _seeds.apply(0, index, number)
+        if self.settings is not None:
+            carrier, _carrier = _carrier or Carrier(pickle.loads(pickle.loads(self.settings))), None
+            carrier.install()
+        if self.error_filters:
+            output.raise_on(self.error_filters)
+        kept_globals.run_initializer(initializer)

@@ -1,20 +1,21 @@
-"""Carries what workers print, log and warn to the caller. Both ends of each are here."""
+"""Carries what workers print and warn to the caller. Both ends of each are here."""
 
 from __future__ import annotations
 
 import codecs
 import contextlib
-import json
-import logging
 import pickle
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.exceptions import is_ours
 from envherd._runtime.system.interface import LOG, STDERR, STDOUT
+from envherd._runtime.worker import imports, logs
+
+_importing: list[object] = []
 
 
 def _lines(descriptor: int) -> TextIO:
@@ -22,29 +23,12 @@ def _lines(descriptor: int) -> TextIO:
     return open(descriptor, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)
 
 
-class _LogSender(logging.Handler):
-    """Writes each record as a line of JSON."""
-
-    def __init__(self, descriptor: int) -> None:
-        super().__init__()
-        self._file = _lines(descriptor)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            self.format(record)  # fills in `message` and `exc_text`
-            fields = {**vars(record), "msg": record.message, "args": None, "exc_info": None}
-            self._file.write(json.dumps(fields, default=str, skipkeys=True) + "\n")
-        except Exception:
-            self.handleError(record)
-
-
-def forward(log_descriptor: int, send_warning: Callable[[bytes], bool]) -> None:
-    """In a worker: send everything to the caller, whose own handlers and filters then decide.
+def forward(send_warning: Callable[[bytes], bool]) -> None:
+    """In a worker: send output and warnings to the caller, whose own filters then decide.
 
     `send_warning` returns False if it cannot send just now, and the warning is printed instead.
     """
     sys.stdout, sys.stderr = _lines(1), _lines(2)
-    logging.root.addHandler(_LogSender(log_descriptor))
 
     def show(
         message: Warning | str,
@@ -65,9 +49,46 @@ def forward(log_descriptor: int, send_warning: Callable[[bytes], bool]) -> None:
         if not send_warning(pickle.dumps((str(message), kinds, filename, lineno, module))):
             sys.stderr.write(warnings.formatwarning(message, category, filename, lineno, line))
 
+    warnings.resetwarnings()
     warnings.simplefilter("default")
     warnings.simplefilter("ignore", ResourceWarning)  # they come from finalizers, at any moment
     warnings.showwarning = show
+
+
+class _ByName(type):
+    """A warning's category, known by name so that its module need not be imported."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return not _importing and any(_name(base) == cls.__name__ for base in other.__mro__)
+
+
+def _name(category: Any) -> str:
+    return f"{category.__module__}.{category.__qualname__}"
+
+
+def error_filters() -> list[tuple[Any, ...]]:
+    """In the caller: its filters, as far as the last that turns a warning into an error."""
+    filters = [(action, text, _name(category), *rest) for action, text, category, *rest in warnings.filters]
+    return filters[: max((at + 1 for at, each in enumerate(filters) if each[0] == "error"), default=0)]
+
+
+def raise_on(filters: list[tuple[Any, ...]]) -> None:
+    """In a worker: raise where the caller's filters would. Imports are spared, for the caller's came before them."""
+
+    @contextlib.contextmanager
+    def spared(module: object) -> Iterator[None]:
+        _importing.append(module)
+        try:
+            yield
+        finally:
+            _importing.pop()
+
+    for action, text, name, module, line in reversed(filters):
+        category: Any = _ByName(name, (Warning,), {})
+        text, module = (each if isinstance(each, str) else getattr(each, "pattern", "") for each in (text, module))
+        warnings.filterwarnings("error" if action == "error" else "default", text, category, module, line)
+    warnings.simplefilter("ignore", ResourceWarning)
+    imports.listeners.append(spared)
 
 
 def rewarn(payload: bytes | bytearray, seen: dict[Any, Any]) -> None:
@@ -104,8 +125,7 @@ class Relay:
                 self._unfinished[source] = rest
             for line in lines:
                 with contextlib.suppress(Exception):  # a broken handler must not end the relay
-                    record = logging.makeLogRecord(json.loads(line))
-                    logging.getLogger(record.name).handle(record)
+                    logs.deliver(line)
             return
         decoder = self._decoders.pop((source, stream), None) or codecs.getincrementaldecoder("utf-8")("replace")
         if data:

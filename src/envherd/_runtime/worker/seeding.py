@@ -1,29 +1,100 @@
-"""Seeds: how one is derived from others, and how it reaches a worker's global generators."""
+"""Seeds: how one is derived from others, and how it reaches the global generators of `random`, NumPy and torch."""
 
 from __future__ import annotations
 
+import dataclasses
+import hashlib
 import os
 import random
 import sys
+from typing import Any
 
 import numpy as np
 
-
-def seed_globals(seed: int | None) -> None:
-    """Seed `random`, NumPy, and torch if it is imported. None takes fresh entropy."""
-    if seed is None:
-        seed = int.from_bytes(os.urandom(8), "little")
-    random.seed(seed)
-    # Up to 32 bits this is `np.random.seed(seed)`; beyond, it keeps the high bits.
-    np.random.seed(seed if seed < 2**32 else [seed % 2**32, (seed >> 32) % 2**32])
-    torch = sys.modules.get("torch")
-    if torch is not None:
-        if torch.cuda.is_available():
-            torch.manual_seed(seed % 2**64)
-        else:  # the same result, without queueing a seed for each kind of device
-            torch.default_generator.manual_seed(seed % 2**64)
+_NAMES = ("random", "numpy", "torch")
+_last_seen: dict[str, tuple[int, int]] = {}
+_torch_seed: int | None = None
 
 
 def derive_seed(*entropy: int, spawn_key: tuple[int, ...] = (), bits: int = 32) -> int:
     """A seed of 32 or 64 bits. Users' results depend on these numbers: they must stay the same in every release."""
     return int(np.random.SeedSequence(entropy, spawn_key=spawn_key).generate_state(1, f"uint{bits}")[0])  # type: ignore[arg-type]
+
+
+def _entropy() -> int:
+    return int.from_bytes(os.urandom(8), "little")
+
+
+def _seed_each(python: int, numpy: int, torch: int) -> None:
+    global _torch_seed
+    random.seed(python)
+    # Up to 32 bits this is `np.random.seed(seed)`; beyond, it keeps the high bits.
+    np.random.seed(numpy if numpy < 2**32 else [numpy % 2**32, (numpy >> 32) % 2**32])
+    _torch_seed = torch % 2**64
+    seed_torch()
+
+
+def seed_torch() -> None:
+    """Give torch the last seed. A worker calls this again if it imports torch later."""
+    torch = sys.modules.get("torch")
+    if torch is not None and _torch_seed is not None:
+        torch.default_generator.manual_seed(_torch_seed)
+        if torch.backends.cuda.is_built():  # this only queues the seed, and so leaves the driver alone
+            torch.cuda.manual_seed_all(_torch_seed)
+
+
+def seed_globals(seed: int) -> None:
+    _seed_each(seed, seed, seed)
+
+
+def generator_states() -> dict[str, Any]:
+    """The states of the global generators, as plain data and arrays."""
+    states = {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+    if "torch" in sys.modules:
+        return {**states, "torch": sys.modules["torch"].get_rng_state().numpy()}
+    return {**states, "torch_seed": _torch_seed}
+
+
+def set_generator_states(states: dict[str, Any]) -> None:
+    global _torch_seed
+    version, words, gauss = states["random"]
+    random.setstate((version, tuple(words), gauss))
+    np.random.set_state(states["numpy"])
+    if "torch" in states and "torch" in sys.modules:
+        sys.modules["torch"].set_rng_state(sys.modules["torch"].from_numpy(np.array(states["torch"])))
+    elif "torch_seed" in states:
+        _torch_seed = states["torch_seed"]
+        seed_torch()
+
+
+@dataclasses.dataclass(frozen=True)
+class ProgramSeeds:
+    """For each global generator, entropy that is the same in every run of a program that seeds it."""
+
+    roots: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def fresh(cls) -> ProgramSeeds:
+        return cls(tuple((_entropy(), 0) for _ in _NAMES))
+
+    @classmethod
+    def capture(cls) -> ProgramSeeds:
+        """It draws nothing, for that would change the program's own numbers. So a count tells two groups apart."""
+        states = generator_states()
+        parts = {"random": repr(states["random"]).encode(), "numpy": repr(_plain(states["numpy"])).encode()}
+        parts["torch"] = states["torch"].tobytes() if "torch" in states else os.urandom(8)
+        for name in _NAMES:
+            digest = int.from_bytes(hashlib.blake2b(parts[name], digest_size=16).digest(), "little")
+            last, count = _last_seen.get(name, (None, 0))
+            _last_seen[name] = digest, count + 1 if digest == last else 0
+        return cls(tuple(_last_seen[name] for name in _NAMES))
+
+    def apply(self, *key: int) -> None:
+        """Seed the generators, differently for each `key`."""
+        _seed_each(*(derive_seed(*root, spawn_key=key, bits=64) for root in self.roots))
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _plain(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import gc
@@ -15,7 +14,7 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from time import perf_counter_ns
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from envherd._runtime import system
 from envherd._runtime.ipc import memory
@@ -44,7 +43,7 @@ from envherd._runtime.ipc.polling import Poller
 from envherd._runtime.ipc.status import ANSWERING, BEAT, BUSY_NS, DONE, DONE_AT_NS, NO_RESTART, Status
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.exceptions import Raised
-from envherd._runtime.worker import identity, output
+from envherd._runtime.worker import identity, output, processes
 from envherd._runtime.worker.context import Context
 
 
@@ -58,6 +57,24 @@ class Service(Protocol):
         """What to call when the worker ends. Each gets its turn, even if another raises or hangs."""
 
 
+class Setup(NamedTuple):
+    """A worker's first message.
+
+    Attributes:
+        number: how many processes this worker has had before, restarts and orderly replacements together.
+        beat: the most seconds for which it may wait without showing progress.
+    """
+
+    worker: int
+    restarts: int
+    number: int
+    workers_per_core: float
+    beat: float
+    context: bytes
+    initializer: bytes
+    service_spec: bytes
+
+
 class ChannelClosed(BaseException):
     """The caller has closed the channel or is gone: raised to unwind whatever the worker is doing."""
 
@@ -65,8 +82,8 @@ class ChannelClosed(BaseException):
 class Session:
     """The worker's end of the channel."""
 
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
+    def __init__(self, channel: Channel, log_descriptor: int) -> None:
+        self.channel, self._log_descriptor = channel, log_descriptor
         self._poller = Poller()
         self._selector = selectors.DefaultSelector()
         self._selector.register(channel.wakeup, selectors.EVENT_READ)
@@ -147,19 +164,17 @@ class Session:
         """Build the service that the first message describes."""
         channel, status = self.channel, self.channel.status
         self.wait_until(lambda: channel.inbox)
-        context: Context
-        index, restarts, workers_per_core, self._beat, context_data, service_spec = pickle.loads(
-            channel.inbox.pop(0)[1]
-        )
-        identity.become(index, restarts, status)
-        self._poller.adapt(workers_per_core)
+        setup: Setup = pickle.loads(channel.inbox.pop(0)[1])
+        identity.become(setup.worker, setup.restarts, status)
+        self._poller.adapt(setup.workers_per_core)
+        self._beat = setup.beat
         self._in_user_code = True
         try:
-            context = pickle.loads(context_data)
+            context: Context = pickle.loads(setup.context)
             status.stage = "the initializer"
-            context.apply()
+            context.apply(setup.worker, setup.number, self._log_descriptor, setup.initializer)
             status.stage = "the loading of its code"
-            build, arguments = pickling.loads(service_spec)
+            build, arguments = pickling.loads(setup.service_spec)
             service: Service = build(*arguments)
         except ChannelClosed:
             raise
@@ -273,7 +288,7 @@ def _exit() -> NoReturn:
     """End without waiting for the user's threads or tearing modules down, but lose no buffered data."""
     with contextlib.suppress(BaseException):
         gc.collect()
-        atexit._run_exitfuncs()
+        processes.run_exit_functions()
     item: Any
     for item in (*gc.get_objects(), sys.stdout, sys.stderr):
         if issubclass(type(item), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
@@ -287,9 +302,10 @@ def main(ticket: str) -> NoReturn:
     global _session
     ends = system.worker.attach(ticket)
     memory.inherit(ends.memory)
-    _session = session = Session(Channel(ends.memory.map(ends.offset, ends.size), ends.ring_size, ends.wakeup, None))
+    channel = Channel(ends.memory.map(ends.offset, ends.size), ends.ring_size, ends.wakeup, None)
+    _session = session = Session(channel, ends.log_descriptor)
     system.worker.on_interrupt(session.on_interrupt)
-    output.forward(ends.log_descriptor, session.send_warning)
+    output.forward(session.send_warning)
     service = None
     with contextlib.suppress(ChannelClosed):
         service = session.set_up()

@@ -21,10 +21,12 @@ class Calls:
         self, group: WorkerGroup, placement: Placement, stage: str, envs: Sequence[int], operations: Sequence[Operation]
     ) -> None:
         distinct = {id(each): each for each in operations}
-        pickled = {key: pickling.dumps(each, f"an argument of {stage}") for key, each in distinct.items()}
+        pickled = {key: group.pack(each, f"an argument of {stage}") for key, each in distinct.items()}
         self.pickles = [pickled[id(each)] for each in operations]
         self._places = placement.by_worker(envs)
-        arguments = [(stage, [(envs[at], self.pickles[at]) for at in places]) for places in self._places.values()]
+        arguments = [
+            (stage, [(envs[at], self.pickles[at].for_worker()) for at in places]) for places in self._places.values()
+        ]
         self.requests = group.submit_calls(list(self._places), "apply", arguments)
 
     def results(self) -> list[object]:

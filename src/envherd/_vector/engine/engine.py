@@ -17,6 +17,7 @@ from numpy import ndarray
 from envherd._runtime.backends.interface import CLOSE_GRACE
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.options import Options, check_count
+from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.supervision.group import WorkerGroup, log, service_spec
 from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._runtime.supervision.requests import Request
@@ -64,7 +65,7 @@ class Engine:
         if isinstance(num_workers, str) and num_workers != "auto":
             raise ValueError(f"num_workers must be 'auto' or an integer, got {num_workers!r}")
         count = None if num_workers == "auto" else check_count("num_workers", num_workers)
-        factories = pack_factories(env_fns)
+        factories = pack_factories(env_fns, options)
         self.num_envs = len(factories)
         self.group = WorkerGroup(options, {id(factory): factory for factory in factories}.values())
         with self.group.closed_on_error():
@@ -77,7 +78,7 @@ class Engine:
         self._advice = PackingAdvice(self.group, self.num_envs) if count is None else None
         self._seeds: list[int | None] = [None] * self.num_envs
         self._running = np.zeros(self.num_envs, bool)
-        self._settings: dict[tuple[int, str], bytes] = {}
+        self._settings: dict[tuple[int, str], PickledCode] = {}
         self._round: _Round | None = None
         self._in_flight: dict[Request, list[int]] = {}
         self._ready: list[int] = []
@@ -249,7 +250,7 @@ class Engine:
             episodes[env] = InterruptedEpisode(
                 seed, buffer.observation(env), bool(self._running[env]), bool(ended[env])
             )
-        settings = [(env, operation) for (env, _), operation in self._settings.items() if env in envs]
+        settings = [(env, operation.for_worker()) for (env, _), operation in self._settings.items() if env in envs]
         factories = self._placement.factories(envs)
         return service_spec(EnvService.restarted, envs.start, factories, self._adapt, layout, episodes, settings)
 

@@ -11,7 +11,9 @@ from typing import Any
 import gymnasium
 
 from envherd._runtime.diagnostics.messages import spans
+from envherd._runtime.options import Options
 from envherd._runtime.serialization import pickling, preload
+from envherd._runtime.supervision import inheritance
 from envherd._runtime.supervision.group import WorkerGroup, log, service_spec
 from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._vector.buffers.layout import Adapt, Description
@@ -27,7 +29,7 @@ class EnvShard:
     envs: range
 
 
-def pack_factories(env_fns: Iterable[Callable[[], Any]]) -> list[pickling.PickledCode]:
+def pack_factories(env_fns: Iterable[Callable[[], Any]], options: Options) -> list[pickling.PickledCode]:
     """Check and pickle each factory by itself, so that it can go to any worker."""
     if callable(env_fns) or isinstance(env_fns, str) or not isinstance(env_fns, Iterable):
         raise TypeError(
@@ -45,7 +47,7 @@ def pack_factories(env_fns: Iterable[Callable[[], Any]]) -> list[pickling.Pickle
                 "Each env is built in its worker: write `lambda: gym.make(...)`."
             )
         if id(factory) not in pickles:
-            pickles[id(factory)] = pickling.pack(factory, f"env_fns[{index}]", track=gymnasium.Env)
+            pickles[id(factory)] = inheritance.pack(factory, f"env_fns[{index}]", options, track=gymnasium.Env)
     return [pickles[id(factory)] for factory in factories]
 
 
@@ -103,7 +105,7 @@ class Placement:
         return places
 
     def factories(self, envs: range) -> list[bytes]:
-        return [self._pickles[env].data for env in envs]
+        return [self._pickles[env].for_worker() for env in envs]
 
     def _start(self, runs: list[range], cautious: bool, remark: str = "") -> None:
         if runs:

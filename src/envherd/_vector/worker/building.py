@@ -1,25 +1,18 @@
-"""Builds envs in a worker, and judges whether they may share it."""
+"""Builds envs in a worker."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 
-from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization import sharing
+from envherd._runtime.worker.identity import worker_info
+from envherd._runtime.worker.seeding import ProgramSeeds
 from envherd._vector.buffers.layout import Adapt, Description
-
-# Packages whose envs keep all their state in the instance.
-_PACKABLE = ("gymnasium.envs.", "ale_py.", "minigrid.")
-
-
-def is_packable(env: gymnasium.Env[Any, Any]) -> bool:
-    """Whether the env is known to share a process safely."""
-    declared = env.metadata.get("envherd_pack")
-    if declared is not None:
-        return bool(declared)
-    # A process has only one pygame window.
-    return type(env.unwrapped).__module__.startswith(_PACKABLE) and env.render_mode != "human"
+from envherd._vector.worker import packing
+from envherd._vector.worker.isolation import Isolated, Isolation, ProcessState, gl_renderer
 
 
 def require_gymnasium(env: Any) -> Any:
@@ -45,11 +38,47 @@ def same_env_error(first: int, second: int) -> ValueError:
     )
 
 
-def build(factory: bytes, adapt: Adapt) -> tuple[Any, Description]:
-    """Call a pickled factory."""
-    make, captured = pickling.loads(factory)
-    env = adapt(make())
-    check_spaces(env)
-    identity = next((original for original, copy in captured if copy is env.unwrapped), None)
-    spaces = env.observation_space, env.action_space
-    return env, Description(*spaces, dict(env.metadata), env.render_mode, is_packable(env), identity)
+class Builder:
+    """Builds the envs of one process, each as if it were the only one.
+
+    Attributes:
+        envs, descriptions: by index.
+    """
+
+    def __init__(self, adapt: Adapt, seeds: ProgramSeeds) -> None:
+        self._adapt, self._seeds = adapt, seeds
+        self.envs: dict[int, Any] = {}
+        self.descriptions: dict[int, Description] = {}
+        self.isolation = Isolation()
+        self._states: dict[int, ProcessState] = {}
+        self._identities: dict[int, int] = {}
+        self._draws = False
+
+    def build(self, index: int, make: Callable[[], Any], captured: list[tuple[int, Any]], alone: bool) -> Description:
+        """`captured` are the envs inside the factory, with their ids in the caller. Code is not read if `alone`."""
+        self.isolation.leave()
+        self._seeds.apply(1, index)  # so that a successor builds the same world
+        env = self._adapt(make())
+        check_spaces(env)
+        if (other := self._identities.setdefault(id(env.unwrapped), index)) != index:
+            raise same_env_error(other, index)
+        self.envs[index] = env
+        me = worker_info()
+        if me is not None and me.restarts:  # but does not repeat its predecessor's episodes
+            self._seeds.apply(2, index, me.restarts)
+        state = self._states[index] = self.isolation.capture(env)
+        found = packing.Hazards() if alone else packing.hazards(env, make, bool(sharing.inherited))
+        found.other |= self.isolation.differs(state)
+        self._draws |= found.draws
+        identity = next((original for original, copy in captured if copy is env.unwrapped), None)
+        facts = dict(env.metadata), env.render_mode, packing.is_packable(env, found), identity
+        self.descriptions[index] = Description(env.observation_space, env.action_space, *facts)
+        return self.descriptions[index]
+
+    def isolated(self, always: bool = False) -> dict[int, Isolated]:
+        """What to step in each env's place, if the envs would otherwise show that they share a process."""
+        differ = any(self.isolation.differs(state) or gl_renderer(state.env) for state in self._states.values())
+        self.isolation.swaps_generators = self._draws
+        if not ((self._draws or differ) and (always or len(self.envs) > 1)):
+            return {}
+        return {index: Isolated(env, self.isolation, self._states[index]) for index, env in self.envs.items()}

@@ -9,9 +9,11 @@ from typing import Any
 
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.serialization import pickling
+from envherd._runtime.worker import imports
+from envherd._runtime.worker.context import program_seeds
 from envherd._runtime.worker.serving import current_status
 from envherd._vector.buffers.layout import Adapt, Description, InterruptedEpisode, Layout
-from envherd._vector.worker import building
+from envherd._vector.worker.building import Builder
 from envherd._vector.worker.endpoint import Endpoint
 from envherd._vector.worker.runner import EnvRunner
 from envherd._vector.worker.slot import EnvSlot
@@ -28,10 +30,8 @@ class EnvService:
     def __init__(self, first: int, factories: list[bytes], adapt: Adapt, cautious: bool) -> None:
         self._status = current_status()
         self._status.noun = "env"
-        self._adapt = adapt
-        self._envs: dict[int, Any] = {}
-        self._identities: dict[int, int] = {}
-        self._descriptions: list[Description] = []
+        self._builder = Builder(adapt, program_seeds())
+        self._envs, self._slots = self._builder.envs, dict[int, EnvSlot]()
         try:
             self.build(first, factories, cautious)
         except BaseException:
@@ -63,22 +63,27 @@ class EnvService:
     def build(self, first: int, factories: list[bytes], cautious: bool) -> None:
         """Build envs. If `cautious`, stop after one that is not known to share a process safely."""
         self._status.stage = "the building of its env"
-        for index, factory in enumerate(factories, first):
-            self._status.item = index
-            env, description = building.build(factory, self._adapt)
-            if (other := self._identities.setdefault(id(env.unwrapped), index)) != index:
-                raise building.same_env_error(other, index)
-            self._envs[index] = env
-            self._descriptions.append(description)
-            if cautious and not description.packable:
-                break
+        imports.listeners.append(self._builder.isolation.sparing_imports)
+        try:
+            for index, factory in enumerate(factories, first):
+                self._status.item = index
+                make, captured = pickling.loads(factory)
+                description = self._builder.build(index, make, captured, len(factories) == 1 and not cautious)
+                if cautious and not description.packable:
+                    break
+        finally:
+            imports.listeners.remove(self._builder.isolation.sparing_imports)
 
     def describe(self) -> list[Description]:
-        return self._descriptions
+        return list(self._builder.descriptions.values())
 
     def attach(self, layout: Layout) -> None:
-        self._descriptions = []
-        self._slots = {index: EnvSlot(index, env, layout.autoreset, self._status) for index, env in self._envs.items()}
+        self._builder.descriptions.clear()
+        isolated = self._builder.isolated()
+        self._slots = {
+            index: EnvSlot(index, env, layout.autoreset, self._status, isolated.get(index))
+            for index, env in self._envs.items()
+        }
         self._endpoint = Endpoint(EnvRunner(list(self._slots.values()), self._status), layout, self._status)
         self.handle = self._endpoint.handle
 
@@ -98,4 +103,6 @@ class EnvService:
 
     def _close(self, index: int) -> None:
         self._status.item = index
+        if index in self._slots:
+            self._slots.pop(index).enter()
         self._envs.pop(index).close()

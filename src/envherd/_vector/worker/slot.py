@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 from envherd._runtime.ipc.status import RESETTING, Status
 from envherd._runtime.worker.seeding import seed_globals
 from envherd._vector.buffers.layout import InterruptedEpisode
+from envherd._vector.worker.isolation import Isolated
 
 RESTARTED = {"worker_restarted": True}
 
@@ -21,11 +22,17 @@ class EnvSlot:
     Attributes:
         step: takes the next action. It is the env's own `step`, except after an episode's end or a restart.
         item: the index as `Status` has it.
+        driver: what is stepped and reset: the env, or something that stands in front of it.
+        enter: gives the process this env's own state, where envs are kept apart.
     """
 
-    def __init__(self, index: int, env: Any, autoreset: AutoresetMode, status: Status) -> None:
+    def __init__(
+        self, index: int, env: Any, autoreset: AutoresetMode, status: Status, isolated: Isolated | None = None
+    ) -> None:
         self.index, self.item, self.env = index, index + 1, env
-        self.step: Callable[[Any], Any] = env.step
+        self.driver: Any = isolated or env
+        self.enter: Callable[[], None] = isolated.enter if isolated else lambda: None
+        self.step: Callable[[Any], Any] = self.driver.step
         self._autoreset, self._words = autoreset, status.words
         self._interrupted: InterruptedEpisode | None = None
         self._next_seed: int | None = None
@@ -39,7 +46,7 @@ class EnvSlot:
         observation, info = self._reset_env(arguments)
         if self._interrupted is not None:
             info, self._interrupted = {**info, **RESTARTED}, None
-        self.step = self.env.step
+        self.step = self.driver.step
         return observation, info
 
     def _reset_env(self, arguments: dict[str, Any]) -> tuple[Any, Any]:
@@ -47,8 +54,9 @@ class EnvSlot:
         if derived is not None and arguments.get("seed") is None:
             arguments = {**arguments, "seed": derived}
         if arguments.get("seed") is not None:
+            self.enter()
             seed_globals(arguments["seed"])
-        result = self.env.reset(**arguments)
+        result = self.driver.reset(**arguments)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"env {self.index}'s reset must return (observation, info), got {repr(result)[:200]}")
         self._running = True
@@ -91,8 +99,9 @@ class EnvSlot:
         """Call `function(env, *arguments)`. An env that was running when it was lost is reset first, for `render`."""
         if self._interrupted is not None and self._interrupted.running and not self._running:
             self._reset_env({})
-        usual = self.step == self.env.step
+        self.enter()
+        usual = self.step == self.driver.step
         result = function(self.env, *arguments)
         if usual:
-            self.step = self.env.step  # the call may have replaced it
+            self.step = self.driver.step  # the call may have replaced it
         return result

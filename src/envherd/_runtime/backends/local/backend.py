@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import mmap
 import os
@@ -25,7 +26,7 @@ from envherd._runtime.ipc.polling import Poller
 from envherd._runtime.ipc.status import DONE
 from envherd._runtime.options import Options
 from envherd._runtime.system import limits
-from envherd._runtime.system.interface import Ended, Launcher, OutputSink, StackDump
+from envherd._runtime.system.interface import Ended, Launcher, OutputSink, StackDump, Startup
 from envherd._runtime.system.interrupts import uninterrupted
 from envherd._runtime.worker.output import Relay
 from envherd.errors import ResourceLimitError
@@ -63,10 +64,10 @@ class LocalBackend:
 
     shares_memory = True
 
-    def __init__(self, options: Options, preload: list[str], ring_size: int, sink: OutputSink | None = None) -> None:
-        self._options, self._ring_size, self._sink = options, ring_size, sink or Relay()
+    def __init__(self, options: Options, startup: Startup, sink: OutputSink | None = None) -> None:
+        self._options, self._ring_size, self._sink = options, startup.ring_size, sink or Relay()
         # Variables may be read by any import, so workers whose variables differ cannot share imports.
-        self._preload = None if callable(options.env_vars) else preload
+        self._startup = dataclasses.replace(startup, preload=None) if callable(options.env_vars) else startup
         self._launcher: Launcher | None = None
         self._processes: dict[int, _LocalProcess] = {}
         self._process_ids = itertools.count()
@@ -80,7 +81,7 @@ class LocalBackend:
 
     def admit(self, count: int, like: Any) -> None:
         size = channel.memory_size(self._ring_size)
-        limits.check_start(count, self._launcher is None, self._preload is not None, size)
+        limits.check_start(count, self._launcher is None, self._startup.preload is not None, size)
         if like is not None:
             with contextlib.suppress(psutil.Error, OSError):
                 # Not the memory that maps files, which the workers will have in common.
@@ -102,7 +103,7 @@ class LocalBackend:
             self._waker, self._woken = (undo.enter_context(end) for end in system.socket_pair())
             self._waker.setblocking(False)
             self._oom_kills = system.machine.out_of_memory_kills()
-            launcher = system.launch(environment.command(), variables, self._allocator.file, self._preload, self._sink)
+            launcher = system.launch(environment.command(), variables, self._allocator.file, self._startup, self._sink)
             self._resources = undo.pop_all()
         self._selector.register(self._woken, selectors.EVENT_READ)
         self._selector.register(launcher.signal, selectors.EVENT_READ)
@@ -110,7 +111,7 @@ class LocalBackend:
         return launcher
 
     def spawn(self, index: int, after: Any) -> _LocalProcess:
-        own = self._variables(index) if callable(self._options.env_vars) else None
+        own = self._variables(index) if callable(self._options.env_vars) or self._startup.snapshot else None
         if self._launcher is None:
             self._launcher = self._launch(own or self._variables(index))
         process_id = next(self._process_ids)

@@ -27,7 +27,7 @@ from envherd._runtime.diagnostics.failure import Death
 from envherd._runtime.ipc import status
 from envherd._runtime.ipc.channel import DIED, Buffer, Payload
 from envherd._runtime.options import Options
-from envherd._runtime.system.interface import StackDump
+from envherd._runtime.system.interface import StackDump, Startup
 from envherd._runtime.system.interrupts import uninterrupted
 from envherd.errors import ResourceLimitError, WorkerError
 
@@ -69,12 +69,12 @@ class RayBackend:
 
     shares_memory = False
 
-    def __init__(self, options: Options, preload: list[str], ring_size: int) -> None:
+    def __init__(self, options: Options, startup: Startup) -> None:
         self._options, self._settings = options, RayOptions.parse(options.ray_options)
         alike = not callable(options.env_vars) and not self._settings.num_gpus
         self._lease = self._settings.node_timeout / 2
         variables = options.variables_for(0) if alike else None
-        self._node_arguments = options.threads_per_worker, variables, preload, ring_size, self._lease
+        self._node_arguments = options.threads_per_worker, variables, startup.preload, startup.ring_size, self._lease
         self.events: deque[Any] = deque()
         self._processes: dict[int, _RemoteProcess] = {}
         self._reservation_of: dict[int, Reservation] = {}

@@ -20,7 +20,7 @@ from envherd._runtime.diagnostics.failure import Death
 from envherd._runtime.ipc.channel import DIED, PUSH, READY, REPLY, SETUP, Payload
 from envherd._runtime.ipc.status import DONE
 from envherd._runtime.options import Options
-from envherd._runtime.system.interface import StackDump
+from envherd._runtime.system.interface import StackDump, Startup
 from envherd.errors import ResourceLimitError
 
 _MAX_OUTPUT = 4 << 20
@@ -62,7 +62,7 @@ class Node:
         self._variables: dict[int, dict[str, str]] = {}
         chosen = self._variables.__getitem__ if variables is None else variables
         self._backend = _Backend(
-            Options(threads_per_worker=threads, env_vars=chosen), preload, ring_size, self._keep_output
+            Options(threads_per_worker=threads, env_vars=chosen), Startup(preload, ring_size), self._keep_output
         )
         self._backend.imports = json.dumps([path, packages])
         self._copies = copies

@@ -29,7 +29,7 @@ class RayOptions:
             return cls()
         if not isinstance(given, Mapping):
             raise TypeError(f"ray_options must be a mapping, such as {{'num_gpus': 0.5}}, got {given!r}")
-        check_names("key in ray_options", given, cls)
+        check_names("key in ray_options", given, cls.__annotations__)
         return cls(**{name: value for name, value in given.items() if value is not None})
 
     def __post_init__(self) -> None:

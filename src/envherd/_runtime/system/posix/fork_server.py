@@ -14,6 +14,7 @@ import os
 import selectors
 import sys
 
+from envherd._runtime.system.interface import WORKER_MODULE
 from envherd._runtime.system.posix import linux
 from envherd._runtime.system.posix.children import Signals
 from envherd._runtime.system.posix.link import Link
@@ -21,18 +22,25 @@ from envherd._runtime.system.posix.link import Link
 assert sys.platform != "win32"
 
 
-def run(link: Link, preload: list[str], memory: int, marker: str) -> str:
-    """Serve the reaper. Returns only in a forked worker, with that worker's ticket."""
+def prepare(link: Link, preload: list[str]) -> None:
+    """Import the modules. If that makes forking unsafe, tell the reaper, and exit."""
     linux.die_with_parent()
     files = linux.open_files()
     gc.disable()
-    for name in ("envherd._runtime.worker.serving", "numpy.random", *preload):
+    for entry in (WORKER_MODULE, "numpy.random", *preload):
+        name, _, argument = entry.partition(":")
         with contextlib.suppress(Exception):  # a worker that needs the module will report why
-            importlib.import_module(name)
-    hazard = linux.fork_hazard(files)
-    link.send(("hazard", hazard) if hazard else ("ready",))
-    if hazard:
+            module = importlib.import_module(name)
+            if argument:
+                module.prepare(argument)
+    if hazard := linux.fork_hazard(files):
+        link.send(("hazard", hazard))
         os._exit(0)
+
+
+def run(link: Link, memory: int, marker: str) -> str:
+    """Serve the reaper. Returns only in a forked worker, with that worker's ticket."""
+    link.send(("ready",))
     gc.freeze()  # or each worker's collector would write to, and so copy, every page
     gc.enable()
     signals = Signals()
@@ -43,7 +51,7 @@ def run(link: Link, preload: list[str], memory: int, marker: str) -> str:
         selector.select()
         for pid, code in signals.reap():
             link.send(("ended", pid, code))
-        for process_id, channel in link.receive():
+        for process_id, channel, variables in link.receive():
             descriptors = [link.descriptors.popleft() for _ in range(5)]
             try:
                 pid = os.fork()
@@ -54,6 +62,9 @@ def run(link: Link, preload: list[str], memory: int, marker: str) -> str:
                     signals.close()
                     link.socket.close()
                     os.setpgid(0, 0)
+                    if variables is not None:
+                        os.environ.clear()
+                        os.environ.update(variables)
                     os.environ[marker] = str(process_id)
                     wakeup, stdout, stderr, log, stack = descriptors
                     os.dup2(stdout, 1)

@@ -159,3 +159,11 @@ def fork_hazard(files_before: set[tuple[str, str]]) -> str | None:
     if opened := {file for file in open_files() - files_before if file[0] != "/dev/urandom"}:
         return f"an import opened {min(opened)[0]}"
     return None
+
+
+def mappings(pid: int | str = "self") -> Iterator[tuple[range, bool, int, int]]:
+    """Each of a process's memory maps: its addresses, whether it is shared, its offset in its file, and the inode."""
+    for line in _read(f"/proc/{pid}/maps").splitlines() if AVAILABLE else ():
+        span, modes, offset, _, inode = line.split()[:5]
+        start, _, end = span.partition("-")
+        yield range(int(start, 16), int(end, 16)), modes[1::2] == "ws", int(offset, 16), int(inode)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import math
 import os
@@ -22,6 +23,12 @@ _AS_ROOT = "`ulimit {} N` as root, or in /etc/security/limits.conf"
 
 yield_core = os.sched_yield
 out_of_memory_kills = linux.out_of_memory_kills
+CAN_SNAPSHOT = linux.AVAILABLE
+
+
+def shared_addresses() -> list[range]:
+    """Where this process has memory that it can write and others can see, as far as the system says."""
+    return [addresses for addresses, shared, _, _ in linux.mappings() if shared]
 
 
 def describe_exit(code: int) -> tuple[str, str]:
@@ -90,3 +97,10 @@ def resource_limits(kind: str) -> list[Limit]:
             remedy = _AS_ROOT.format(flag)
         limits.append(Limit(kind, f"{name} (ulimit {flag})", soft, usage(soft), remedy))
     return limits
+
+
+def raise_descriptor_limit() -> None:
+    with contextlib.suppress(ValueError, OSError):
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import resource
 import sys
+import weakref
 
 from envherd._runtime.system.posix import linux
 
@@ -55,3 +57,33 @@ class MemoryFile:
 
     def close(self) -> None:
         os.close(self.descriptor)
+
+
+class SharedFile:
+    """Bytes that the caller writes once, and that any worker maps copy-on-write. They last while any of them does.
+
+    Attributes:
+        name: what to pass to `open`, for as long as this object lives.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._file = open(getattr(os, "memfd_create")("envherd-captured"), "r+b", buffering=0)  # noqa: B009, SIM115
+        weakref.finalize(self, self._file.close).atexit = False
+        self.name, self._size = f"/proc/{os.getpid()}/fd/{self._file.fileno()}", size
+
+    @staticmethod
+    def room() -> int:
+        """How many there may be at once. 0 where workers cannot open their caller's descriptors."""
+        if not linux.AVAILABLE or not hasattr(os, "memfd_create") or os.stat("/proc/self/fd").st_uid != os.geteuid():
+            return 0
+        return min(1024, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+
+    def writable(self) -> mmap.mmap:
+        """The caller's map. A shortage is an OSError here, and not SIGBUS later."""
+        MemoryFile(self._file.fileno()).reserve(0, self._size)
+        return mmap.mmap(self._file.fileno(), self._size)
+
+    @staticmethod
+    def open(name: str, size: int, kind: type[mmap.mmap]) -> mmap.mmap:
+        with open(name, "rb") as file:
+            return kind(file.fileno(), size, access=mmap.ACCESS_COPY)

@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import json
 import os
-import resource
 import sched
 import selectors
 import signal
@@ -21,7 +20,7 @@ import time
 from typing import Any
 
 from envherd._runtime.system.interface import STACK_WAIT, WORKER_MODULE, Ended, StackDump, Started, closing_times
-from envherd._runtime.system.posix import children, descendants, fork_server, linux, worker
+from envherd._runtime.system.posix import children, descendants, fork_server, linux, machine, worker
 from envherd._runtime.system.posix.link import Link
 from envherd._runtime.system.posix.pipes import Pipes
 
@@ -54,7 +53,7 @@ class Reaper:
         self._children: dict[int, _Child] = {}
         self._queue: list[_Child] = []
         self._fork_server: Link | None = None
-        self._fork_server_ready = False
+        self._fork_server_ready = self._snapshot = False
         self._forking: set[int] = set()
         self._closing = False
         self._timers = sched.scheduler(time.monotonic)
@@ -80,13 +79,23 @@ class Reaper:
             self._signals.close()
             for closable in (self._selector, ours, self._control.socket, self._relay.socket):
                 closable.close()
-            return fork_server.run(Link(theirs), preload, self._memory, self._marker)
+            fork_server.prepare(link := Link(theirs), preload)
+            return fork_server.run(link, self._memory, self._marker)
         theirs.close()
         child.pipes.close_writers()
-        self._children[_FORK_SERVER] = child
-        self._fork_server = Link(ours)
-        self._selector.register(ours, selectors.EVENT_READ, self._hear_fork_server)
+        self._adopt_fork_server(child, ours)
         return None
+
+    def adopt_snapshot(self, pid: int, descriptor: int) -> None:
+        """Take as the fork server a child that this process forked while it was still a copy of the caller."""
+        os.set_inheritable(descriptor, False)
+        child = _Child(_FORK_SERVER, Pipes(_FORK_SERVER, self._selector, self._relay), pid=pid)
+        self._adopt_fork_server(child, socket.socket(fileno=descriptor))
+        self._snapshot = True
+
+    def _adopt_fork_server(self, child: _Child, sock: socket.socket) -> None:
+        self._children[_FORK_SERVER], self._fork_server = child, Link(sock)
+        self._selector.register(sock, selectors.EVENT_READ, self._hear_fork_server)
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGHUP):
@@ -140,8 +149,10 @@ class Reaper:
         assert child.wakeup is not None
         try:
             child.pipes.open()
-            if self._fork_server is not None and child.variables is None:
-                self._fork_server.send((child.process_id, child.channel), [child.wakeup, *child.pipes.writers])
+            if self._fork_server is not None and (child.variables is None or self._snapshot):
+                self._fork_server.send(
+                    (child.process_id, child.channel, child.variables), [child.wakeup, *child.pipes.writers]
+                )
                 self._forking.add(child.process_id)
             else:
                 self._started(child, self._exec(child, child.wakeup))
@@ -180,16 +191,16 @@ class Reaper:
         link = self._fork_server
         if link is None:
             return
-        for events, *details in link.receive():
-            if events == "ready":
+        for event, *details in link.receive():
+            if event == "ready":
                 self._fork_server_ready = True
-            elif events == "hazard":
+            elif event == "hazard":
                 self._control.send_soon(f"workers are started by exec, not forked: {details[0]}")
-            elif events == "ended":
+            elif event == "ended":
                 self._process_ended(*details)
             else:
                 self._forking.remove(details[0])
-                if events == "forked":
+                if event == "forked":
                     self._started(self._children[details[0]], details[1])
                 else:
                     self._ended(self._children[details[0]], None, f"could not be started: {details[1]}")
@@ -312,21 +323,20 @@ class Reaper:
             self._relay.socket.sendall(self._relay.unsent)
 
 
-def main(settings: str) -> None:
+def main(settings: str, snapshot: str = "") -> None:
     # A group of our own keeps the terminal's Ctrl-C away. A new session would too, but Linux schedules
     # each session as a unit, and then yielding the core no longer hands it to the caller.
     os.setpgid(0, 0)
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    with contextlib.suppress(ValueError, OSError):
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    machine.raise_descriptor_limit()
     descriptors, command, marker, caller, preload = json.loads(settings)
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     control, relay = (Link(socket.socket(fileno=descriptor)) for descriptor in descriptors[:2])
     reaper = Reaper(control, relay, descriptors[2], command, marker, caller)
+    if snapshot:
+        reaper.adopt_snapshot(*json.loads(snapshot))
     ticket = None if preload is None else reaper.start_fork_server(preload)
     if ticket is not None:
         sys.modules[WORKER_MODULE].main(ticket)

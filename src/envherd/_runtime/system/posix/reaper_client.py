@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
 import logging
@@ -15,12 +16,15 @@ import sys
 import threading
 import time
 import uuid
+from collections.abc import Callable
+from typing import Any
 
-from envherd._runtime.system.interface import Ended, OutputSink, StackDump, Started
+from envherd._runtime.system.interface import Ended, OutputSink, StackDump, Started, Startup
 from envherd._runtime.system.posix import linux
 from envherd._runtime.system.posix.link import Link
 from envherd._runtime.system.posix.machine import describe_exit
 from envherd._runtime.system.posix.memory import MemoryFile
+from envherd._runtime.system.posix.snapshot import ForkedReaper
 
 assert sys.platform != "win32"
 
@@ -34,17 +38,17 @@ def _readable(sock: socket.socket, timeout: float | None) -> bool:
 
 
 class ReaperClient:
-    """See `Launcher`. Workers are forked with `preload` imported, if it is given and that is safe."""
+    """See `Launcher`. Workers are forked where `startup` allows it and it is safe."""
 
     def __init__(
         self,
         command: list[str],
         variables: dict[str, str],
         shared: MemoryFile,
-        preload: list[str] | None,
+        startup: Startup,
         sink: OutputSink,
     ) -> None:
-        memory, preload = shared.descriptor, preload if linux.AVAILABLE else None
+        memory, preload = shared.descriptor, startup.preload if linux.AVAILABLE and not startup.snapshot else None
         self._marker = f"ENVHERD_GROUP_{uuid.uuid4().hex[:12]}"
         self._alive: dict[int, int | None] = {}
         self._in_flight: dict[int, socket.socket] = {}
@@ -61,20 +65,30 @@ class ReaperClient:
                 pairs.append((Link(undo.enter_context(ours)), theirs.enter_context(other).fileno()))
             (self._control, control), (self._relay, relay) = pairs
             settings = [[control, relay, memory], command, self._marker, os.getpid(), preload]
-            self._process = subprocess.Popen(
+            line, passed = (
                 [*command, "envherd._runtime.system.posix.reaper", json.dumps(settings)],
-                env=variables,
-                pass_fds=(control, relay, memory),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
+                (control, relay, memory),
             )
+            self._process: subprocess.Popen[bytes] | ForkedReaper
+            if startup.snapshot is None:
+                streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
+                self._process = subprocess.Popen(
+                    line, env=variables, pass_fds=passed, stderr=subprocess.PIPE, **streams
+                )
+            else:
+                prepare = functools.partial(self._in_snapshot, startup.snapshot)
+                self._process = ForkedReaper(line, variables, passed, self._marker, prepare)
             undo.enter_context(self._process)
             undo.callback(self._process.kill)
             self._thread = threading.Thread(target=self._pass_output, args=(sink,), name="envherd-output", daemon=True)
             self._thread.start()
             undo.pop_all()
         self.signal = self._control.socket
+
+    def _in_snapshot(self, prepare: Callable[[], None]) -> None:
+        self._control.socket.close()  # or the reaper would not see the caller go
+        self._relay.socket.close()
+        prepare()
 
     def _pass_output(self, sink: OutputSink) -> None:
         while self._relay.open:

@@ -12,7 +12,16 @@ import threading
 import time
 from collections import deque
 
-from envherd._runtime.system.interface import STACK_WAIT, Ended, Launcher, OutputSink, StackDump, Started, closing_times
+from envherd._runtime.system.interface import (
+    STACK_WAIT,
+    Ended,
+    Launcher,
+    OutputSink,
+    StackDump,
+    Started,
+    Startup,
+    closing_times,
+)
 from envherd._runtime.system.streams import Overflow
 from envherd._runtime.system.windows import child, memory
 
@@ -170,7 +179,7 @@ def launch(
     command: list[str],
     variables: dict[str, str],
     shared: memory.MemoryFile,
-    preload: list[str] | None,
+    startup: Startup,
     sink: OutputSink,
 ) -> Launcher:
     """Prepare to start workers. Each is a new interpreter, so nothing can be preloaded."""

@@ -14,9 +14,14 @@ assert sys.platform == "win32"
 # The caller's end of the wakeup. Handles have no limit that matters.
 DESCRIPTORS_PER_WORKER = 1
 _PROCESSOR_GROUP = 64
+CAN_SNAPSHOT = False
 
 # Not `api`'s instance, which saves the last error at every call: this is called in the hottest loops.
 yield_core = ctypes.WinDLL("kernel32").SwitchToThread
+
+
+def shared_addresses() -> list[range]:
+    return []
 
 
 def usable_cores() -> int:

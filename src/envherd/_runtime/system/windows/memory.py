@@ -46,3 +46,22 @@ class MemoryFile:
     def close(self) -> None:
         while self._sections:
             self._sections.popitem()[1].close()
+
+
+class SharedFile:
+    """See the class of this name for POSIX."""
+
+    def __init__(self, size: int) -> None:
+        self.name, self._size = f"envherd-{uuid.uuid4().hex}", size
+
+    @staticmethod
+    def room() -> int:
+        return 1024
+
+    def writable(self) -> mmap.mmap:
+        self._section = mmap.mmap(-1, self._size, tagname=self.name)
+        return mmap.mmap(-1, self._size, tagname=self.name)
+
+    @staticmethod
+    def open(name: str, size: int, kind: type[mmap.mmap]) -> mmap.mmap:
+        return kind(-1, size, tagname=name, access=mmap.ACCESS_COPY)

@@ -1,0 +1,198 @@
+"""Decides how a group's workers get the program's state: carried to clean processes, or from a snapshot."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import multiprocessing
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from envherd._runtime import system
+from envherd._runtime.options import Options
+from envherd._runtime.serialization import classes, pickling, preload, sharing
+from envherd._runtime.serialization.importable import is_users
+from envherd._runtime.serialization.pickling import PickledCode
+from envherd._runtime.serialization.sharing import Call, InheritOnly, Sharing
+from envherd._runtime.serialization.unpicklable import ADVICE
+from envherd._runtime.system.interface import Startup
+from envherd._runtime.worker import context, output, processes
+from envherd._runtime.worker.inherit.reach import Reach
+from envherd._runtime.worker.inherit.settings import Settings
+from envherd._runtime.worker.inherit.sources import Sources
+from envherd._runtime.worker.logs import LogSetup
+from envherd._runtime.worker.seeding import ProgramSeeds
+
+# Threads that hold no lock which a worker could need.
+_HARMLESS_THREADS = ("envherd", "QueueFeederThread", "TMonitor", "resource_sharer", "_serve")
+
+
+def pack(value: object, what: str, options: Options, track: type | None = None) -> PickledCode:
+    """Pickle code that a group's workers start with. The group checks it, or has them inherit it."""
+    return pickling.pack(value, what, Sharing(local=options.backend == "local"), track)
+
+
+class Inheritance:
+    """What one group's workers get. It is fixed when the group is made, and holds for restarts too.
+
+    Attributes:
+        context: the pickled `Context`.
+        inherited: by id, the objects that the workers of a snapshot have as well.
+    """
+
+    def __init__(
+        self, options: Options, code: Iterable[PickledCode], ring_size: int, likely: Sequence[Any] = ()
+    ) -> None:
+        """`code` is what the workers load as they start, and `likely` what they may be sent later."""
+        self._options, self._local = options, options.backend == "local"
+        self.initializer = pack((options.initializer, options.initargs), "the initializer", options)
+        self._code = [*code, self.initializer]
+        self.inherited: dict[int, Any] = {}
+        settings, sources, snapshot = None, Sources.capture(), options.inherit == "all"
+        reach = Reach([*likely, *self._roots()] if options.inherit != "none" else ())
+        only_inherited = [each for each in reach.objects.values() if likely and self._is_inherit_only(each)]
+        possible = system.machine.CAN_SNAPSHOT and self._local
+        if snapshot and not possible:
+            where = "on this machine" if self._local else "with backend='ray'"
+            raise ValueError(
+                f"inherit='all' needs local workers on Linux, and so cannot be had {where}. Use initializer=."
+            )
+        if options.inherit == "auto":
+            snapshot = possible and bool(only_inherited or any(each.problem for each in self._code))
+        if options.inherit == "auto" and not snapshot:
+            settings, capture = Settings.capture(reach, self._local, dataclasses.replace(sources, kept={}))
+            snapshot = possible and bool(capture.inherit_only)
+            self._code += [] if snapshot else capture.packed
+            if capture.inherit_only and not snapshot:
+                raise pickle.PicklingError(f"{capture.inherit_only} cannot be sent to workers. {self._advice()}")
+        if snapshot:
+            self.inherited = {id(each): each for each in only_inherited}
+            self.startup = Startup([], ring_size, self._prepare_snapshot())
+            self.context = self._context(None, None)
+            return
+        for each in self._code:
+            each.check(self._advice())
+        # The initializer comes before the user's imports, because it may prepare for them.
+        guessed = PickledCode(None, "", Sharing(False), code=list(likely))
+        modules = ["gymnasium", *([] if options.initializer else preload.modules_for([*self._code, guessed]))]
+        reference = None if settings is None else self._store(pickle.dumps(settings, 5), modules)
+        self.startup, self.context = Startup(modules, ring_size), self._context(reference, sources)
+
+    def _roots(self) -> Iterable[Any]:
+        for each in self._code:
+            yield from (each.loaded, *each.code)
+            yield from (sys.modules["gymnasium"].registry[name].entry_point for name in preload.mentioned_envs(each))
+
+    def _is_inherit_only(self, value: object) -> bool:
+        try:
+            Sharing(local=True, max_size=sharing.LARGE - 1).reduce(value)
+        except pickle.PicklingError as error:
+            return isinstance(error, InheritOnly)
+        return False
+
+    def _advice(self) -> str:
+        if self._local and system.machine.CAN_SNAPSHOT:
+            return f"{ADVICE} With inherit='auto', workers would inherit it."
+        shared = " To share data, use a multiprocessing.Manager, a pipe or a memory-mapped file." * self._local
+        return f"{ADVICE} Only local workers on Linux can inherit it.{shared}"
+
+    def _store(self, data: bytes, modules: list[str]) -> bytes:
+        """A pickle that loads as `data`. Where that is stored once for all, the fork server gets it too."""
+        self._stored = sharing.store(np.frombuffer(data, np.uint8)) if self._local else None
+        if self._stored is None:
+            return pickle.dumps(data)
+        self._stored.fill()
+        reference = pickle.dumps(Call(bytes, self._stored))
+        modules.append(f"{context.__name__}:{reference.hex()}")
+        return reference
+
+    def _context(self, settings: bytes | None, sources: Sources | None) -> bytes:
+        specs, carried = None, self._options.inherit != "none"
+        if "gymnasium" in sys.modules and sources is not None:
+            from envherd._runtime.worker import registry
+
+            specs = registry.capture()
+        whole = context.Context(
+            argv=list(getattr(sys, "argv", [""])),
+            logs=LogSetup.capture(),
+            error_filters=output.error_filters() if carried else [],
+            authkey=bytes(multiprocessing.current_process().authkey),
+            seeds=ProgramSeeds.capture() if carried else ProgramSeeds.fresh(),
+            registry=specs,
+            settings=settings,
+            sources=sources,
+        )
+        return pickle.dumps(whole)
+
+    def _prepare_snapshot(self) -> Callable[[], None]:
+        """Returns what the snapshot does before it forks any worker."""
+        import threadpoolctl
+
+        import envherd._runtime.worker.serving  # noqa: F401 - no import is safe after the fork
+
+        _warn_of_risks()
+        for each in self._code:
+            each.inherit()
+        objects = {**self.inherited, **{id(each.loaded): each.loaded for each in self._code}}
+        by_value, threads = _classes_by_value(), self._options.threads_per_worker
+        pools = threadpoolctl.ThreadpoolController()
+
+        def prepare() -> None:
+            gc.freeze()  # the caller's garbage, such as its temporary folders, is not ours to collect
+            processes.forget_caller()
+            sharing.inherited.update(objects)
+            classes.inherit(by_value)
+            sys.stdin = open(os.devnull)  # noqa: SIM115
+            # OpenMP's threads did not survive the fork, and it would wait for them.
+            pools.limit(limits={"blas": threads, "openmp": 1})
+            if "torch" in sys.modules:
+                sys.modules["torch"].set_num_threads(1)
+            if "cv2" in sys.modules:
+                sys.modules["cv2"].setNumThreads(0)
+
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        return prepare
+
+
+def _classes_by_value() -> list[type]:
+    """The classes that would travel by value. Each is given its token now, so that the snapshot has it too."""
+    found, queue = {}, [object]
+    for cls in queue:
+        for subclass in type.__subclasses__(cls):
+            if id(subclass) not in found:
+                found[id(subclass)] = subclass
+                queue.append(subclass)
+    chosen = []
+    for cls in found.values():
+        home = sys.modules.get(preload.home_of(cls))
+        if (
+            isinstance(home, ModuleType)
+            and is_users(home)
+            and (pickling.goes_by_value(home) or "<" in cls.__qualname__)
+        ):
+            classes.token_of(cls)
+            chosen.append(cls)
+    return chosen
+
+
+def _warn_of_risks() -> None:
+    others = (each for each in threading.enumerate() if each is not threading.current_thread())
+    names = [each.name for each in others if not any(map(f"{each.name} {type(each)}".__contains__, _HARMLESS_THREADS))]
+    risks = [f"it has other threads ({', '.join(names[:5])}), and a lock that one holds stays held"] * bool(names)
+    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+        risks.append("it has started CUDA, which the workers then cannot use")
+    if risks:
+        output.warn(
+            f"envherd forks your program, so that workers inherit what cannot be pickled. That is risky, for "
+            f"{'; and '.join(risks)}. Start the workers earlier, or pass inherit='none' to learn which object it is."
+        )

@@ -1,0 +1,173 @@
+"""Describes a value so that a worker can compare it with its own, part by part, and rebuild what differs."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import io
+import os
+import random
+import reprlib
+import threading
+import types
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from envherd._runtime.serialization.pickling import ATOMS
+from envherd._runtime.worker.inherit.reach import parts_of
+
+# PLAIN is atoms in built-in containers, and CODE is named by its signature. OBJECT is compared by its parts, and VALUE
+# as a whole. A RESOURCE belongs to its process.
+PLAIN, CONTAINER, OBJECT, CODE, VALUE, GENERATOR, RESOURCE = range(7)
+MAX_PARTS = 2000
+CONTAINERS = {kind.__name__: kind for kind in (dict, list, tuple, set, frozenset)}
+_CODE_TYPES = (
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    type,
+    types.ModuleType,
+    classmethod,
+    staticmethod,
+    property,
+)
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+_ENDINGS = ("__del__", "close", "shutdown", "disconnect", "terminate")
+# Values from these modules are no settings: they are type hints, or they are carried in another way.
+_IGNORED = frozenset({"typing", "typing_extensions", "__future__", "logging", "weakref", "_weakrefset", "_abc", "abc"})
+_IGNORED_LIBRARIES = ("absl.", "loguru.", "gin.")
+_IGNORED_TYPES = (
+    *(
+        types.GenericAlias,
+        types.UnionType,
+        types.MemberDescriptorType,
+        types.GetSetDescriptorType,
+        functools.cached_property,
+    ),
+    *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType),
+)
+
+
+class Payload(NamedTuple):
+    """A pickle, and the modules that loading it imports."""
+
+    data: bytes
+    needs: tuple[str, ...]
+
+
+class Node(NamedTuple):
+    """One value.
+
+    Attributes:
+        signature: for PLAIN the value itself; otherwise what is equal for two values of one type, or for the same code.
+        attributes, items: its parts, by name and by key or position. A key that is not plain is a Node too.
+        payload: what rebuilds it whole, if that can be done.
+        identity: its id in the caller, so that what is one object there is one in a worker.
+    """
+
+    kind: int
+    signature: Any
+    attributes: dict[str, Node] | None = None
+    items: list[tuple[Any, Node]] | None = None
+    payload: Payload | None = None
+    identity: int = 0
+
+
+def type_name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}"
+
+
+def is_plain(value: Any, depth: int = 5) -> bool:
+    kind = type(value)
+    if kind in ATOMS:
+        return not _is_our_pid(value)
+    if not depth or CONTAINERS.get(kind.__name__) is not kind or len(value) > MAX_PARTS:
+        return False
+    return all(is_plain(part, depth - 1) for part in ((*value, *value.values()) if kind is dict else value))
+
+
+def _is_our_pid(value: object) -> bool:
+    """In a container a pid can be any small number, which is then more likely to be a setting."""
+    return type(value) is int and value > 1024 and value % 100 != 0 and value == os.getpid()
+
+
+def is_ignored(value: Any) -> bool:
+    home = str(type(value).__module__)
+    return home in _IGNORED or home.startswith(_IGNORED_LIBRARIES) or issubclass(type(value), _IGNORED_TYPES)
+
+
+def own_attributes(value: Any) -> dict[str, Any] | None:
+    """An instance's attributes, read without running any of its code."""
+    try:
+        found = dict(object.__getattribute__(value, "__dict__"))
+    except (AttributeError, TypeError):
+        found = None
+    for kind in type(value).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                found = {} if found is None else found
+                with contextlib.suppress(AttributeError):
+                    found[name] = slot.__get__(value)
+    return found
+
+
+def kind_of(value: Any) -> int:
+    kind: Any = type(value)
+    if is_plain(value):
+        return PLAIN
+    if CONTAINERS.get(kind.__name__) is kind:
+        return CONTAINER if len(value) <= MAX_PARTS else VALUE
+    if issubclass(kind, _CODE_TYPES):
+        return CODE
+    if issubclass(kind, _GENERATORS) or type_name(value) == "torch._C.Generator":
+        return GENERATOR
+    if (
+        kind is int
+        or issubclass(kind, io.IOBase | threading.local | threading.Thread)
+        or any(hasattr(kind, name) for name in _ENDINGS)
+    ):
+        return RESOURCE
+    custom = kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__
+    if issubclass(kind, dict) or kind is types.SimpleNamespace:
+        return OBJECT
+    if custom or hasattr(kind, "__setstate__") or issubclass(kind, enum.Enum | tuple | list | set | int | float | str):
+        return OBJECT if dataclasses.is_dataclass(kind) else VALUE
+    return VALUE if own_attributes(value) is None else OBJECT
+
+
+def code_signature(value: Any, depth: int = 3) -> Any:
+    """Equal for the same code, in two processes."""
+    if issubclass(type(value), types.ModuleType):
+        return object.__getattribute__(value, "__dict__").get("__name__")
+    if type(value) is types.FunctionType and depth:
+        code, cells = value.__code__, parts_of(value)[: len(value.__closure__ or ())]  # type: ignore[index]
+        held = [repr(each) if type(each) in ATOMS else code_signature(each, depth - 1) for each in cells]
+        return value.__globals__.get("__name__"), code.co_name, code.co_firstlineno, *held
+    if issubclass(type(value), classmethod | staticmethod | property) and depth:
+        return type(value).__name__, *(code_signature(part, depth - 1) for part in parts_of(value))
+    if issubclass(type(value), type | types.BuiltinFunctionType):
+        return str(getattr(value, "__module__", None)), value.__qualname__
+    return None
+
+
+def equal(ours: Any, theirs: Any) -> bool:
+    """Whether two values are the same, in type too."""
+    if type(ours) is not type(theirs):
+        return False
+    try:
+        if type(ours) in (list, tuple):
+            return len(ours) == len(theirs) and all(map(equal, ours, theirs))
+        if isinstance(ours, np.ndarray):
+            return ours.dtype == theirs.dtype and np.array_equal(ours, theirs, equal_nan=ours.dtype.kind == "f")
+        return bool(ours == theirs or (type(ours) is float and repr(ours) == repr(theirs)))
+    except Exception:
+        return False
+
+
+def sketch(node: Node) -> str:
+    """A few words for a value."""
+    return (
+        reprlib.repr(node.signature) if node.kind == PLAIN else "code" if node.kind == CODE else f"a {node.signature}"
+    )

@@ -1,0 +1,48 @@
+"""Makes a worker begin and end as a child of `multiprocessing` does.
+
+This is the one place that uses private names of the standard library. `tests/runtime/worker` fails if they change.
+"""
+
+from __future__ import annotations
+
+import atexit
+import multiprocessing.process
+import sys
+import threading
+import weakref
+from typing import Any
+
+_process: Any = multiprocessing.process
+_kept: list[object] = []  # from being collected, which would run what was to be forgotten
+
+
+def become_worker(index: int, authkey: bytes) -> None:
+    """With the caller's key, the worker can reach the caller's managers."""
+    me: Any = multiprocessing.current_process()
+    me.name, me.authkey, me.daemon, me._identity = f"EnvherdWorker-{index}", authkey, False, (index + 1,)
+    if util := sys.modules.get("multiprocessing.util"):
+        util._run_after_forkers()  # inherited queues and locks start afresh
+
+
+def forget_caller() -> None:
+    """In a snapshot: what the caller is to do at its exit must not be done at a worker's."""
+    atexit._clear()
+    threading._threading_atexits.clear()  # type: ignore[attr-defined]
+    _process._children.clear()
+    finalize: Any = weakref.finalize
+    _kept.append(dict(finalize._registry))
+    finalize._registry.clear()
+    finalize._registered_with_atexit = False
+    if util := sys.modules.get("multiprocessing.util"):
+        _kept.append(dict(util._finalizer_registry))
+        util._finalizer_registry.clear()
+        atexit.register(util._exit_function)
+
+
+def join_threads() -> None:
+    """Wait for the threads that are no daemons, as the interpreter does at its exit."""
+    threading._shutdown()  # type: ignore[attr-defined]
+
+
+def run_exit_functions() -> None:
+    atexit._run_exitfuncs()

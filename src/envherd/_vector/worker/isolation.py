@@ -1,0 +1,114 @@
+"""Keeps apart, for envs that share a process, what each would have had to itself in a process of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from envherd._runtime.worker.seeding import generator_states, set_generator_states
+
+
+@dataclasses.dataclass(eq=False)
+class ProcessState:
+    """One env's working folder, its variables where they differ from the process's, and its global generators."""
+
+    folder: str
+    variables: dict[str, str | None]
+    generators: dict[str, Any]
+    env: Any = None
+
+
+def _set_variables(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _differences(before: dict[str, str]) -> dict[str, str | None]:
+    now = dict(os.environ)
+    return (
+        {} if now == before else {name: now.get(name) for name in {*before, *now} if before.get(name) != now.get(name)}
+    )
+
+
+class Isolation:
+    """Switches one process between its envs' states. A switch is made only when another env is about to run.
+
+    Attributes:
+        swaps_generators: off unless some env draws from them, for to swap them takes longer than a cheap env's step.
+    """
+
+    def __init__(self) -> None:
+        self._folder, self._variables = os.getcwd(), dict(os.environ)
+        self._active: ProcessState | None = None
+        self.swaps_generators = True
+
+    @contextlib.contextmanager
+    def sparing_imports(self, module: object) -> Iterator[None]:
+        """An import listener. What an import sets is for the whole process, since the import happens once."""
+        before = dict(os.environ)
+        yield
+        for name, value in _differences(before).items():
+            self._variables.pop(name, None)
+            self._variables.update({} if value is None else {name: value})
+
+    def capture(self, env: Any = None) -> ProcessState:
+        """The state as it is now, which becomes the active one."""
+        self._active = ProcessState(os.getcwd(), _differences(self._variables), generator_states(), env)
+        return self._active
+
+    def differs(self, state: ProcessState) -> bool:
+        return state.folder != self._folder or bool(state.variables)
+
+    def leave(self) -> None:
+        """Save the active state, and go back to the process's own folder and variables."""
+        if (state := self._active) is not None:
+            self._active = None
+            if self.swaps_generators:
+                state.generators = generator_states()
+            if state.folder != self._folder:
+                os.chdir(self._folder)
+            _set_variables({name: self._variables.get(name) for name in state.variables})
+
+    def enter(self, state: ProcessState) -> None:
+        if state is self._active:
+            return
+        self.leave()
+        self._active = state
+        if self.swaps_generators:
+            set_generator_states(state.generators)
+        if state.folder != self._folder:
+            os.chdir(state.folder)
+        _set_variables(state.variables)
+        # MuJoCo draws in whichever GL context is current.
+        if (viewer := getattr(gl_renderer(state.env), "viewer", None)) is not None:
+            viewer.make_context_current()
+
+
+def gl_renderer(env: Any) -> Any:
+    """The renderer of a MuJoCo env that renders."""
+    base = getattr(env, "unwrapped", None)
+    return vars(base).get("mujoco_renderer") if getattr(base, "render_mode", None) else None
+
+
+class Isolated:
+    """Steps and resets an env in its own state."""
+
+    def __init__(self, env: Any, isolation: Isolation, state: ProcessState) -> None:
+        self._env, self._isolation, self._state = env, isolation, state
+
+    def enter(self) -> None:
+        self._isolation.enter(self._state)
+
+    def step(self, action: Any) -> Any:
+        self.enter()
+        return self._env.step(action)
+
+    def reset(self, **arguments: Any) -> Any:
+        self.enter()
+        return self._env.reset(**arguments)

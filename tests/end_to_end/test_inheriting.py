@@ -1,0 +1,401 @@
+"""What a program sets up before it makes its workers reaches them, or it is told."""
+
+import textwrap
+
+import pytest
+from marks import linux_only
+
+PRELUDE = """
+import os, sys, warnings
+import gymnasium as gym, numpy as np, envherd
+warnings.simplefilter("error", RuntimeWarning)
+
+class Probe(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(1)
+    def __init__(self, look):
+        self.look = look
+
+def in_workers(look, **options):
+    with envherd.VectorEnv([lambda: Probe(look)] * 2, **options) as envs:
+        return list(envs.call("look"))
+
+def agree(look, **options):
+    theirs = in_workers(look, **options)
+    assert theirs == [look()] * 2, (theirs, look())
+"""
+
+
+@pytest.fixture
+def program(run, script):
+    """Runs a script beside the modules that are given by name, and requires that it says nothing on stderr."""
+
+    def run_program(source, *arguments, quiet=True, **modules):
+        for name, text in modules.items():
+            script(text, name.replace("__", "/", 1) + ".py")
+        done = run(PRELUDE + textwrap.dedent(source), *arguments)
+        assert not (quiet and done.stderr), done.stderr
+        return done
+
+    return run_program
+
+
+CONFIG = """
+import dataclasses, enum, pathlib, types
+import numpy as np
+
+class Mode(enum.Enum):
+    EASY, HARD = 1, 2
+
+@dataclasses.dataclass(frozen=True)
+class Physics:
+    mass: float = 1.0
+
+@dataclasses.dataclass
+class Config:
+    physics: Physics = Physics()
+    sizes: list = dataclasses.field(default_factory=lambda: [1])
+    mode: Mode = Mode.EASY
+
+CFG, LATE, ROOT, MASK = Config(), None, pathlib.Path("a"), np.zeros(3)
+ARGS, TABLE, TAGS = types.SimpleNamespace(rate=1), {"old": 1, "deep": {"x": 1}}, {"a"}
+
+def scaled(x, by=2):
+    return x * by
+
+class Arm:
+    @staticmethod
+    def reach():
+        return 1
+    @property
+    def grip(self):
+        return 1
+"""
+
+
+def test_settings_of_every_shape_are_carried(program):
+    program(
+        """
+        import argparse, functools, pathlib, config, user
+        config.CFG.physics = config.Physics(5.0)
+        config.CFG.sizes.append(7)
+        config.CFG.mode = config.Mode.HARD
+        config.LATE = argparse.Namespace(level=3, nested=config.Config(sizes=[9]))
+        config.ROOT /= "b"
+        config.MASK[1] = 4
+        config.ARGS.rate = float("inf")
+        config.TABLE["deep"]["x"] = 2
+        del config.TABLE["old"]
+        config.TAGS.add("b")
+        config.BRAND_NEW = (1, "two")
+        config.Arm.reach = staticmethod(lambda: 8)
+        config.Arm.grip = property(lambda self: 9)
+        plain = config.scaled
+        config.scaled = functools.wraps(plain)(lambda x: plain(x) + 1)
+        np.float = float
+        agree(lambda: repr((vars(config.CFG), config.LATE, config.ROOT, config.MASK, config.ARGS, config.TABLE)))
+        agree(lambda: (config.TAGS, config.BRAND_NEW, config.Arm.reach(), config.Arm().grip, config.scaled(3)))
+        agree(lambda: (user.CFG is config.CFG, user.ROOT.name, user.late(), np.float(2)))
+        assert in_workers(lambda: config.CFG.sizes, inherit="none") == [[1], [1]]
+        """,
+        config=CONFIG,
+        user="from config import CFG, ROOT\ndef late():\n    import config\n    return config.LATE.level",
+    )
+
+
+def test_settings_are_there_for_an_import_that_reads_them_even_mid_run(program):
+    program(
+        """
+        import conf
+        conf.load(hz=50)
+        import sim
+        agree(lambda: __import__("sim").DT)
+        agree(lambda: __import__("late").RATE)
+        """,
+        conf="VALUES = {}\ndef load(**given):\n    VALUES.update(given)",
+        sim="import conf\nDT = 1 / conf.VALUES['hz']",
+        late="import conf\nRATE = conf.VALUES['hz']",
+    )
+
+
+def test_a_registry_is_carried_and_an_import_may_still_fill_it(program):
+    program(
+        """
+        import suite, plugin, patcher
+        suite.register("script", lambda: 3)
+        def look():
+            import suite
+            first = sorted(suite.TASKS)
+            import plugin
+            return first, sorted(suite.TASKS), sorted(suite.ORDER), suite.TASKS["script"](), suite.SPEED
+        agree(look)
+        """,
+        suite="""
+            TASKS, ORDER, SPEED = {}, [], 1
+            def register(name, task):
+                assert name not in TASKS, name
+                TASKS[name] = task
+                ORDER.append(name)
+        """,
+        plugin="import suite\nsuite.register('plugin', 'some.module:Task')",
+        patcher="import suite\nsuite.SPEED = 6",
+    )
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        "_engine = threading.Lock(); _up = True",
+        "_engine = Engine(); _up = True",
+        "_up = True",
+    ],
+)
+def test_an_engine_that_the_caller_started_starts_afresh_and_its_settings_stay(engine, program):
+    program(
+        """
+        import sim
+        sim.GRAVITY = 2
+        sim.ensure()
+        def look():
+            sim.ensure()
+            return sim.GRAVITY, os.path.exists(f"started-{os.getpid()}")
+        agree(look)
+        """,
+        sim=f"""
+            import os, threading
+            GRAVITY, _engine, _up = 9, None, False
+            class Engine:
+                def close(self): pass
+            def ensure():
+                global _engine, _up
+                if not _up:
+                    open(f"started-{{os.getpid()}}", "w").close()
+                    {engine}
+        """,
+    )
+
+
+def test_what_belongs_to_each_process_is_left_to_it(program):
+    program(
+        """
+        import sim
+        look = lambda: (sim.rng.random(), sim.PID == os.getpid(), sim.LEVEL, sim.DOUBLE)
+        first, second = in_workers(look, env_vars={"LEVEL": 4})
+        assert first[0] != second[0] and first[1:] == (True, 4, 8), (first, second)
+        """,
+        sim="""
+            import os, numpy as np
+            rng, PID = np.random.default_rng(), os.getpid()
+            LEVEL = int(os.environ.get("LEVEL", 1))
+            DOUBLE = 2 * LEVEL
+        """,
+    )
+
+
+@pytest.mark.parametrize("flag", ["True", "False"])
+def test_an_edit_is_no_setting(flag, program):
+    program(
+        f"""
+        sys.dont_write_bytecode = {flag}
+        import sim
+        open("sim.py", "w").write("SPEED = 200\\ndef power():\\n    return 300")
+        assert in_workers(lambda: (sim.SPEED, sim.power())) == [(200, 300)] * 2
+        """,
+        sim="SPEED = 1\n\ndef power():\n    return 1",
+    )
+
+
+def test_a_setting_that_cannot_be_carried_is_named_once(program):
+    done = program(
+        """
+        import threading, sim
+        warnings.simplefilter("default")
+        sim.guard = threading.Lock()
+        in_workers(lambda: __import__("si" + "m").__name__)
+        """,
+        sim="guard = 5",
+        quiet=False,
+    )
+    assert done.stderr.count("sim.guard is a _thread.lock in your program, but 5 in its workers") == 1
+    assert "inherit='all'" in done.stderr
+
+
+def test_the_other_front_ends_inherit_too(program):
+    program(
+        """
+        import sim
+        sim.LEVEL = 7
+        with envherd.Pool(1) as pool:
+            assert pool.submit(sim.level).result() == 7
+        with envherd.Actors(lambda actor: actor.send(sim.level()), 1) as actors:
+            assert next(actors).data == 7
+        make = lambda: gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda _: sim.level())
+        with envherd.Evaluator(make, lambda _: lambda _: 0, 1) as evaluator:
+            assert evaluator.evaluate([0], max_steps=1).fitness == [7]
+        """,
+        sim="LEVEL = 1\ndef level():\n    return LEVEL",
+    )
+
+
+def test_gin_with_macros_references_scopes_and_the_scripts_own(program):
+    pytest.importorskip("gin")
+    program(
+        """
+        import gin, task
+        @gin.configurable
+        def bonus(amount=0):
+            return amount
+        gin.parse_config(["N = 4", "make.size = %N", "make.extra = @bonus()", "bonus.amount = 3", "big/make.size = 40"])
+        def look():
+            with gin.config_scope("big"):
+                big = task.make()
+            return task.make(), big
+        agree(look)
+        """,
+        task="import gin\n@gin.configurable\ndef make(size=1, extra=0):\n    return size + extra",
+    )
+
+
+def test_absl_flags_of_the_script_and_of_a_module(program):
+    pytest.importorskip("absl")
+    program(
+        """
+        from absl import app, flags
+        import game
+        FLAGS, RATE = flags.FLAGS, flags.DEFINE_float("rate", 0.1, "")
+        app.run(lambda _: agree(lambda: (FLAGS.rate, RATE.value, game.MAP.value)))
+        """,
+        *("--rate=0.5", "--map=dunes"),
+        game="from absl import flags\nMAP = flags.DEFINE_string('map', 'flat', '')",
+    )
+
+
+def test_hydra_and_omegaconf(program):
+    pytest.importorskip("hydra")
+    program(
+        """
+        import hydra, conf
+        from hydra.core.hydra_config import HydraConfig
+        from omegaconf import OmegaConf
+        OmegaConf.register_new_resolver("twice", lambda x: 2 * x)
+        class Arm:
+            def __init__(self, size):
+                self.size = size
+        @hydra.main(version_base=None)
+        def main(cfg):
+            conf.CFG.merge_with(cfg)
+            agree(lambda: (conf.CFG.n, hydra.utils.instantiate(conf.CFG.arm).size, HydraConfig.get().job.name))
+        main()
+        """,
+        *("+n=4", "+arm={_target_:__main__.Arm,size:'${twice:${n}}'}"),
+        conf="from omegaconf import OmegaConf\nCFG = OmegaConf.create({'n': 1})",
+    )
+
+
+def test_loguru_lines_reach_the_callers_sinks_once(program):
+    pytest.importorskip("loguru")
+    program("""
+        from loguru import logger
+        logger.remove()
+        logger.add("run.log", level="INFO", format="{level} {function} {message}")
+        def look():
+            logger.debug("hidden"), logger.info("stepped {}", 3)
+        in_workers(look)
+        logger.remove()
+        assert open("run.log").read() == "INFO look stepped 3\\n" * 2
+    """)
+
+
+def test_main_resolves_the_scripts_names_and_a_class_keeps_its_state(program):
+    program("""
+        import functools, pickle
+        LIMITS = {"speed": 3}
+        @functools.cache
+        def fib(n):
+            return n if n < 2 else fib(n - 1) + fib(n - 2)
+        def look():
+            from __main__ import LIMITS
+            return LIMITS, fib(20), pickle.loads(b"c__main__\\nTally\\n.").__name__
+        class Tally:
+            count, scale = 0, 1
+            @classmethod
+            def add(cls):
+                cls.count += 1
+                return cls.count * cls.scale
+        agree(look)
+        with envherd.Pool(1) as pool:
+            assert [pool.submit(Tally.add).result() for _ in "ab"] == [1, 2]
+            Tally.scale = 10
+            assert pool.submit(Tally.add).result() == 30
+    """)
+
+
+def test_a_seeded_program_builds_the_same_worlds_and_no_two_alike(program):
+    source = """
+        import random
+        random.seed(1), np.random.seed(2)
+        def make():
+            world = random.random(), np.random.random()
+            return Probe(lambda: world)
+        for workers in int(sys.argv[1]), 3:
+            with envherd.VectorEnv([make] * 3, num_workers=workers) as envs:
+                print(*(number for world in envs.call("look") for number in world))
+        assert random.random() == random.Random(1).random()
+    """
+    worlds = program(source, 1).stdout
+    assert worlds == program(source, 2).stdout and len(set(worlds.split())) == 12
+
+
+def test_an_error_filter_raises_where_the_env_warns(program):
+    program("""
+        warnings.filterwarnings("error", "unstable")
+        def look():
+            try:
+                warnings.warn("unstable contact")
+            except UserWarning:
+                return "raised"
+        agree(look)
+    """)
+
+
+def test_training_and_building_in_the_caller_give_no_warning(program):
+    for package in ("stable_baselines3", "mujoco", "ale_py"):
+        pytest.importorskip(package)
+    done = program(
+        """
+        import ale_py, envherd.sb3
+        from stable_baselines3 import PPO
+        from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+        PPO("MlpPolicy", make_vec_env("Hopper-v5"), n_steps=64).learn(64)
+        make_atari_env("PongNoFrameskip-v4").reset()
+        for make, name in (make_vec_env, "Hopper-v5"), (make_atari_env, "PongNoFrameskip-v4"):
+            with make(name, 4, vec_env_cls=envherd.sb3.VecEnv) as envs:
+                envs.reset()
+                assert envs.num_workers == min(4, envherd._runtime.system.machine.usable_cores())
+        """,
+        quiet=False,
+    )
+    assert "Warning" not in done.stderr and "envherd" not in done.stderr
+
+
+@linux_only
+def test_a_snapshot_has_everything_also_after_a_restart(program):
+    program(
+        """
+        import multiprocessing as mp, sqlite3, tempfile, counters
+        folder, database = tempfile.TemporaryDirectory(), sqlite3.connect(":memory:", check_same_thread=False)
+        class Mark: pass
+        def look():
+            with counters.STEPS.get_lock():
+                counters.STEPS.value += 1
+            return database.execute("select 5").fetchone(), Mark(), np.random.random(), os.environ["ROLE"]
+        with envherd.VectorEnv([lambda: Probe(look)] * 2, max_restarts=1, env_vars={"ROLE": "env"}) as envs:
+            first, second = envs.call("look")
+            os.kill(envs.stats()[0].pid, 9)
+            assert envs.call("look")[0][::3] == ((5,), "env")
+        assert type(first[1]) is Mark and first[2] != second[2] and os.path.isdir(folder.name)
+        assert counters.STEPS.value == 4
+        assert in_workers(lambda: counters.STEPS.value) == [4, 4]
+        """,
+        counters="import multiprocessing as mp\nSTEPS = mp.Value('i', 0)",
+        quiet=False,
+    )

@@ -1,0 +1,25 @@
+"""The private names of the standard library and of cloudpickle that the runtime relies on."""
+
+import atexit
+import multiprocessing.util
+import threading
+import weakref
+
+import cloudpickle
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("owner", "names"),
+    [
+        (atexit, "_clear _run_exitfuncs"),
+        (threading, "_shutdown _threading_atexits"),
+        (weakref.finalize, "_registry _registered_with_atexit"),
+        (multiprocessing.util, "_run_after_forkers _finalizer_registry _exit_function"),
+        (multiprocessing.process, "_children"),
+        (multiprocessing.current_process(), "_identity"),
+        (cloudpickle.Pickler, "_dynamic_function_reduce"),
+    ],
+)
+def test_they_are_still_there(owner, names):
+    assert [name for name in names.split() if not hasattr(owner, name)] == []

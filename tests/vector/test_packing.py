@@ -1,0 +1,92 @@
+"""Whether envs share a process does not show in their results."""
+
+import os
+import random
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import envherd
+from envherd._vector.worker.packing import is_packable
+
+SEEN = []
+
+
+class Counting(gym.RewardWrapper):
+    total = 0
+
+    def reward(self, reward):
+        type(self).total += 1
+        return self.total
+
+
+class Noting(gym.RewardWrapper):
+    def reward(self, reward):
+        SEEN.append(reward)
+        return len(SEEN)
+
+
+class Scaling(gym.RewardWrapper):
+    def reward(self, reward):
+        self.last = np.clip(reward, 0, 1) * self.np_random.random()
+        return self.last
+
+
+def rewarded(function):
+    return lambda env: gym.wrappers.TransformReward(env, function)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "packs"),
+    [
+        (Scaling, True),
+        (gym.wrappers.NormalizeObservation, True),
+        (rewarded(lambda reward: np.clip(reward, -10, 10)), True),
+        (Counting, False),
+        (Noting, False),
+        (rewarded(lambda reward: np.random.normal()), False),
+        (rewarded(lambda reward, draw=random.random: draw()), False),
+        (rewarded(lambda reward: len(os.getcwd())), False),
+    ],
+)
+def test_auto_packs_only_wrappers_that_keep_to_themselves(wrapper, packs):
+    assert is_packable(wrapper(gym.make("CartPole-v1"))) is packs
+
+
+def test_envs_packed_on_request_keep_their_own_generators_variables_and_folder(tmp_path):
+    def make(index):
+        os.makedirs(tmp_path / str(index), exist_ok=True)
+        os.chdir(tmp_path / str(index))
+        os.environ["SLOT"] = str(10 * index)
+        noise = rewarded(
+            lambda _: np.random.normal() + random.random() + int(os.environ["SLOT"]) + int(os.getcwd()[-1])
+        )
+        return noise(gym.make("CartPole-v1"))
+
+    def rewards(workers):
+        with envherd.VectorEnv([lambda index=index: make(index) for index in range(3)], num_workers=workers) as envs:
+            envs.reset(seed=0)
+            return [envs.step(np.zeros(3, int))[1].tolist() for _ in range(3)]
+
+    assert rewards(1) == rewards(3) == rewards("auto")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="renders through Mesa's EGL")
+def test_packed_mujoco_envs_draw_in_their_own_contexts():
+    pytest.importorskip("mujoco")
+
+    def frames(workers):
+        env_fns = [
+            lambda name=name: gym.make(name, render_mode="rgb_array", width=48, height=48)
+            for name in ("Walker2d-v5", "HalfCheetah-v5")
+        ]
+        with envherd.VectorEnv(
+            env_fns, num_workers=workers, env_vars={"MUJOCO_GL": "egl", "EGL_PLATFORM": "surfaceless"}
+        ) as envs:
+            envs.reset(seed=0)
+            return np.array([envs.render() for _ in range(2)])
+
+    apart = frames(2)
+    assert apart.std() > 10 and np.array_equal(frames(1), apart)
