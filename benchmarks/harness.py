@@ -4,6 +4,8 @@ import dataclasses
 import statistics
 from collections.abc import Callable, Mapping
 
+import psutil
+
 
 @dataclasses.dataclass
 class Table:
@@ -41,3 +43,11 @@ def in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             samples[name].append(contenders[name]())
     return samples
+
+
+def then_quiet(result: float) -> float:
+    """Returns once the machine is quiet: PufferLib's workers spin for half a second, and OpenMP's threads a little."""
+    for _ in range(15):
+        if psutil.cpu_percent(0.03) < 25:
+            break
+    return result

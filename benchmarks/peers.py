@@ -16,15 +16,12 @@ from envherd._runtime.system import machine
 class Stepped:
     """Gives `Meter` the little that it needs of a peer with an interface of its own."""
 
-    def __init__(self, count, action_space, reset, step, close):
+    def __init__(self, count, make, reset, step, close):
+        with make() as env:
+            self.single_observation_space, action_space = env.observation_space, env.action_space
         self.num_envs, self.single_action_space = count, action_space
         self.action_space = gym.vector.utils.batch_space(action_space, count)
         self.reset, self.step, self.close = (lambda seed: reset()), step, close
-
-
-def action_space_of(make):
-    with make() as env:
-        return env.action_space
 
 
 def subproc(make, count):
@@ -44,19 +41,23 @@ def torchrl(make, count, workers):
     envs = ParallelEnv(workers, each, mp_start_method="fork")
     state = envs.reset()
 
+    def observe():
+        return (state["observation" if "observation" in state.keys() else "pixels"].flatten(0, state.ndim - 1),)  # noqa: SIM118
+
     def step(actions):
         nonlocal state
         state["action"] = torch.from_numpy(actions).reshape(envs.action_spec.shape)
         state = envs.step_and_maybe_reset(state)[1]
+        return observe()
 
-    return Stepped(count, action_space_of(make), lambda: None, step, envs.close)
+    return Stepped(count, make, observe, step, envs.close)
 
 
 def envpool(make, count, task, threads):
     import envpool
 
     envs = envpool.make(task, env_type="gymnasium", num_envs=count, num_threads=threads)
-    return Stepped(count, action_space_of(make), envs.reset, envs.step, envs.close)
+    return Stepped(count, make, envs.reset, envs.step, envs.close)
 
 
 def pufferlib(make, count, workers):
@@ -71,7 +72,7 @@ def pufferlib(make, count, workers):
 
     multiprocessing.set_start_method("fork", force=True)  # TorchRL sets another
     envs = pufferlib.vector.make(one, backend=pufferlib.vector.Multiprocessing, num_envs=count, num_workers=workers)
-    return Stepped(count, action_space_of(make), envs.reset, lambda actions: envs.step(np.asarray(actions)), envs.close)
+    return Stepped(count, make, envs.reset, lambda actions: envs.step(np.asarray(actions)), envs.close)
 
 
 def settings(make, count, envpool_task):

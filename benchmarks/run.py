@@ -9,7 +9,19 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-NAMES = ["vector", "simulators", "training", "scaling", "recovery", "population", "actors", "multi_agent", "cluster"]
+NAMES = [
+    "policy",
+    "vector",
+    "collector",
+    "simulators",
+    "training",
+    "scaling",
+    "recovery",
+    "population",
+    "actors",
+    "multi_agent",
+    "cluster",
+]
 
 
 def run_one(name, quick):
@@ -21,7 +33,7 @@ def run_one(name, quick):
         results = ROOT / "build" / "bench" / f"{name}.json"
         results.parent.mkdir(parents=True, exist_ok=True)
         results.write_text(json.dumps([dataclasses.asdict(table) for table in tables], indent=1))
-        if name == "vector":
+        if name == "policy":
             importlib.import_module("chart").draw(tables, ROOT / "docs" / "speed.png")
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import harness
 import peers
-import psutil
 import workloads
 
 import envherd
@@ -23,12 +22,7 @@ SLOWEST = "the limit, at its slowest core's pace"
 
 
 def rate(meter, seconds):
-    """Returns once the workers are quiet: PufferLib's spin for half a second."""
-    result = meter.rate(seconds)
-    for _ in range(15):
-        if psutil.cpu_percent(0.05) < 25:
-            break
-    return result
+    return harness.then_quiet(meter.rate(seconds))
 
 
 def best(builders, seconds):
@@ -58,6 +52,7 @@ def run(quick: bool = False) -> Iterator[harness.Table]:
                 LIMIT: Limit(make, num_envs=count),
                 OURS: Meter(envherd.make_vec(make, count)),
                 APART: Meter(envherd.make_vec(make, count, num_workers=count)),
+                "envherd, num_workers=0": Meter(envherd.make_vec(make, count, num_workers=0)),
                 **meters,
             }
             for meter in meters.values():

@@ -58,3 +58,39 @@ class Sleeper(gym.Env):
     def step(self, action):
         time.sleep(0.005 * (self.np_random.lognormal(-0.5, 1) if self.heavy_tailed else 1))
         return np.zeros(4, np.float32), 0.0, False, False, {}
+
+
+class Masked(gym.Env):
+    """Computes for 50 microseconds a step, and has an action mask."""
+
+    observation_space = gym.spaces.Box(0, 1, (4,))
+    action_space = gym.spaces.Discrete(4)
+    metadata = {"envherd_pack": True}
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.zeros(4, np.float32), {}
+
+    def step(self, action):
+        end, self.time = time.perf_counter() + 50e-6, self.time + 1
+        while time.perf_counter() < end:
+            pass
+        return np.zeros(4, np.float32), 0.0, self.time == 100, False, {}
+
+    def action_masks(self):
+        return np.arange(4) != self.time % 4
+
+
+class SlowReset(Sleeper):
+    """Waits 1 ms a step and 200 ms a reset. Its episodes last 20 to 200 steps."""
+
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed)
+        self.left = self.np_random.integers(20, 201)
+        time.sleep(0.2)
+        return result
+
+    def step(self, action):
+        time.sleep(0.001)
+        self.left -= 1
+        return np.zeros(4, np.float32), 0.0, self.left == 0, False, {}

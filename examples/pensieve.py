@@ -28,6 +28,9 @@ FIRST_LEVEL, STALL_PENALTY, DISCOUNT = 1, 4.3, 0.99
 # The video: megabits for each chunk at each bitrate. Some scenes compress better than others.
 SIZES = MBPS * CHUNK_SECONDS * np.random.default_rng(0).uniform(0.85, 1.15, (CHUNKS, 1))
 
+# What systems, editors and people leave in a folder of data.
+NO_TRACE = re.compile(r"^([.~]|readme|licen[cs]e|thumbs\.db$|desktop\.ini$)|(\.(md|rst|pdf|png|bak|swp)|~)$", re.I)
+
 
 # Traces. One is two lists: how long each interval lasts, and its Mbit/s.
 
@@ -43,21 +46,43 @@ def synthetic_traces(count, seed):
     return traces
 
 
+def cells_of(line):
+    """Commas are decimal marks in a line that has semicolons or tabs between its numbers."""
+    content = re.split(r"#(?!N/A|[A-Z/0]+[!?])", line)[0]  # a spreadsheet's #N/A or #REF! is no comment
+    if re.fullmatch(r'[\s"]*\d+(,\d+)?"?[;\t]+\s*"?\d+(,\d+)?[\s";]*', content):
+        if re.search(r"[1-9]\d{0,2},\d{3}\b", content) and not re.search(r",(\d{1,2}|\d{4,})\b|\b0,", content):
+            return [content]  # 1,250 is one and a quarter here, and over a thousand there
+        content = content.replace(",", ".")
+    return re.findall(r'[^\s,;|"\x1a]+', content)
+
+
+def data_lines(text):
+    """Each line's number, text and cells, without the titles, headers and row numbers that programs add."""
+    lines = [(number, line, cells) for number, line in enumerate(text.splitlines(), 1) if (cells := cells_of(line))]
+    while lines and any(re.match(r"(?!(n/?a|nan|null|inf)$)[^\W\d]", cell, re.I) for cell in lines[0][2]):
+        del lines[0]  # it has a word
+    if len(lines) > 1 and lines[0][2] == ["0", "1"]:
+        # pandas names its columns 0 and 1. As data, they would not be followed by time 0, or by times with a point.
+        following = lines[1][2]
+        if len(following) == 3 or "." in following[0] or following[0] == "0":
+            del lines[0]
+    if all(cells[0] == str(place) and len(cells) == 3 for place, (_, _, cells) in enumerate(lines)):
+        return [(number, line, cells[1:]) for number, line, cells in lines]
+    return lines
+
+
 def read_trace(path):
     """A file of two numbers a line. Blank lines, `#` comments, and titles or headers above the data are skipped."""
     data = path.read_bytes()
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
     rows = []
-    for number, line in enumerate(text.splitlines(), 1):
-        content = re.split(r"#(?!N/A|[A-Z/0]+[!?])", line)[0]  # a spreadsheet's #N/A or #REF! is no comment
-        cells = re.findall(r'[^\s,;"\x1a]+', content)
-        if not cells or not (rows or any(re.match(r"[-+.]*\d", cell) for cell in (cells[0], cells[-1]))):
-            continue
+    for number, line, cells in data_lines(text):
         try:
             seconds, mbps = map(float, cells)
         except ValueError:
             raise ValueError(
-                f"{path}, line {number}: expected seconds and Mbit/s, such as '5.0 1.25', got {line[:60]!r}"
+                f"{path}, line {number}: expected seconds and Mbit/s, such as '5.0 1.25', got {line[:60]!r}. "
+                "Write two numbers, with a point as the decimal mark, and no units or thousands separators."
             ) from None
         if not (math.isfinite(seconds) and 0 <= mbps < math.inf):
             raise ValueError(f"{path}, line {number}: numbers must be finite, and Mbit/s at least 0, got {line!r}")
@@ -72,7 +97,7 @@ def read_trace(path):
 
 
 def read_traces(folder):
-    paths = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
+    paths = sorted(path for path in folder.iterdir() if path.is_file() and not NO_TRACE.search(path.name))
     if not paths:
         raise ValueError(f"{folder} holds no trace files")
     return [read_trace(path) for path in paths]

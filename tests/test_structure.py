@@ -23,12 +23,20 @@ LAYERS = {
     ],
     "_runtime": ["options", "system", "serialization", "ipc", "diagnostics", "worker", "backends", "supervision"],
     "_runtime/worker": ["imports identity seeding registry processes logs", "output inherit", "context", "serving"],
-    "_runtime/backends": ["interface", "local", "ray", "choice"],
-    "_runtime/system": ["interface interrupts signals", "streams", "posix windows", "__init__", "limits"],
+    "_runtime/backends": ["interface", "local in_process", "ray", "choice"],
+    "_runtime/system": ["interface interrupts signals", "streams", "posix windows", "__init__", "limits", "openmp"],
     "_vector": ["buffers", "worker checks", "engine", "gym_env", "make"],
-    "_cli": ["finding target", "sandbox terminal", "rates", "bench check doctor unity_learn", "app", "__init__"],
+    "_cli": [
+        "finding target",
+        "sandbox terminal",
+        "rates",
+        "policy",
+        "bench check doctor unity_learn",
+        "app",
+        "__init__",
+    ],
 }
-MAX_FILES = 14
+MAX_FILES = 15
 
 
 def imports(path):

@@ -15,7 +15,7 @@ from envherd._pettingzoo import joint_env
 from envherd._pettingzoo.codec import TABLE, ActionCodec, Agent, nest_infos
 from envherd._pettingzoo.registry import RegisteringAdapter
 from envherd._runtime.options import OptionArgs, Options
-from envherd._runtime.supervision.front_end import FrontEnd
+from envherd._runtime.supervision.front_end import FrontEnd, single_threaded
 from envherd._vector import checks
 from envherd._vector.buffers import infos
 from envherd._vector.buffers.infos import Report
@@ -52,6 +52,7 @@ def _common_spaces(engine: Engine) -> joint_env.AgentSpaces:
     return first
 
 
+@single_threaded
 class ParallelVectorEnv(FrontEnd):
     """Runs PettingZoo parallel envs in supervised workers. Each value is `{agent: batch over envs}`.
 
@@ -83,7 +84,7 @@ class ParallelVectorEnv(FrontEnd):
         with engine.group.closed_on_error():
             self._spaces = agent_spaces = _common_spaces(engine)
             engine.attach(engine.descriptions[0].observation_space, self.autoreset_mode, shared_memory)
-        self.num_envs, self.num_workers = engine.num_envs, len(engine.workers)
+        self.num_envs, self.num_workers = engine.num_envs, engine.num_workers
         self._agents = tuple(agent_spaces.action_spaces)
         self.possible_agents: list[Any] = list(self._agents)
         self.metadata = {**agent_spaces.metadata, "autoreset_mode": self.autoreset_mode}

@@ -14,8 +14,9 @@ from gymnasium.vector import AutoresetMode
 
 from envherd._extras import requires
 from envherd._runtime.options import OptionArgs, Options
-from envherd._runtime.supervision.front_end import FrontEnd
+from envherd._runtime.supervision.front_end import FrontEnd, single_threaded
 from envherd._sb3 import operations
+from envherd._sb3.masks import METHOD, Masks
 from envherd._vector import checks
 from envherd._vector.buffers import infos
 from envherd._vector.engine.engine import Engine
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 __all__ = ["VecEnv"]
 
 
+@single_threaded
 class VecEnv(FrontEnd, _base.VecEnv):
     """Runs envs in supervised worker processes. Takes the place of `SubprocVecEnv`, also as `vec_env_cls=`.
 
@@ -52,13 +54,14 @@ class VecEnv(FrontEnd, _base.VecEnv):
         with engine.group.closed_on_error():
             first = engine.descriptions[0]
             engine.attach(first.observation_space, AutoresetMode.SAME_STEP)
+            self._masks = Masks(engine)
             super().__init__(engine.num_envs, first.observation_space, first.action_space)
         self.metadata = {**first.metadata, **self.metadata}
 
     @property
     def num_workers(self) -> int:
         """How many processes hold the envs."""
-        return len(self._engine.workers)
+        return self._engine.num_workers
 
     @property
     def closed(self) -> bool:
@@ -70,6 +73,7 @@ class VecEnv(FrontEnd, _base.VecEnv):
             for seed, options in zip(checks.seeds(self._seeds, self.num_envs), self._options, strict=True)
         ]
         self.waiting = False
+        self._masks.drop()
         self._engine.submit_reset(range(self.num_envs), arguments)
         report = self._engine.collect()
         found = dict(infos.as_dicts(report.infos)) if report else {}
@@ -81,7 +85,11 @@ class VecEnv(FrontEnd, _base.VecEnv):
     def _split(self, actions: Any) -> list[Any]:
         return checks.split_actions(None, actions, self.num_envs)
 
+    def step(self, actions: Any) -> _base.VecEnvStepReturn:
+        return super().step(actions)  # here, so that no other thread comes between its halves
+
     def step_async(self, actions: Any) -> None:
+        self._masks.before_step()
         self._engine.submit(None, actions, self._split)
         self.waiting = True
 
@@ -123,13 +131,21 @@ class VecEnv(FrontEnd, _base.VecEnv):
 
     def set_attr(self, attr_name: str, value: Any, indices: _base.VecEnvIndices = None) -> None:
         envs = self._envs(indices)
+        self._masks.drop()
         self._engine.set_attr(setattr, attr_name, envs, [value] * len(envs))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: _base.VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
+        for_masks = method_name == METHOD and indices is None and not (method_args or method_kwargs or self.waiting)
+        if for_masks and (masks := self._masks.take()) is not None:
+            return masks
+        self._masks.drop()
         operation = operations.call, method_name, method_args, method_kwargs
-        return self._engine.call(f"the call of {method_name!r}", self._envs(indices), operation)
+        results = self._engine.call(f"the call of {method_name!r}", self._envs(indices), operation)
+        if for_masks:
+            self._masks.start()
+        return results
 
     def env_is_wrapped(self, wrapper_class: type[Any], indices: _base.VecEnvIndices = None) -> list[bool]:
         return self._engine.call("env_is_wrapped", self._envs(indices), (operations.is_wrapped, wrapper_class))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from envherd._extras import requires
 from envherd._runtime.options import OptionArgs, Options
-from envherd._runtime.supervision.front_end import FrontEnd
+from envherd._runtime.supervision.front_end import FrontEnd, single_threaded
 from envherd._vector import checks
 
 with requires("mlagents_envs", "unity", "envherd.unity"):
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = ["UnityEnvs"]
 
 
+@single_threaded
 class UnityEnvs(FrontEnd):
     """Runs `mlagents_envs.UnityEnvironment`s, one in each supervised worker.
 

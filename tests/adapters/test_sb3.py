@@ -116,3 +116,26 @@ def test_make_vec_env_costs_the_workers_no_import_of_torch(tmp_path):
         assert envs.env_method("run", import_sb3, indices=0) == [True]
         assert envs.env_is_wrapped(Monitor) == [True, True]
     assert (tmp_path / "1.monitor.csv").read_text().splitlines()[2].startswith("2.0,2,")
+
+
+class Masked(Scripted):
+    def action_masks(self):
+        self.asked = getattr(self, "asked", 0) + 1
+        return np.arange(3) != (self.time + self.level) % 3
+
+
+def test_action_masks_come_with_the_step_and_are_never_stale():
+    env_fns = [functools.partial(Masked, length=length) for length in (2, 5)]
+    with VecEnv(env_fns, num_workers=1) as ours:
+        theirs, requests = DummyVecEnv(env_fns), ours._group.requests
+        ours.reset(), theirs.reset()
+        for step in range(12):
+            if step == 6:
+                ours.set_attr("level", 1), theirs.set_attr("level", 1)
+            before = requests.new_id()
+            assert_same(ours.env_method("action_masks"), theirs.env_method("action_masks"))
+            assert (requests.new_id() == before + 1) == (step not in (0, 6))
+            ours.step(np.zeros(2, int)), theirs.step(np.zeros(2, int))
+        for _ in range(5):  # nobody asks, so the workers stop computing them
+            ours.step(np.zeros(2, int))
+        assert ours.get_attr("asked") == [14, 14]

@@ -1,5 +1,8 @@
 """`envherd bench`, and the measuring under it."""
 
+import json
+import subprocess
+import sys
 import time
 from contextlib import closing
 
@@ -79,3 +82,23 @@ def test_the_advice_follows_the_figures(packable, packed, apart, ending):
 @pytest.mark.parametrize("option", [("-n", 0), ("--seconds", "nan")])
 def test_a_bad_number_is_refused(option):
     assert option[0] in envherd("bench", "CartPole-v1", *option, code=2).stderr
+
+
+def test_with_a_policy_it_also_tries_no_workers():
+    pytest.importorskip("torch")
+    command = [
+        sys.executable,
+        "-m",
+        "envherd",
+        "bench",
+        "Pendulum-v1",
+        "--policy",
+        "-n",
+        "2",
+        "--rounds",
+        "1",
+        "--json",
+    ]
+    result = json.loads(subprocess.check_output([*command, "--seconds", "0.02"]))
+    rows = result["results"][0]["rows"]
+    assert result["policy"] and all(row["rate"] > 0 for row in rows) and "envherd, num_workers=0" in str(rows)

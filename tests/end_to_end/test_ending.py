@@ -128,7 +128,7 @@ def test_close_gives_each_env_its_chance_and_then_uses_force(tmp_path):
     envs.reset()
     envs.step_async(zeros(envs))
     began = time.monotonic()
-    envs.close()
+    envs.close(timeout=5)
     assert time.monotonic() - began < 10
     assert sorted(os.listdir(tmp_path)) == list("01234567")
     assert not any(map(psutil.pid_exists, pids))
@@ -141,7 +141,7 @@ def test_a_worker_flushes_its_files_and_runs_its_exit_handlers(tmp_path):
         sys.kept = open(tmp_path / "log", "w")  # noqa: SIM115
         sys.kept.write("buffered")
         atexit.register(note, tmp_path, "atexit")
-        threading.Thread(target=hang).start()
+        threading.Thread(target=hang, daemon=True).start()
 
     envherd.VectorEnv(scripted(1, on={"init": prepare})).close()
     assert ((tmp_path / "log").read_text(), (tmp_path / "atexit").exists()) == ("buffered", True)

@@ -68,11 +68,15 @@ def test_the_simulator_agrees_with_arithmetic(pensieve):
         b"\xef\xbb\xbf0,1\r\n5, 2.5\r\n,\r\n7,0\r\n",
         b'Bus ride\n"seconds";"Mbit/s"\n0;1\n# a tunnel\n5;2.5\n\n7;0\n',
         "0 1\n5 2.5\n7 0\n".encode("utf-16"),
+        b"0,1\n0.0,1.0\n5.0,2.5\n7.0,0.0\n",
+        b",0,1\n0,0.0,1.0\n1,5.0,2.5\n2,7.0,0.0\n",
+        b"Bus route 31\n2011 measurements\n0;1\n5;2,5\n7;0\n",
     ],
 )
 def test_traces_as_people_save_them(pensieve, tmp_path, data):
     (tmp_path / "trace").write_bytes(data)
-    (tmp_path / ".DS_Store").write_bytes(b"\0\1")
+    for name in (".DS_Store", "Thumbs.db", "README.md"):
+        (tmp_path / name).write_bytes(b"\0\1")
     assert pensieve.read_traces(tmp_path) == [([5, 2], [2.5, 0])]
 
 
@@ -81,7 +85,7 @@ def test_traces_as_people_save_them(pensieve, tmp_path, data):
     [
         ("0 1\n5 fast\n", "line 2: expected seconds and Mbit/s"),
         ("0 1\n5 2 3\n", "line 2: expected"),
-        ("0;1\n5;2,5\n", "line 2: expected"),
+        ("0;1\n5;2,500\n", "line 2: expected"),
         ("n/a 1\n5 2\n6 2\n", "line 1: expected"),
         ("0 1\n#N/A 2\n6 2\n", "line 2: expected"),
         ("0 1\n5 nan\n", "line 2: numbers must be finite"),

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import pathlib
 import pickle
 import random
 import subprocess
@@ -284,13 +285,19 @@ def test_variables_thread_caps_and_the_initializer(monkeypatch):
     assert seen == tuple([None, None, "3", "2", "yes", gpu, "1"] for gpu in "01")
 
 
+def threads_at_work():
+    """All but the one that only reports stacks."""
+    tasks = pathlib.Path("/proc/self/task").glob("*/comm") if sys.platform == "linux" else ()
+    return psutil.Process().num_threads() - sum(each.read_text() == "envherd-stack\n" for each in tasks)
+
+
 def test_torch_and_blas_run_one_thread_and_have_fresh_generators(monkeypatch):
     torch = pytest.importorskip("torch")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
     def work():
         _ = torch.ones(500, 500) @ torch.ones(500, 500), np.ones((500, 500)) @ np.ones((500, 500))
-        return psutil.Process().num_threads(), torch.get_num_threads(), torch.rand(1).item()
+        return threads_at_work(), torch.get_num_threads(), torch.rand(1).item()
 
     with envherd.VectorEnv(scripted(2, on={"init": work})) as envs:
         (*threads, one), (*_, other) = envs.call("run", work)

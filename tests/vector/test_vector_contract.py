@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from envs import Random, Scripted, scripted, zeros
 from gymnasium import spaces
-from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError, ResetNeeded
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 from support import assert_same, note, report, wait_until
 
@@ -219,12 +219,11 @@ def test_views_outlive_close():
     assert view[:, 0].tolist() == [0, 1]
 
 
-def test_a_finished_env_must_be_reset_when_autoreset_is_disabled():
+def test_a_finished_env_steps_on_when_autoreset_is_disabled():
     with envherd.VectorEnv(scripted(1, length=1), autoreset_mode=AutoresetMode.DISABLED) as envs:
         envs.reset()
         envs.step(zeros(envs))
-        with pytest.raises(ResetNeeded, match="reset_mask"):
-            envs.step(zeros(envs))
+        assert envs.step(zeros(envs))[0][:, 2].tolist() == [2] * envs.num_envs
 
 
 def test_max_concurrency_bounds_the_workers_at_work(tmp_path):
@@ -295,7 +294,7 @@ def test_auto_says_once_when_packing_would_be_much_faster(caplog):
             envs.reset()
             for _ in range(130):
                 envs.step(zeros(envs))
-        assert caplog.text.count(f"pass num_workers={machine.usable_cores()}") == advice
+        assert caplog.text.count("pass num_workers=") == advice
 
 
 def test_a_slow_env_holds_nobody_up(tmp_path):

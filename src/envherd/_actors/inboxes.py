@@ -77,10 +77,15 @@ class ActorInbox:
             ) from error
         return Message(self.worker.index, data, None if version == NO_VERSION else version, self.gap)
 
-    def advance(self) -> None:
-        """Drop the item that is due, and let the actor send one more."""
-        item_id = self.next_id
-        self.process.send_credit(self.capacity - item_id)  # first: if Ctrl-C cuts it short, the next call does it again
+    def advance(self, held: dict[int, Message] | None = None) -> None:
+        """Move the item that is due into `held`, or drop it, and let the actor send one more.
+
+        Ctrl-C can strike only at calls. Each of those here can be made again, and what follows them is all or nothing.
+        """
+        item_id, message = self.next_id, None if held is None else self.peek()
+        self.process.send_credit(self.capacity - item_id)
+        if held is not None and message is not None:
+            held[message.actor] = message
         del self.items[item_id]
         self.next_id, self.gap = item_id - 1, False
 

@@ -19,12 +19,13 @@ from envherd._actors.inboxes import ActorInbox, Message, Receiver
 from envherd._actors.waiting import Wait
 from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.diagnostics.messages import describe, read_alike, spans
-from envherd._runtime.options import OptionArgs, Options, check_count
+from envherd._runtime.options import MAX_WORKERS, OptionArgs, Options, check_count
 from envherd._runtime.supervision import inheritance
 from envherd._runtime.supervision.front_end import FrontEnd
 from envherd._runtime.supervision.group import WorkerGroup, log, service_spec
 from envherd._runtime.supervision.requests import Request
 from envherd._runtime.supervision.stats import Stats
+from envherd._runtime.system import openmp
 from envherd._runtime.system.interrupts import uninterrupted
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ class Actors(FrontEnd):
         **options: Unpack[OptionArgs],
     ) -> None:
         _check_function(act)
-        count = None if num_actors is None else check_count("num_actors", num_actors)
+        count = None if num_actors is None else check_count("num_actors", num_actors, most=MAX_WORKERS)
         capacity = min(check_count("capacity", capacity), 1 << 62)
         seed = secrets.randbits(128) if seed is None else check_count("seed", seed, least=0)
         checked = Options.parse(options)
@@ -72,6 +73,7 @@ class Actors(FrontEnd):
         # `_lock` guards the group. A thread that waits for items lets go of it for any that holds `_priority`.
         self._lock, self._priority = threading.RLock(), threading.RLock()
         self._lock_wanted = False
+        self._held: dict[int, Message] = {}  # by actor: taken, and not yet returned
         self._group = group = WorkerGroup(checked, [pickled], _RING_SIZE)
         given = weights is not None
 
@@ -107,6 +109,8 @@ class Actors(FrontEnd):
             with uninterrupted():
                 self._group.publish(parts)
                 self._version += 1
+            if openmp.held_at != len(sys.modules):
+                self._group.share_cores()
             return self._version
 
     # Items
@@ -126,36 +130,47 @@ class Actors(FrontEnd):
         Raises TimeoutError if there is none within `timeout` seconds, which may be 0.
         """
         wait = None if timeout is None else Wait(self._group, timeout)
-        while True:
+        while not self._held and self._inboxes:
             with self._lock:
                 self._group.keep_watch()
                 if not self._all_late() or (wait := wait or Wait(self._group, None)).until_none(
                     self._all_late, self._is_lock_wanted
                 ):
-                    return self._take_next()
+                    if self._inboxes:
+                        self._inboxes[-1].advance(self._held)
+                    break
             with self._priority:
                 pass
+        self._group.check_open()
+        actor = next(iter(self._held), None)
+        if actor is None:
+            return None
+        message = self._held[actor]
+        del self._held[actor]
+        return message
 
     def gather(self, timeout: float | None = None) -> list[Message]:
         """The next message of each actor, in the order of their indices. Those that have ended are left out.
 
-        Raises TimeoutError after `timeout` seconds. Neither that nor an actor's failure uses up any message.
+        Raises TimeoutError after `timeout` seconds. Neither that, Ctrl-C nor an actor's failure uses up any message.
         """
         wait = Wait(self._group, timeout)
         while True:
             with self._lock:
                 if wait.until_none(self._late, self._is_lock_wanted):
-                    inboxes = sorted(self._inboxes, key=lambda inbox: inbox.worker.index)
-                    messages = [inbox.peek() for inbox in inboxes]
-                    with uninterrupted():
-                        for inbox in inboxes:
-                            inbox.advance()
-                    return messages
+                    for inbox in self._inboxes:
+                        if inbox.worker.index not in self._held:
+                            inbox.advance(self._held)
+                    break
             with self._priority:
                 pass
+        messages = [self._held[actor] for actor in sorted(self._held)]
+        self._held = {}
+        return messages
 
     def _late(self) -> list[ActorInbox]:
-        return [inbox for inbox in list(self._inboxes) if not self._has_item(inbox) and inbox in self._inboxes]
+        owing = [inbox for inbox in self._inboxes if inbox.worker.index not in self._held]
+        return [inbox for inbox in owing if not self._has_item(inbox) and inbox in self._inboxes]
 
     def _all_late(self) -> Collection[ActorInbox]:
         """Every inbox, if none has an item. Otherwise none, and the last has one: each that is looked at goes there."""
@@ -166,13 +181,6 @@ class Actors(FrontEnd):
             if inbox.next_id in inbox.items or self._has_item(inbox):
                 return ()
         return inboxes
-
-    def _take_next(self) -> Message | None:
-        if not self._inboxes:
-            return None
-        message = self._inboxes[-1].peek()
-        self._inboxes[-1].advance()
-        return message
 
     def _is_lock_wanted(self) -> bool:
         return self._lock_wanted
@@ -229,7 +237,7 @@ class Actors(FrontEnd):
             return self._group.stats()
 
     def close(self) -> None:
-        """Stop the actors, within 10 seconds. Items that were not taken are dropped."""
+        """Stop the actors. Items that were not taken are dropped."""
         if os.getpid() != self._owner:
             return
         self._stop_receiver()

@@ -18,8 +18,7 @@ class Wait:
     """One call's wait for items."""
 
     def __init__(self, group: WorkerGroup, timeout: float | None) -> None:
-        if timeout is not None and timeout != 0:
-            check_seconds("timeout", timeout)
+        timeout = timeout if timeout == 0 else check_seconds("timeout", timeout)
         now = monotonic()
         self._group, self._timeout = group, timeout
         self._deadline = None if timeout is None else now + timeout

@@ -30,7 +30,7 @@ def _draw(space: gymnasium.Space[Any], count: int = _ACTIONS) -> list[Any]:
     return [space.sample() for _ in range(count)]
 
 
-def _rate(run: Callable[[int], None], seconds: float) -> float:
+def steps_a_second(run: Callable[[int], None], seconds: float) -> float:
     """Steps a second, where `run(n)` takes n steps. One step that is not timed wakes whatever has gone to sleep."""
     run(1)
     steps, stride, began = 0, 1, perf_counter()
@@ -64,7 +64,7 @@ class Meter:
 
     def rate(self, seconds: float) -> float:
         """Env steps a second, over about `seconds`."""
-        return _rate(self._run, seconds) * int(self._envs.num_envs)
+        return steps_a_second(self._run, seconds) * int(self._envs.num_envs)
 
     def close(self) -> None:
         self._envs.close()
@@ -96,7 +96,7 @@ class BareLoop:
 
     def rate(self, seconds: float) -> float:
         doing("stepping")
-        return _rate(self._run, seconds)
+        return steps_a_second(self._run, seconds)
 
     def close(self) -> None:
         for env in self.envs:
@@ -112,11 +112,12 @@ class Limit:
         workers: int | None = None,
         timeout: float | None = None,
         num_envs: int = 1,
+        loop: Callable[..., object] = BareLoop,
     ) -> None:
         workers = workers or system.machine.usable_cores()
         self._sandbox = Sandbox(timeout, workers)
         with self._sandbox.group.closed_on_error():
-            self._sandbox.keep(BareLoop, env_fn, max(1, num_envs // workers))
+            self._sandbox.keep(loop, env_fn, max(1, num_envs // workers))
 
     def rates(self, seconds: float) -> list[float]:
         """Env steps a second in each process, over about `seconds`."""

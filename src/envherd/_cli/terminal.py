@@ -7,10 +7,11 @@ import io
 import json
 import math
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, TextIO
+from typing import Annotated, Any, TextIO
 
 import typer
 from rich.console import Console
@@ -23,6 +24,7 @@ from envherd.errors import ResourceLimitError
 
 # Takes what is being done, and the share of the whole that is finished.
 Advance = Callable[[str, float], None]
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _STYLES = {"ok": "green", "warning": "yellow", "fault": "bold red", "skipped": "dim"}
 
 
@@ -42,6 +44,23 @@ TimeoutOption = Annotated[
 ]
 
 
+def printable(text: str) -> str:
+    """Text that cannot drive a terminal: control characters, but for line breaks and tabs, are spelt out."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))
+
+
+class _Printable(io.TextIOBase):
+    """Passes on what an env prints."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(printable(text))
+        self._stream.flush()
+        return len(text)
+
+
 def _console(stream: TextIO) -> Console:
     if isinstance(stream, io.TextIOWrapper):
         stream.reconfigure(errors="backslashreplace")
@@ -58,7 +77,7 @@ def say(console: Console, text: str, indent: int = 0, style: str = "", label: Te
 
     `label` takes the place of the first line's indent.
     """
-    for line in text.splitlines() or [""]:
+    for line in printable(text).splitlines() or [""]:
         width = max(20, min(console.width, 100) - indent)
         rows = textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)
         for row in [line] if line.startswith(" ") or not rows else rows:
@@ -107,7 +126,9 @@ def working(verbose: bool = False) -> Iterator[Advance]:
         with contextlib.ExitStack() as stack:
             if live:
                 stack.enter_context(progress)
-            sink = sys.stderr if verbose else stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
+            sink: Any = (
+                _Printable(sys.stderr) if verbose else stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
+            )
             stack.enter_context(contextlib.redirect_stdout(sink))
             stack.enter_context(contextlib.redirect_stderr(sink))
             yield advance

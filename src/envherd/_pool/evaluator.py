@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set, Sized
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -17,7 +17,7 @@ from envherd._pool.episodes import EpisodeService, Plan
 from envherd._pool.generation import Generation
 from envherd._pool.progress import ProgressBar
 from envherd._pool.seeds import Seeding, episode_seeds
-from envherd._runtime.options import OptionArgs, Options, check_count
+from envherd._runtime.options import MAX_EPISODES, MAX_WORKERS, OptionArgs, Options, at_most, check_count
 from envherd._runtime.serialization import pickling
 from envherd._runtime.supervision import inheritance
 from envherd._runtime.supervision.front_end import FrontEnd
@@ -50,7 +50,11 @@ def _pack_population(population: Iterable[Any]) -> NDArray[Any] | list[bytes]:
             f"population must be an array or a sequence with one entry for each candidate, got a "
             f"{type(population).__name__}. To evaluate a single policy, pass [params]."
         )
-    if type(population) is np.ndarray and not population.dtype.hasobject:
+    if isinstance(population, Sized):
+        check_count("the population's size", len(population), least=0, most=MAX_EPISODES)
+    else:
+        population = at_most("population", population, MAX_EPISODES)
+    if isinstance(population, np.ndarray) and type(population) is np.ndarray and not population.dtype.hasobject:
         packed = population
     else:
         if isinstance(population, getattr(sys.modules.get("torch"), "Tensor", ())):
@@ -68,7 +72,7 @@ class Evaluator(FrontEnd):
         env_fn: makes the env, once in each worker. A Gymnasium id will do.
         policy_fn: is given a candidate's parameters as each episode starts, and returns a function from
             observation to action.
-        num_workers: how many processes; by default one for each usable core.
+        num_workers: how many processes; by default one for each usable core. With 0, episodes are played in your own.
         **options: those that every envherd class takes. `timeout` is for one episode.
     """
 
@@ -89,8 +93,8 @@ class Evaluator(FrontEnd):
             raise TypeError(
                 f"policy_fn must be a function that takes parameters and returns a policy, got {policy_fn!r}"
             )
-        count = None if num_workers is None else check_count("num_workers", num_workers)
-        checked = Options.parse(options)
+        count = None if num_workers is None else check_count("num_workers", num_workers, least=0, most=MAX_WORKERS)
+        checked = Options.parse(options).without_processes() if count == 0 else Options.parse(options)
         code = inheritance.pack(env_fn, "env_fn", checked), inheritance.pack(policy_fn, "policy_fn", checked)
         self._group = WorkerGroup(checked, code, likely=[EpisodeService])
 
@@ -100,8 +104,8 @@ class Evaluator(FrontEnd):
         self._group.successor = spec
         self._lock = threading.RLock()
         self._cut_short = False
-        self.num_workers = count or self._group.cores()
-        self._group.start([spec() for _ in range(self.num_workers)])
+        self.num_workers = self._group.cores() if count is None else count
+        self._group.start([spec() for _ in range(self.num_workers or 1)])
 
     def evaluate(
         self,
@@ -124,9 +128,10 @@ class Evaluator(FrontEnd):
             max_steps: ends an episode that the env has not ended by then.
             progress: draws a bar on stderr.
         """
-        episodes, seed = check_count("episodes", episodes), check_count("seed", seed, least=0)
+        episodes, seed = check_count("episodes", episodes, most=MAX_EPISODES), check_count("seed", seed, least=0)
         max_steps = None if max_steps is None else check_count("max_steps", max_steps)
         packed = _pack_population(population)
+        check_count("the population's size times episodes", len(packed) * episodes, most=MAX_EPISODES)
         seeds = episode_seeds(seed, seeding, len(packed), episodes)
         plan = pickling.dumps(Plan(packed, seeds, max_steps), "the population")
         with self._lock:

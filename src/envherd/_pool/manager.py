@@ -14,7 +14,7 @@ from concurrent.futures import BrokenExecutor, CancelledError, Future, InvalidSt
 from typing import Any
 
 from envherd._pool.dispatch import HEADER, Dispatcher, WorkerQueue
-from envherd._runtime.backends.interface import CLOSE_GRACE
+from envherd._runtime.backends.interface import CLOSE_PATIENCE
 from envherd._runtime.diagnostics import messages
 from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.ipc.channel import Payload
@@ -112,7 +112,7 @@ class Manager(Dispatcher[Task]):
                     pass
             except KeyboardInterrupt:
                 self.stop(abort=True)
-                self._ended.wait(2 * CLOSE_GRACE)
+                self._ended.wait(2 * CLOSE_PATIENCE)
                 raise
             self._thread.join()
 
@@ -182,7 +182,7 @@ class Manager(Dispatcher[Task]):
         try:
             if self._broken is None:
                 self._cancel_waiting()
-            self.group.close(_GRACE_FOR_TASKS if running else CLOSE_GRACE)
+            self.group.close(_GRACE_FOR_TASKS if running else None)
         finally:
             while (task := self.next_job()) is not None:
                 running.append(task)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from envherd._pool.functions import FunctionPickler
 from envherd._pool.manager import Manager, Task
 from envherd._pool.tasks import TaskService, pack_arguments
-from envherd._runtime.options import OptionArgs, Options, check_count
+from envherd._runtime.options import MAX_WORKERS, OptionArgs, Options, check_count, check_wait
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.serialization.sharing import StoredArray
 from envherd._runtime.supervision.group import WorkerGroup, service_spec
@@ -58,7 +58,7 @@ class Pool(Executor):
     ) -> None:
         if "max_workers" in options:
             raise TypeError("unexpected keyword argument 'max_workers'. Here it is called num_workers.")
-        count = None if num_workers is None else check_count("num_workers", num_workers)
+        count = None if num_workers is None else check_count("num_workers", num_workers, most=MAX_WORKERS)
         retries = check_count("retries", retries, least=0)
         max_tasks = None if max_tasks_per_child is None else check_count("max_tasks_per_child", max_tasks_per_child)
         if isinstance(initargs, str) or not isinstance(initargs, Iterable):
@@ -106,6 +106,7 @@ class Pool(Executor):
     ) -> Iterator[T]:
         """As `Executor.map`. `chunksize` changes nothing: short tasks are sent ahead, and each fails alone."""
         check_count("chunksize", chunksize)
+        timeout = check_wait(timeout)
         self._manager.check_open()
         pickled: Any = self._pickle(fn)
         return super().map(pickled, *iterables, timeout=timeout, **more)

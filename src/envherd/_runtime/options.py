@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import itertools
 import numbers
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
 EnvVars = Mapping[str, object] | Callable[[int], Mapping[str, object]]
+
+# Well above real use, and low enough that a count with too many zeros is refused before it fills the memory.
+MAX_ENVS, MAX_WORKERS, MAX_THREADS, MAX_EPISODES = 100_000, 100_000, 4096, 10_000_000
+_ENDLESS = 1e9  # seconds
+_NEED_A_PROCESS = (
+    *("start_timeout", "timeout", "warn_after", "max_restarts", "restart_window", "threads_per_worker"),
+    *("env_vars", "inherit", "backend"),
+)
 
 
 class OptionArgs(TypedDict, total=False):
@@ -44,6 +53,7 @@ class Options:
     inherit: Literal["auto", "none", "all"] = "auto"
     backend: Literal["local", "ray"] = "local"
     ray_options: Mapping[str, Any] | None = None
+    in_process: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], **defaults: Any) -> Options:
@@ -51,11 +61,17 @@ class Options:
         check_names("keyword argument", given, OptionArgs.__annotations__)
         return cls(**{**defaults, **given})
 
+    def without_processes(self) -> Options:
+        """For `num_workers=0`. Raises if an option that needs a process has been changed from its default."""
+        for name in (each for each in _NEED_A_PROCESS if getattr(self, each) not in (getattr(Options, each), None)):
+            raise ValueError(f"{name}={getattr(self, name)!r} needs worker processes: leave it out with num_workers=0")
+        return dataclasses.replace(self, in_process=True, start_timeout=None, warn_after=None)
+
     def __post_init__(self) -> None:
         for name in ("start_timeout", "timeout", "warn_after", "restart_window"):
-            check_seconds(name, getattr(self, name))
+            object.__setattr__(self, name, check_seconds(name, getattr(self, name)))
         check_count("max_restarts", self.max_restarts, least=0)
-        check_count("threads_per_worker", self.threads_per_worker)
+        check_count("threads_per_worker", self.threads_per_worker, most=MAX_THREADS)
         if self.initializer is not None and not callable(self.initializer):
             raise TypeError(f"initializer must be a function of no arguments, got {self.initializer!r}")
         if not (self.env_vars is None or callable(self.env_vars) or isinstance(self.env_vars, Mapping)):
@@ -89,20 +105,36 @@ def check_names(what: str, given: Mapping[str, Any], known: Collection[str]) -> 
             raise TypeError(f"unexpected {what} {name!r}. {hint}")
 
 
-def check_count(name: str, value: object, least: int = 1) -> int:
+def check_count(name: str, value: object, least: int = 1, most: int | None = None) -> int:
     """Return `value` as an int, or say why it is no count."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
+    if most is not None and int(value) > most:
+        raise ValueError(f"{name} must be at most {most:,}, got {int(value):,}")
     return int(value)
 
 
-def check_seconds(name: str, value: object) -> None:
-    """Raise unless `value` is a positive number or None."""
+def check_seconds(name: str, value: object) -> float | None:
+    """Return a positive time limit, or None for none at all, which is what infinity means too."""
     if value is None:
-        return
+        return None
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number of seconds or None, got {value!r}")
-    if not float(value) > 0:
+    if value != value or value <= 0:
         raise ValueError(f"{name} must be more than 0 seconds, or None, got {value}")
+    return float(value) if value < _ENDLESS else None
+
+
+def check_wait(timeout: float | None) -> float | None:
+    """Like `check_seconds`, for one call's `timeout`, which may be 0 or have passed already."""
+    return 0.0 if isinstance(timeout, numbers.Real) and timeout <= 0 else check_seconds("timeout", timeout)
+
+
+def at_most(name: str, items: Iterable[Any], most: int) -> list[Any]:
+    """`list(items)`, which also ends for an endless iterator."""
+    found = list(itertools.islice(items, most + 1))
+    if len(found) > most:
+        raise ValueError(f"{name} must have at most {most:,} entries, and has more")
+    return found

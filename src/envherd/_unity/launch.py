@@ -10,7 +10,7 @@ import threading
 from mlagents_envs.env_utils import validate_environment_path
 from mlagents_envs.exception import UnityEnvironmentException
 
-from envherd._runtime.options import check_count, check_seconds
+from envherd._runtime.options import MAX_ENVS, check_count, check_seconds
 
 # The bytes of each player's output that are kept for reports.
 TAIL_SIZE = 4096
@@ -51,8 +51,8 @@ class Launch:
     num_areas: int
 
     def __post_init__(self) -> None:
-        count = check_count("num_envs", self.num_envs)
-        check_count("num_areas", self.num_areas)
+        count = check_count("num_envs", self.num_envs, most=MAX_ENVS)
+        check_count("num_areas", self.num_areas, most=MAX_ENVS)
         check_seconds("timeout_wait", self.timeout_wait or 0)
         if check_count("seed", self.seed, least=-(2**31)) + count > 2**31:
             raise ValueError(

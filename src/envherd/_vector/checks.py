@@ -88,10 +88,10 @@ def check_unsent(envs: Sequence[int], out: Set[int]) -> None:
         raise ValueError(f"envs {sorted(again)} were already sent an action: `recv` them, or `reset`, first")
 
 
-def check_min_envs(min_envs: Any, out: int) -> None:
-    if check_count("min_envs", min_envs) > out:
+def check_min_envs(min_envs: Any, out: int, name: str = "min_envs") -> None:
+    if check_count(name, min_envs) > out:
         raise ValueError(
-            f"min_envs is {min_envs}, but only {out} envs have been sent an action, so `recv` would wait for ever"
+            f"{name} is {min_envs}, but only {out} envs have been sent an action, so `recv` would wait for ever"
         )
 
 

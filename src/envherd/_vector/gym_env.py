@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import multiprocessing
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -12,10 +14,10 @@ from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
-from envherd._runtime.backends.interface import CLOSE_GRACE
 from envherd._runtime.diagnostics.messages import failure_of
-from envherd._runtime.options import OptionArgs, Options
-from envherd._runtime.supervision.front_end import FrontEnd
+from envherd._runtime.options import OptionArgs, Options, check_wait
+from envherd._runtime.serialization.exceptions import is_ours
+from envherd._runtime.supervision.front_end import FrontEnd, single_threaded
 from envherd._vector import checks
 from envherd._vector.buffers import infos
 from envherd._vector.buffers.infos import Report
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 Infos = dict[str, Any]
 T = TypeVar("T")
+_ENDLESS = 1e6  # seconds: as long as the system's waits can be
 
 
 def _call(env: gymnasium.Env[Any, Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -36,6 +39,15 @@ def _call(env: gymnasium.Env[Any, Any], name: str, args: tuple[Any, ...], kwargs
 
 def _set(env: gymnasium.Env[Any, Any], name: str, value: Any) -> None:
     env.set_wrapper_attr(name, value)
+
+
+def _calling_wrapper() -> Callable[[], object]:
+    """A weak reference to the vector wrapper through which `reset` is being called, if there is one."""
+    frame: Any = sys._getframe()
+    while frame.f_back is not None and is_ours(frame.f_code.co_filename):
+        frame = frame.f_back
+    wrapper = frame.f_locals.get("self") if frame.f_code.co_name == "reset" else None
+    return weakref.ref(wrapper) if isinstance(wrapper, gymnasium.vector.VectorWrapper) else lambda: None
 
 
 def _vector_infos(report: Report | None, count: int, places: dict[int, int] | None = None) -> Infos:
@@ -56,6 +68,7 @@ def _vector_infos(report: Report | None, count: int, places: dict[int, int] | No
     return result
 
 
+@single_threaded
 class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ignore]
     """Runs envs in supervised worker processes. Takes the place of `gymnasium.vector.AsyncVectorEnv`.
 
@@ -70,7 +83,7 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         autoreset_mode: an `AutoresetMode`, or its value.
         max_concurrency: the most workers that work at once.
         num_workers: how many processes share the envs. "auto" gives each env its own, unless it is known
-            to share one safely; then there is one for each usable core.
+            to share one safely; then there is one for each usable core. With 0, the envs run in your own process.
         **options: `timeout`, `max_restarts` and the other options in docs/reference.md.
     """
 
@@ -121,11 +134,12 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         # The `_async` call that awaits its `_wait`. After a timeout it may be waited for again, or given up.
         self._pending: str | None = None
         self._timed_out: str | None = None
+        self._wrapper: Callable[[], object] = lambda: None
 
     @property
     def num_workers(self) -> int:
         """How many processes hold the envs."""
-        return len(self._engine.workers)
+        return self._engine.num_workers
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
@@ -150,6 +164,7 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         self._engine.check_open()
         if name not in (self._pending, self._timed_out):
             raise NoAsyncCallError(f"Calling `{name}_wait` without any prior call to `{name}_async`.", name)
+        check_wait(timeout)
         self._pending = self._timed_out = None
         try:
             return finish(timeout)
@@ -162,6 +177,7 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, Infos]:
         """Reset every env, or those of `options["reset_mask"]`. An integer seed gives env `i` `seed + i`."""
+        self._wrapper = _calling_wrapper()
         self._begin_reset(seed, options)
         return self._reset_result(self._engine.collect())
 
@@ -221,12 +237,22 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
     def send(self, actions: Any, env_ids: Sequence[int] | Array | None = None) -> None:
         """Start a step of some envs, by default all, without waiting. `actions` is a batch over `env_ids`."""
         self._begin("send", alone=False)
+        if (wrapper := self._wrapper()) is not None:
+            raise RuntimeError(
+                f"these envs are inside {type(wrapper).__name__}, which `send` and `recv` would skip. "
+                "Wrap each env instead, in its factory or with make_vec(wrappers=), or use the wrapper's `step`."
+            )
         envs = checks.env_ids(env_ids, self.num_envs)
         checks.check_unsent(envs, self._engine.out)
         self._engine.submit(envs, actions, lambda batch: checks.split_actions(self.action_space, batch, len(envs)))
 
-    def recv(self, min_envs: int = 1, timeout: float | None = None) -> tuple[Any, Array, Array, Array, Infos, Array]:
+    def recv(
+        self, min_envs: int | None = None, timeout: float | None = None, *, num_envs: int | None = None
+    ) -> tuple[Any, Array, Array, Array, Infos, Array]:
         """Wait until `min_envs` of the envs that were sent an action are ready, and return all that are.
+
+        `min_envs` is 1 by default. With `num_envs` in its place, exactly that many are returned: those that have
+        waited longest. A compiled policy then always gets the same shape.
 
         Returns what `step` does, as batches over the env ids that come last. After `timeout` seconds it
         raises `multiprocessing.TimeoutError`, and nothing is lost.
@@ -234,8 +260,11 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         self._begin("recv", alone=False)
         if not self._engine.out:
             raise NoAsyncCallError("Calling `recv` without any prior call to `send`.", "send")
-        checks.check_min_envs(min_envs, len(self._engine.out))
-        envs, report = self._engine.collect_first_ready(min_envs, timeout)
+        if min_envs is not None and num_envs is not None:
+            raise ValueError("pass min_envs for at least so many envs, or num_envs for exactly so many, but not both")
+        count = next(each for each in (num_envs, min_envs, 1) if each is not None)
+        checks.check_min_envs(count, len(self._engine.out), "min_envs" if num_envs is None else "num_envs")
+        envs, report = self._engine.collect_first_ready(count, timeout, exact=num_envs is not None)
         buffer, ids = self._engine.transport.current, np.array(envs)
         places = {env: place for place, env in enumerate(envs)}
         flags = buffer.terminations[ids], buffer.truncations[ids]
@@ -284,12 +313,14 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         """Close the envs and end their workers. May be called twice.
 
         Args:
-            timeout: seconds for the envs to close before force is used; 5 by default.
+            timeout: seconds for the envs to close before force is used; 60 by default.
             terminate: end the workers at once.
         """
+        if timeout is not None:
+            timeout = _ENDLESS if (seconds := check_wait(timeout)) is None else min(seconds, _ENDLESS)
         gymnasium.vector.VectorEnv.close(self, timeout=timeout, terminate=terminate, **kwargs)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override, unused-ignore]
         self.closed = True
         if hasattr(self, "_engine"):
-            self._engine.close(0 if terminate else CLOSE_GRACE if timeout is None else timeout)
+            self._engine.close(0 if terminate else timeout)

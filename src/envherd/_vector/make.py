@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from envherd._runtime.options import OptionArgs, check_count
+from envherd._runtime.options import MAX_ENVS, OptionArgs, check_count
 from envherd._vector.gym_env import VectorEnv
 
 Env = gymnasium.Env[Any, Any]
@@ -60,7 +60,7 @@ def make_vec(
     arguments = {**vector_kwargs, **{name: value for name, value in kwargs.items() if name in ours}}
     factory = functools.partial(_make, env, wrappers or (), theirs)
     try:
-        envs = VectorEnv([factory] * check_count("num_envs", num_envs), **arguments)
+        envs = VectorEnv([factory] * check_count("num_envs", num_envs, most=MAX_ENVS), **arguments)
     except TypeError as error:
         for name in theirs.keys() & kwargs.keys():
             for close in difflib.get_close_matches(name, ours, n=1, cutoff=0.75):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib.util
 from typing import Annotated
 
 import psutil
@@ -12,11 +13,12 @@ from rich.console import Console
 from rich.text import Text
 
 from envherd._cli import terminal
-from envherd._cli.bench.contenders import APART, ASYNC, LIMIT, PACKED, SYNC, Comparison, Costs, Row, survey
+from envherd._cli.bench.contenders import APART, ASYNC, LIMIT, OWN, PACKED, SYNC, Comparison, Costs, Row, survey
 from envherd._cli.finding import counted
 from envherd._cli.sandbox import SandboxError, isolated
 from envherd._cli.target import Target, TargetError
 from envherd._runtime import system
+from envherd._runtime.options import MAX_ENVS
 from envherd._runtime.system import limits
 
 _FEW, _MANY = 8, 64
@@ -44,6 +46,11 @@ def _advice(comparison: Comparison, num_envs: int, rows: list[Row]) -> tuple[str
         return "envherd could not run this env. `envherd check` on it says more.", None
     pack = packed * _WORTH_PACKING > apart if comparison.costs.packable else packed > apart * _WORTH_PACKING
     ours = packed if pack else apart
+    if rates.get(OWN, 0.0) > ours * _WORTH_PACKING:
+        text = (
+            f"With {counted(num_envs, 'env')}, the policy is most of the work, and envherd is fastest with no workers."
+        )
+        return text, comparison.target.code(num_envs, 0)
     ratios = " and ".join(f"{ours / rates[peer]:.1f}x as fast as {peer}" for peer in (SYNC, ASYNC) if rates[peer])
     words = [f"With {counted(num_envs, 'env')}, envherd is {ratios}."] * bool(ratios)
     if rates[SYNC] > ours:
@@ -75,7 +82,9 @@ def _print_table(console: Console, num_envs: int, rows: list[Row]) -> None:
             spread = (max(row.samples) - min(row.samples)) / row.rate
             length = max(1, round(row.rate / best * max(5, min(console.width, 100) - 48)))
             line.append(f"{_number(row.rate):>9} {spread:>6.0%}  ")
-            line.append(block * length, {PACKED: "green", APART: "green", LIMIT: "dim"}.get(row.name, "blue"))
+            line.append(
+                block * length, {PACKED: "green", APART: "green", OWN: "green", LIMIT: "dim"}.get(row.name, "blue")
+            )
         console.print(line, soft_wrap=True)
         if row.failure:
             terminal.say(console, f"It {row.failure}", 4, "red")
@@ -94,6 +103,7 @@ def _report(comparison: Comparison, results: dict[int, list[Row]], remark: str, 
             "cores": comparison.cores,
             "rounds": comparison.rounds,
             "seconds": comparison.seconds,
+            "policy": comparison.policy,
         }
         terminal.print_json({**terms, "results": tables, "advice": advice, "code": code})
         return
@@ -104,6 +114,8 @@ def _report(comparison: Comparison, results: dict[int, list[Row]], remark: str, 
     legend = (
         f"Medians of {counted(comparison.rounds, 'round')} of {comparison.seconds:g} s, taken in turns. "
         "The spread is from the slowest round to the fastest. The limit is one process a core with no communication."
+        + " Here each has a policy of its own."
+        * comparison.policy
     )
     terminal.say(console, f"\n{legend}", style="dim")
     terminal.say(console, f"\n{advice}")
@@ -115,12 +127,20 @@ def bench(
     env: terminal.EnvArgument,
     num_envs: Annotated[
         list[int] | None,
-        typer.Option("--num-envs", "-n", min=1, metavar="N", help="How many envs; may be repeated. [default: 8, 64]"),
+        typer.Option(
+            "--num-envs",
+            "-n",
+            min=1,
+            max=MAX_ENVS,
+            metavar="N",
+            help="How many envs; may be repeated. [default: 8, 64]",
+        ),
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Turns for each contender.")] = 5,
     seconds: Annotated[
         float, typer.Option(metavar="SECONDS", help="The length of a turn.", callback=terminal.seconds_above_zero)
     ] = 0.2,
+    policy: Annotated[bool, typer.Option("--policy", help="Choose the actions with a small torch policy.")] = False,
     timeout: terminal.TimeoutOption = 30,
     as_json: terminal.JsonOption = False,
     verbose: terminal.VerboseOption = False,
@@ -128,6 +148,8 @@ def bench(
     """Measure envherd beside Gymnasium's vector envs, on your env."""
     with terminal.working(verbose) as advance:
         target = Target.parse(env)
+        if policy and importlib.util.find_spec("torch") is None:
+            raise TargetError("--policy needs torch, which is not installed:\n    pip install torch")
         others_load = psutil.cpu_percent(0.2) / 100
         advance("trying one env", 0)
         try:
@@ -137,7 +159,7 @@ def bench(
                 f"{env} cannot be measured: by itself, it {failed.what}\n{failed.evidence}".rstrip()
                 + "\n`envherd check` on it says more."
             ) from None
-        comparison = Comparison(target, costs, system.machine.usable_cores(), rounds, seconds, timeout)
+        comparison = Comparison(target, costs, system.machine.usable_cores(), rounds, seconds, timeout, policy)
         counts, remark = sorted(set(num_envs or (_FEW, _MANY))), ""
         if not num_envs and _too_heavy(costs):
             counts, remark = [_FEW], f"This env is heavy, so {_MANY} were not tried: for that, pass -n {_MANY}."

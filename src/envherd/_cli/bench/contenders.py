@@ -8,6 +8,7 @@ import functools
 import statistics
 from collections.abc import Callable, Iterator
 from time import perf_counter
+from typing import Any
 
 import psutil
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
@@ -20,6 +21,7 @@ from envherd._vector.worker.packing import is_packable
 from envherd.errors import ResourceLimitError
 
 PACKED, APART = "envherd, packed", "envherd, one env a process"
+OWN = "envherd, num_workers=0"
 SYNC, ASYNC, LIMIT = "SyncVectorEnv", "AsyncVectorEnv", "the limit"
 
 
@@ -63,17 +65,29 @@ class Row:
         return 0.0 if self.failure else statistics.median(self.samples)
 
 
-class _Contender(Meter):
-    """In a sandbox: one contender's vector env."""
+def _contender(name: str, target: Target, num_envs: int, processes: int, cores: int, policy: bool) -> Any:
+    """In a sandbox: the meter of one contender's vector env. With a policy, each peer gets its best thread count."""
+    doing("the building of its envs")
+    env_fns = [target.factory()] * num_envs
+    if name in (SYNC, ASYNC):
+        envs: Any = (SyncVectorEnv if name == SYNC else AsyncVectorEnv)(env_fns)
+    else:
+        envs = VectorEnv(env_fns, num_workers=0 if name == OWN else processes, warn_after=None)
+    doing("stepping")
+    if not policy:
+        return Meter(envs)
+    from envherd._cli.policy import PolicyMeter
 
-    def __init__(self, name: str, target: Target, num_envs: int, processes: int) -> None:
-        doing("the building of its envs")
-        env_fns = [target.factory()] * num_envs
-        if name in (SYNC, ASYNC):
-            super().__init__((SyncVectorEnv if name == SYNC else AsyncVectorEnv)(env_fns))
-        else:
-            super().__init__(VectorEnv(env_fns, num_workers=processes, warn_after=None))
-        doing("stepping")
+    meter = PolicyMeter(envs, cores)
+    if name in (SYNC, ASYNC, OWN):
+        meter.tune(0.05, cores)
+    return meter
+
+
+def _plain_loop(*arguments: Any) -> Any:
+    from envherd._cli.policy import PlainLoop
+
+    return PlainLoop(*arguments)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,22 +100,30 @@ class Comparison:
     rounds: int
     seconds: float
     timeout: float
+    policy: bool = False
 
     def _enter(self, row: Row, num_envs: int, stack: contextlib.ExitStack) -> Callable[[], float]:
         timeout = round(self.timeout + self.seconds + 3 * num_envs * max(self.costs.build, 2 * self.costs.step), 1)
         if row.name == LIMIT:
             held = num_envs if self.costs.packable else 1
-            limit = stack.enter_context(contextlib.closing(Limit(self.target, row.processes, timeout, held)))
+            held, loop = (num_envs, _plain_loop) if self.policy else (held, BareLoop)
+            limit = stack.enter_context(contextlib.closing(Limit(self.target, row.processes, timeout, held, loop)))
             return functools.partial(limit.rate, self.seconds)
         sandbox = stack.enter_context(contextlib.closing(Sandbox(timeout)))
-        sandbox.keep(_Contender, row.name, self.target, num_envs, row.processes)
+        sandbox.keep(_contender, row.name, self.target, num_envs, row.processes, self.cores, self.policy)
         return lambda: float(sandbox.use("rate", self.seconds)[0])
 
     def run(self, num_envs: int, advance: Callable[[str, float], None]) -> list[Row]:
         """Start every contender, then measure them in turns, so that the machine's drift touches all alike."""
         shared = min(self.cores, num_envs)
         rows = [Row(PACKED, shared)] * (shared < num_envs)
-        rows += [Row(APART, num_envs), Row(SYNC, 1), Row(ASYNC, num_envs), Row(LIMIT, shared)]
+        rows += [
+            Row(APART, num_envs),
+            *[Row(OWN, 1)] * self.policy,
+            Row(SYNC, 1),
+            Row(ASYNC, num_envs),
+            Row(LIMIT, shared),
+        ]
         stacks = {row.name: contextlib.ExitStack() for row in rows}
         measures = {}
 

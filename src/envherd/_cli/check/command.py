@@ -11,6 +11,7 @@ from envherd._cli import terminal
 from envherd._cli.check.examination import Examination
 from envherd._cli.target import Target
 from envherd._runtime import system
+from envherd._runtime.options import MAX_ENVS
 
 
 def _code(examination: Examination, num_envs: int) -> str | None:
@@ -24,7 +25,10 @@ def _code(examination: Examination, num_envs: int) -> str | None:
 def check(
     env: terminal.EnvArgument,
     num_envs: Annotated[
-        int, typer.Option("--num-envs", "-n", min=1, metavar="N", help="How many envs the printed code makes.")
+        int,
+        typer.Option(
+            "--num-envs", "-n", min=1, max=MAX_ENVS, metavar="N", help="How many envs the printed code makes."
+        ),
     ] = 16,
     steps: Annotated[int, typer.Option(min=30, metavar="N", help="The most random steps to watch.")] = 3000,
     seconds: Annotated[

@@ -44,10 +44,15 @@ def start(target: Target, timeout: float) -> Finding:
     doing("the start of two workers")
     began = perf_counter()
     try:
-        VectorEnv([factory] * 2, num_workers=2, start_timeout=timeout, warn_after=None).close()
+        VectorEnv([factory] * 2, num_workers=2, start_timeout=timeout, warn_after=None, inherit="none").close()
     except pickle.PicklingError as error:
         text = str(error).replace("env_fns[0]", target.name).partition(" Such an object")[0]
-        return Finding("start", "fault", f"It does not ship: {text}", "Make that object inside the factory.")
+        return Finding(
+            "start",
+            "fault",
+            f"It does not ship: {text}",
+            "Make that object inside the factory. Until then workers must inherit it, which works only on Linux.",
+        )
     except (Exception, SystemExit) as error:
         failed = SandboxError(error)
         fix = (

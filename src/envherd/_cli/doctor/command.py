@@ -16,6 +16,7 @@ from envherd._cli import terminal
 from envherd._cli.doctor import machine, mpi
 from envherd._cli.finding import Finding, counted
 from envherd._runtime import system
+from envherd._runtime.options import MAX_WORKERS
 
 
 def _anonymous(finding: Finding) -> Finding:
@@ -36,7 +37,9 @@ def _anonymous(finding: Finding) -> Finding:
 def doctor(
     workers: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="How many workers to start. [default: one for each usable core]"),
+        typer.Option(
+            min=1, max=MAX_WORKERS, metavar="N", help="How many workers to start. [default: one for each usable core]"
+        ),
     ] = None,
     as_json: terminal.JsonOption = False,
 ) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from envherd._extras import requires
+from envherd._runtime.backends.in_process import InProcessBackend
 from envherd._runtime.backends.interface import Backend
 from envherd._runtime.backends.local.backend import LocalBackend
 from envherd._runtime.options import Options
@@ -11,6 +12,8 @@ from envherd._runtime.system.interface import Startup
 
 def open_backend(options: Options, startup: Startup) -> Backend:
     """A back end with no workers yet."""
+    if options.in_process:
+        return InProcessBackend()
     if options.backend == "ray":
         with requires("ray", "ray", "backend='ray'"):
             from envherd._runtime.backends.ray.backend import RayBackend

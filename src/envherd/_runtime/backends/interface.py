@@ -15,8 +15,8 @@ from envherd._runtime.ipc.status import Status
 from envherd._runtime.system.interface import StackDump
 from envherd.errors import ResourceLimitError
 
-# Seconds for workers to close by themselves. With the escalation that follows, closing takes under 10.
-CLOSE_GRACE = 5.0
+# Seconds for workers to close by themselves; and those after which one that has not begun to is cut, or else named.
+CLOSE_GRACE, CLOSE_PATIENCE = 60.0, 5.0
 
 
 class Process(Protocol):
@@ -60,8 +60,8 @@ class Backend(Protocol):
     def diagnose(self, words: str, out_of_memory: bool, count: int) -> ResourceLimitError | None:
         """The limit behind a failed start, if there is one."""
 
-    def spawn(self, index: int, after: Process | None) -> Process:
-        """Begin to start worker `index`, once `after` is gone."""
+    def spawn(self, index: int, after: Process | None, pause: float) -> Process:
+        """Begin to start worker `index`, once `after` is gone and `pause` seconds have passed."""
 
     def block(self, processes: Sequence[Process], timeout: float, polled: bool) -> None:
         """Wait until one of `processes` moves, there are events, or `wake` is called. May return early."""
@@ -83,6 +83,9 @@ class Backend(Protocol):
 
     def pin(self, process: Process, place: int, count: int) -> None:
         """Give worker `place` of `count` a core of its own, where that is wise."""
+
+    def share_cores(self, wanted: bool = True) -> None:
+        """Keep the caller's idle threads off the workers' cores, until these rest: see `openmp.held_at`."""
 
     def stop(self, process: Process, grace: float) -> None:
         """Tell a worker to close, and kill it after `grace` seconds. Never blocks."""

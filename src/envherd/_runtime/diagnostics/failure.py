@@ -14,6 +14,7 @@ class Kind(enum.Enum):
     CRASHED = "crashed"
     TIMED_OUT = "hung"
     SLOW = "slow"  # no failure yet, but reported like one
+    CLOSING = "closing"  # likewise
 
 
 @dataclasses.dataclass(frozen=True)

@@ -52,6 +52,8 @@ def what(failure: Failure) -> str:
         return f"was killed after {_option(failure)}={failure.limit:g} seconds without an answer"
     if failure.kind is Kind.SLOW:
         return f"has not answered for {failure.warn_after:g} seconds"
+    if failure.kind is Kind.CLOSING:
+        return f"has not ended after {failure.warn_after:g} seconds"
     return failure.death.problem if failure.death.code is None else system.describe_exit(failure.death.code)[0]
 
 
@@ -62,6 +64,10 @@ def _advice(failure: Failure) -> str:
     if failure.kind is Kind.SLOW:
         end = f"It is killed at {option}={failure.limit:g}." if failure.limit else "To have it killed, pass timeout=."
         return f"Still waiting. {end} warn_after= sets when this is said."
+    if failure.kind is Kind.CLOSING:
+        return (
+            f"Still waiting, so that what it writes is not lost. It is cut at {failure.limit:g} seconds, or by Ctrl-C."
+        )
     cause = death.cause if death.code is None else system.describe_exit(death.code)[1]
     if death.out_of_memory:
         cause = "The kernel killed it because memory ran out. `stats()` shows each worker's memory as it grows."
@@ -123,12 +129,14 @@ def as_error(failure: Failure, others: Sequence[Failure] = (), remark: str = "")
         return error
     where = f"Raised in {who(failure)} during {failure.place.stage}.{_remarks(failure, others)}{remark}"
     error = failure.raised.load()
-    if isinstance(error, SystemExit):
+    if isinstance(error, SystemExit) and error.__traceback__ is None:
         error = RemoteExit(f"{what(failure)}\n{where}", f"{failure.raised.traceback}\n{where}")
     elif error is None:
         error = RemoteError(f"{what(failure)}\n{where}")
     else:
         vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), where]
+    if error.__traceback__ is not None:  # it was raised in this process
+        return error
     cause = RemoteTraceback(f"{where}\n{failure.raised.traceback}")
     vars(cause)["_failure"] = failure
     BaseException.__setattr__(error, "__cause__", cause)

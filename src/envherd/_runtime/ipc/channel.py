@@ -22,6 +22,7 @@ from collections.abc import Sequence
 
 from envherd._runtime.ipc import status
 from envherd._runtime.ipc.buffer_pool import BufferPool
+from envherd._runtime.system.interface import NO_SIGPIPE
 
 Payload = bytes | bytearray
 Buffer = Payload | memoryview  # a view must be flat, and of bytes
@@ -240,7 +241,7 @@ class Channel:
 
     def wake(self) -> None:
         try:  # noqa: SIM105 - contextlib.suppress costs as much as the call
-            self.wakeup.send(b"!")
+            self.wakeup.send(b"!", NO_SIGPIPE)
         except OSError:  # a wakeup is pending already, or the other end is gone
             pass
 
@@ -264,6 +265,10 @@ class Channel:
         with contextlib.suppress(OSError):
             self.wakeup.shutdown(socket.SHUT_RDWR)  # also for copies that forked children hold
         self.wakeup.close()
+
+    @property
+    def mapping(self) -> mmap.mmap:
+        return self._memory
 
     def detach(self) -> None:
         """Stop touching the shared memory, which may now go to another channel. What is sent goes nowhere."""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import mmap
+import weakref
 
 from envherd._runtime import system
 from envherd._runtime.system import limits
 from envherd._runtime.system.interface import Mappable
 
 _inherited: Mappable | None = None
+_opened: list[weakref.ref[mmap.mmap]] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +24,29 @@ class Block:
     def open(self) -> mmap.mmap:
         """Map the block, in a worker of the group that made it."""
         assert _inherited is not None
-        return _inherited.map(self.offset, self.size)
+        memory = _inherited.map(self.offset, self.size)
+        _opened.append(weakref.ref(memory))
+        return memory
+
+
+class LocalBlock(Block):
+    """Memory of this process, for a service that runs in it."""
+
+    _maps: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def of(cls, memory: mmap.mmap) -> LocalBlock:
+        cls._maps[id(memory)] = memory
+        return cls(id(memory), len(memory))
+
+    def open(self) -> mmap.mmap:
+        return self._maps[self.offset]
+
+
+def make_private() -> None:
+    """In a child of a worker: let nothing that it writes to the blocks reach anyone."""
+    for memory in filter(None, (each() for each in _opened)):
+        system.worker.make_private(memory)
 
 
 def inherit(file: Mappable) -> None:

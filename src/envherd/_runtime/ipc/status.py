@@ -6,7 +6,7 @@ from envherd._runtime.serialization.exceptions import Place
 
 SIZE = 256
 ITEM, STEPS, BUSY_NS, BEAT, DONE_AT_NS, RESETTING, NO_RESTART, PART = range(8)
-DONE, ANSWERING, WAITING = 8, 9, 10  # in a cache line of their own, because the caller polls it
+DONE, ANSWERING, WAITING, CLOSING = 8, 9, 10, 11  # in a cache line of their own, because the caller polls it
 _NOUN = slice(128, 160)
 _STAGE = slice(160, SIZE)
 
@@ -25,6 +25,7 @@ class Status:
         RESETTING: while it is set, `stage` is "reset". An autoreset would take longer to write that than to run.
         NO_RESTART: set before raising an exception that a new worker would raise too.
         WAITING: set while it waits for the caller to publish.
+        CLOSING: set once it has begun to close what it holds.
         BEAT: raised to show the watchdog progress that the others do not show.
     """
 

@@ -250,7 +250,7 @@ class PickledCode:
         return self
 
     def inherit(self) -> None:
-        """From now on it loads as the object itself, in the workers of a snapshot."""
+        """From now on it loads as the object itself, in the workers of a snapshot or in this process."""
         self.data, self.sharing = sharing.inherited_reference(id(self.loaded)), Sharing(local=True)
 
     def for_worker(self) -> bytes:

@@ -25,6 +25,7 @@ from envherd._runtime import system
 from envherd._runtime.system import limits
 
 LARGE = 1 << 20
+_OBJECT_SIZE = 32
 # The modules whose objects are made to be shared between processes.
 _PRIMITIVES = tuple(f"multiprocessing.{name}" for name in ("queues", "synchronize", "sharedctypes", "heap"))
 _HANDLES = tuple(f"multiprocessing.{name}" for name in ("connection", "managers", "shared_memory"))
@@ -164,6 +165,7 @@ class Sharing:
     def __init__(self, local: bool, inherited: Collection[int] = (), max_size: int | None = None) -> None:
         """`local` says that the workers are on this machine, and `inherited` has the ids of what they have already."""
         self._local, self._inherited, self.max_size = local, inherited, max_size
+        self._count = 0
         self.stored: list[StoredArray] = []
         self.connected: dict[int, Any] = {}
 
@@ -176,6 +178,8 @@ class Sharing:
 
     def reduce(self, obj: Any) -> Any:
         """As `reducer_override`."""
+        self._count += 1
+        self._check_size(_OBJECT_SIZE * self._count)  # the pickler writes only now and then
         if id(obj) in self._inherited:
             return _find, (id(obj),)
         if isinstance(obj, np.ndarray):
@@ -184,7 +188,7 @@ class Sharing:
             return self._reduce_tensor(obj)
         if isinstance(obj, mmap.mmap) or (isinstance(obj, _CTYPES) and self._is_shared_ctype(obj)):  # type: ignore[arg-type]
             raise InheritOnly("it lies in shared memory")
-        homes = [kind.__module__ for kind in type(obj).__mro__]
+        homes = [getattr(kind, "__module__", "") for kind in type(obj).__mro__]
         if any(home in _PRIMITIVES for home in homes):
             raise InheritOnly("it can be shared only by inheritance")
         if any(home in _HANDLES for home in homes):

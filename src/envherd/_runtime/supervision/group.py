@@ -13,14 +13,14 @@ from time import monotonic
 from typing import Any, NoReturn
 
 from envherd._runtime.backends.choice import open_backend
-from envherd._runtime.backends.interface import CLOSE_GRACE
+from envherd._runtime.backends.interface import CLOSE_GRACE, CLOSE_PATIENCE
 from envherd._runtime.diagnostics import messages
 from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.ipc.channel import CALL, SETUP, Buffer
 from envherd._runtime.ipc.lockstep import LockstepSignal
 from envherd._runtime.ipc.memory import Block
 from envherd._runtime.ipc.status import BUSY_NS, STEPS
-from envherd._runtime.options import Options
+from envherd._runtime.options import Options, check_wait
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.sharing import Sharing
 from envherd._runtime.serialization.unpicklable import ADVICE
@@ -35,7 +35,6 @@ from envherd._runtime.worker.serving import Setup
 log = logging.getLogger("envherd")
 
 RING_SIZE = 1 << 16
-_RESTART_GRACE = 2.0
 # How long to wait for a worker that is still at a request which the caller has given up on.
 _PATIENCE = 3.0
 # After one failure, how long to listen for the next, so that they are reported together.
@@ -66,11 +65,13 @@ class WorkerGroup(Supervisor):
         self._inheritance = Inheritance(options, code, ring_size, likely)
         super().__init__(open_backend(options, self._inheritance.startup), options)
         self.shares_memory, self.cores = self._backend.shares_memory, self._backend.cores
+        self.share_cores = self._backend.share_cores
         self.policy = RestartPolicy(options)
         self.successor: Callable[[WorkerHandle], bytes] | None = None
         self.annotate: Callable[[Failure], Failure] = lambda failure: failure
         self._workers_per_core = 1.0
-        self._finalizer = weakref.finalize(self, self._backend.close, CLOSE_GRACE)
+        self._grace = min(CLOSE_GRACE, max(CLOSE_PATIENCE, options.timeout or CLOSE_GRACE))
+        self._finalizer = weakref.finalize(self, self._backend.close, self._grace)
 
     def share(self, size: int) -> tuple[Block, mmap.mmap]:
         """A zeroed block of memory that every worker can open, and the caller's map of it."""
@@ -89,7 +90,7 @@ class WorkerGroup(Supervisor):
         try:
             yield
         except BaseException:
-            self.close(1.0 if any(worker.starting for worker in self.workers) else CLOSE_GRACE)
+            self.close(1.0 if any(worker.starting for worker in self.workers) else None)
             raise
 
     def start(self, specs: Sequence[bytes], labels: Sequence[str] = (), remark: str = "") -> list[WorkerHandle]:
@@ -122,9 +123,14 @@ class WorkerGroup(Supervisor):
         return added
 
     def _spawn(self, worker: WorkerHandle, after: Any) -> None:
-        worker.process = self._backend.spawn(worker.index, after)
+        worker.process = self._backend.spawn(worker.index, after, self.policy.pause(worker))
         worker.inbox = worker.process.inbox
-        worker.ready, worker.failure, worker.cut_short, worker.spawned = False, None, 0, monotonic()
+        worker.ready, worker.failure, worker.cut_short, worker.spawned = (
+            False,
+            None,
+            0,
+            monotonic() + self.policy.pause(worker),
+        )
         beat = min([10.0, *(limit / 4 for limit in (self.options.timeout, self.options.warn_after) if limit)])
         given = self._inheritance.context, self._inheritance.initializer.for_worker(), worker.service_spec
         setup = Setup(worker.index, worker.restarts, worker.processes, self._workers_per_core, beat, *given)
@@ -188,7 +194,8 @@ class WorkerGroup(Supervisor):
         self, call: str, requests: Collection[Request], count: int | None, timeout: float | None
     ) -> None:
         """`wait`, with the error that Gymnasium raises when the method named `call` times out."""
-        if not self.wait(requests, count, None if timeout is None else monotonic() + timeout):
+        seconds = check_wait(timeout)
+        if not self.wait(requests, count, None if seconds is None else monotonic() + seconds):
             raise multiprocessing.TimeoutError(f"The call to `{call}` has timed out after {timeout} second(s).")
 
     def _take_answer(self, request: Request) -> bool:
@@ -238,15 +245,15 @@ class WorkerGroup(Supervisor):
     def _replace(self, worker: WorkerHandle, reason: str) -> None:
         """Give a worker a new process, and send its requests again, without waiting or counting against it."""
         with uninterrupted():
-            grace = _RESTART_GRACE if worker.failure is not None or not worker.busy else 0.1
+            grace = 0.1 if worker.busy else self._grace
             self.renew(worker, grace, restart=True)
             log.warning("envherd is restarting worker %d (restart %d): %s", worker.index, worker.restarts, reason)
 
-    def renew(self, worker: WorkerHandle, grace: float = CLOSE_GRACE, restart: bool = False) -> None:
+    def renew(self, worker: WorkerHandle, grace: float | None = None, restart: bool = False) -> None:
         """Have a worker close, and give it a new process. By default this is in good order, and no restart."""
         with uninterrupted():
             old = worker.process
-            self._backend.stop(old, grace)
+            self._backend.stop(old, self._grace if grace is None else grace)
             if self.successor is not None:
                 worker.service_spec = self.successor(worker)
             worker.restarts += restart
@@ -295,8 +302,9 @@ class WorkerGroup(Supervisor):
                 raise limit from error
         raise error
 
-    def close(self, grace: float = CLOSE_GRACE) -> None:
+    def close(self, grace: float | None = None) -> None:
         """End the workers and all that they started. They get `grace` seconds before any force is used."""
         self._closed_at = self._closed_at or monotonic()
         self._finalizer.detach()
-        self._backend.close(grace)
+        self._backend.close(self._grace if grace is None else grace)
+        self._inheritance.release()

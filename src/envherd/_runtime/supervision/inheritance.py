@@ -10,6 +10,7 @@ import os
 import pickle
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any
@@ -56,6 +57,10 @@ class Inheritance:
         self.initializer = pack((options.initializer, options.initargs), "the initializer", options)
         self._code = [*code, self.initializer]
         self.inherited: dict[int, Any] = {}
+        if options.in_process:
+            self._lend()
+            self.startup, self.context = Startup(None, ring_size), pickle.dumps(ProgramSeeds.capture())
+            return
         settings, sources, snapshot = None, Sources.capture(), options.inherit == "all"
         reach = Reach([*likely, *self._roots()] if options.inherit != "none" else ())
         only_inherited = [each for each in reach.objects.values() if likely and self._is_inherit_only(each)]
@@ -86,6 +91,18 @@ class Inheritance:
         reference = None if settings is None else self._store(pickle.dumps(settings, 5), modules)
         self.startup, self.context = Startup(modules, ring_size), self._context(reference, sources)
 
+    def release(self) -> None:
+        """Let go of what was stored for workers, now that there will be no more."""
+        self._code.clear()
+        vars(self).pop("_stored", None)
+
+    def _lend(self) -> None:
+        """Have services in this process load the very objects."""
+        for each in self._code:
+            each.inherit()
+            sharing.inherited[id(each.loaded)] = each.loaded
+            weakref.finalize(each, sharing.inherited.pop, id(each.loaded), None)
+
     def _roots(self) -> Iterable[Any]:
         for each in self._code:
             yield from (each.loaded, *each.code)
@@ -94,7 +111,7 @@ class Inheritance:
     def _is_inherit_only(self, value: object) -> bool:
         try:
             Sharing(local=True, max_size=sharing.LARGE - 1).reduce(value)
-        except pickle.PicklingError as error:
+        except Exception as error:
             return isinstance(error, InheritOnly)
         return False
 

@@ -6,7 +6,9 @@ from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.options import Options
 from envherd._runtime.supervision.handle import WorkerHandle
 
-_MAX_START_FAILURES = 3
+# After a start that failed, the next waits for the first of these seconds, and each later one twice as long.
+_FIRST_PAUSE, _MAX_PAUSE = 0.25, 30.0
+_MAX_START_FAILURES = 8
 
 
 class RestartPolicy:
@@ -28,9 +30,14 @@ class RestartPolicy:
             return ""
         if not self._allowed:
             return "" if failure.raised or failure.starting else "To carry on after this, pass max_restarts=."
-        if worker.start_failures >= _MAX_START_FAILURES:
-            return f"It failed to start {worker.start_failures} times in a row, so it was not restarted again."
         if max(len(times), tries) >= self._allowed:
             within = f" within restart_window={window:g} seconds" if window and len(times) >= tries else ""
-            return f"It had used up max_restarts={self._allowed}{within}."
+            starts = f" It failed to start {worker.start_failures} times in a row." * (worker.start_failures > 1)
+            return f"It had used up max_restarts={self._allowed}{within}.{starts}"
+        if worker.start_failures >= _MAX_START_FAILURES:
+            return f"It failed to start {worker.start_failures} times in a row, so it was not restarted again."
         return None
+
+    def pause(self, worker: WorkerHandle) -> float:
+        """The seconds that a worker's next process waits before it starts."""
+        return min(_MAX_PAUSE, _FIRST_PAUSE * 2.0 ** (worker.start_failures - 1)) if worker.start_failures else 0.0

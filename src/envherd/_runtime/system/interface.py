@@ -12,6 +12,10 @@ STDOUT, STDERR, LOG, STACK = range(4)
 
 # Its `main` takes the ticket that `attach` reads.
 WORKER_MODULE = "envherd._runtime.worker.serving"
+# Holds the caller's pid, and the numbers of the signals that it handled when it started the group.
+CALLER_VARIABLE = "ENVHERD_CALLER"
+# For `send`: a program may have set SIGPIPE back to its default, which would end it when a worker dies.
+NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
 # The most seconds to wait for workers to write their stacks.
 STACK_WAIT = 0.5
 
@@ -116,12 +120,17 @@ class Launcher(Protocol):
     """Readable when `events` has something."""
 
     def start(
-        self, process_id: int, channel: tuple[int, int, int], variables: dict[str, str] | None, after: int | None
+        self,
+        process_id: int,
+        channel: tuple[int, int, int],
+        variables: dict[str, str] | None,
+        after: int | None,
+        pause: float,
     ) -> socket.socket:
         """Begin to start a worker, and return the caller's end of its wakeup socket.
 
         `channel` is the offset, size and ring size of its channel. `variables` replace the group's.
-        With `after`, the start waits until that process and its descendants are gone.
+        With `after`, the start waits until that process and its descendants are gone. It waits `pause` seconds too.
         """
 
     def events(self) -> list[Started | Ended]:
@@ -129,6 +138,9 @@ class Launcher(Protocol):
 
     def stop(self, process_id: int, grace: float) -> None:
         """Kill a worker unless it ends within `grace` seconds. Never blocks."""
+
+    def interrupt(self, process_id: int) -> None:
+        """Unstick a worker whose channel is closed, unless it is in native code."""
 
     def stack_dumps(self, process_ids: list[int]) -> list[StackDump]:
         """Ask workers where they are, even if they hold the GIL. Takes under a second."""

@@ -17,19 +17,10 @@ def uninterrupted() -> Iterator[None]:
         yield
         return
     held: list[FrameType | None] = []
-    holding = True
-
-    def hold(number: int, frame: FrameType | None) -> None:
-        if holding:
-            held.append(frame)
-        else:
-            handler(number, frame)
-
     try:
-        signal.signal(signal.SIGINT, hold)
+        signal.signal(signal.SIGINT, lambda _, frame: held.append(frame))
         yield
     finally:
-        holding = False
         signal.signal(signal.SIGINT, handler)
         if held:
             handler(signal.SIGINT, held[0])

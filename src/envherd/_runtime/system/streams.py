@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
 
 from envherd._runtime.system.interface import STACK, STDERR
 
 _TAIL = 4096
+_CONSOLE_PATIENCE = 60.0
 _MAX_STACK = 1 << 18
 _MAX_WAITING = 64 << 20
 
@@ -45,3 +50,19 @@ class Overflow:
             self._dropped = 0
             yield STDERR, notice.encode()
         yield stream, data
+
+
+def await_output(thread: threading.Thread, passed: Callable[[], int]) -> bool:
+    """Wait for the thread that writes workers' output, for as long as the console takes any. False if it stops."""
+    count, since = passed(), time.monotonic()
+    while thread is not threading.current_thread() and thread.is_alive():
+        thread.join(0.1)
+        if passed() != count:
+            count, since = passed(), time.monotonic()
+        elif time.monotonic() - since > _CONSOLE_PATIENCE:
+            with contextlib.suppress(OSError):
+                os.write(
+                    2, b"\nenvherd: the console has stopped reading, so the rest of the workers' output is dropped\n"
+                )
+            return False
+    return thread is not threading.current_thread()

@@ -25,6 +25,12 @@ def prepare(reference: str) -> None:
     _carrier.compare_loaded()
 
 
+def use_seeds(seeds: ProgramSeeds, index: int, number: int) -> None:
+    global _seeds
+    _seeds = seeds
+    seeds.apply(0, index, number)
+
+
 def program_seeds() -> ProgramSeeds:
     """In a worker: what its group took from the caller's global generators."""
     assert _seeds is not None
@@ -51,7 +57,7 @@ class Context:
 
     def apply(self, index: int, number: int, log_descriptor: int, initializer: bytes) -> None:
         """Take on the caller's state, and run the initializer. `number` counts this worker's earlier processes."""
-        global _carrier, _seeds
+        global _carrier
         pickling.become_worker()
         sys.argv[:] = self.argv
         processes.become_worker(index, self.authkey)
@@ -65,8 +71,7 @@ class Context:
             from envherd._runtime.worker import registry
 
             registry.install(self.registry)
-        _seeds = self.seeds
-        _seeds.apply(0, index, number)
+        use_seeds(self.seeds, index, number)
         if self.settings is not None:
             carrier, _carrier = _carrier or Carrier(pickle.loads(pickle.loads(self.settings))), None
             carrier.install()

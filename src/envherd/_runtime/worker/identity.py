@@ -47,10 +47,11 @@ _claims: list[socket.socket] = []
 _me: tuple[WorkerInfo, Status] | None = None
 
 
-def become(index: int, restarts: int, status: Status) -> None:
-    """Mark this process as a worker."""
+def swap(me: tuple[WorkerInfo, Status] | None) -> tuple[WorkerInfo, Status] | None:
+    """Mark this process as a worker, or as none. Returns what it was."""
     global _me
-    _me = WorkerInfo(index, restarts), status
+    before, _me = _me, me
+    return before
 
 
 def worker_info() -> WorkerInfo | None:

@@ -52,6 +52,7 @@ def forward(send_warning: Callable[[bytes], bool]) -> None:
     warnings.resetwarnings()
     warnings.simplefilter("default")
     warnings.simplefilter("ignore", ResourceWarning)  # they come from finalizers, at any moment
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)  # ours holds no lock
     warnings.showwarning = show
 
 

@@ -40,7 +40,7 @@ from envherd._runtime.ipc.channel import (
     fence,
 )
 from envherd._runtime.ipc.polling import Poller
-from envherd._runtime.ipc.status import ANSWERING, BEAT, BUSY_NS, DONE, DONE_AT_NS, NO_RESTART, Status
+from envherd._runtime.ipc.status import ANSWERING, BEAT, BUSY_NS, CLOSING, DONE, DONE_AT_NS, NO_RESTART, Status
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.exceptions import Raised
 from envherd._runtime.worker import identity, output, processes
@@ -147,16 +147,22 @@ class Session:
         self.channel.send(WARNING, 0, payload)
         return True
 
+    @property
+    def is_child(self) -> bool:
+        return self._owner[0] != os.getpid()
+
     def on_interrupt(self) -> None:
         """An interrupt means nothing while the caller is there; afterwards it unsticks the worker."""
-        if self._owner[0] != os.getpid():
+        if self.is_child:
             raise KeyboardInterrupt
         if self._in_user_code and (self.channel.closed or not self.channel.clear_wakeup()):
             raise ChannelClosed
 
     def _report(self, kind: int, request_id: int, error: BaseException) -> None:
-        if self._owner[0] != os.getpid():  # a child that user code forked must not answer for us
-            sys.exit(error.code if isinstance(error, SystemExit) else 1)
+        if self.is_child:  # a child that user code forked must not answer for us
+            leaving = (each for each in (error, error.__context__) if isinstance(each, SystemExit))
+            code = next((each.code or 0 for each in leaving), 1)
+            _exit(code if isinstance(code, int) else 1)
         self.send(kind, request_id, pickle.dumps(Raised.capture(error, self.channel.status.place())))
         self.channel.status.words[NO_RESTART] = 0
 
@@ -165,7 +171,7 @@ class Session:
         channel, status = self.channel, self.channel.status
         self.wait_until(lambda: channel.inbox)
         setup: Setup = pickle.loads(channel.inbox.pop(0)[1])
-        identity.become(setup.worker, setup.restarts, status)
+        identity.swap((identity.WorkerInfo(setup.worker, setup.restarts), status))
         self._poller.adapt(setup.workers_per_core)
         self._beat = setup.beat
         self._in_user_code = True
@@ -227,7 +233,7 @@ class Session:
                 kind, request = inbox.pop(request_id)
             self._in_user_code = True
             try:
-                reply = service.handle(request) if kind == RAW else _call(service, request)
+                reply = service.handle(request) if kind == RAW else call(service, request)
             except ChannelClosed:
                 raise
             except BaseException as error:
@@ -251,18 +257,39 @@ class Session:
                 self.send(REPLY, request_id, reply)
             words[DONE], now = request_id, perf_counter_ns()
 
-    def close(self, service: Service) -> None:
-        self.channel.status.stage = "close"
-        for closer in service.closers():
+    def close(self, service: Service | None) -> None:
+        """Close what the service holds, wait for the user's threads, and run the exit handlers."""
+        status = self.channel.status
+        status.words[CLOSING] = 1
+        steps = [("close", closer) for closer in (service.closers() if service else ())]
+        steps += [
+            ("the wait for its threads", processes.join_threads),
+            ("its exit handlers", processes.run_exit_functions),
+        ]
+        for place, (status.stage, step) in enumerate(steps):
+            if place == len(steps) - 2:
+                status.item = None
             try:
                 self._in_user_code = True
-                closer()
+                step()
                 self._in_user_code = False
             except BaseException as error:
                 self._in_user_code = False
                 what = "took too long to close" if isinstance(error, ChannelClosed) else "failed to close"
-                print(f"envherd: {self.channel.status.place().subject or 'a worker'} {what}:", file=sys.stderr)
+                print(f"envherd: {status.place().subject or 'a worker'} {what}:", file=sys.stderr)
                 traceback.print_exc()
+
+    def disown(self) -> None:
+        """In a child that user code has forked: only the worker itself may answer, or write results.
+
+        If the child returns into envherd, its first touch of the channel raises, and it exits.
+        """
+        if not self.channel.closed:
+            self._mapping = self.channel.mapping  # by which the reaper knows whose child this is
+            memory.make_private()
+            self.channel.detach()
+            me = identity.swap(None)
+            identity.swap(me and (me[0], self.channel.status))
 
 
 _session: Session | None = None
@@ -274,27 +301,33 @@ def current_session() -> Session:
     return _session
 
 
+def swap_session(session: Any) -> Any:
+    """For services that run in the caller. Returns the session that there was."""
+    global _session
+    before, _session = _session, session
+    return before
+
+
 def current_status() -> Status:
     """Where this worker's service records what it is doing."""
     return current_session().channel.status
 
 
-def _call(service: Service, request: Payload) -> bytes:
+def call(service: Service, request: Payload) -> bytes:
     method, arguments = pickling.loads(request)
     return pickling.dumps(getattr(service, method)(*arguments), "the result")
 
 
-def _exit() -> NoReturn:
-    """End without waiting for the user's threads or tearing modules down, but lose no buffered data."""
+def _exit(code: int = 0) -> NoReturn:
+    """End without tearing modules down, but lose no buffered data."""
     with contextlib.suppress(BaseException):
         gc.collect()
-        processes.run_exit_functions()
     item: Any
-    for item in (*gc.get_objects(), sys.stdout, sys.stderr):
+    for item in (*(() if current_session().is_child else gc.get_objects()), sys.stdout, sys.stderr):
         if issubclass(type(item), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
             with contextlib.suppress(Exception):
                 item.flush()
-    os._exit(0)
+    os._exit(code)
 
 
 def main(ticket: str) -> NoReturn:
@@ -305,13 +338,18 @@ def main(ticket: str) -> NoReturn:
     channel = Channel(ends.memory.map(ends.offset, ends.size), ends.ring_size, ends.wakeup, None)
     _session = session = Session(channel, ends.log_descriptor)
     system.worker.on_interrupt(session.on_interrupt)
+    system.worker.on_fork(session.disown)
+    system.worker.follow_caller(lambda: channel.closed)
     output.forward(session.send_warning)
     service = None
-    with contextlib.suppress(ChannelClosed):
-        service = session.set_up()
-        if service is not None:
-            session.serve(service)
-    if service is not None:
-        session.close(service)
+    try:
+        with contextlib.suppress(ChannelClosed):
+            service = session.set_up()
+            if service is not None:
+                session.serve(service)
+    finally:
+        if session.is_child:
+            _exit(1)
+    session.close(service)
     del service
     _exit()

@@ -49,6 +49,15 @@ class Report:
         self.final_observations: Tables = {}
         self.columns: list[tuple[str, Array]] | None = None
 
+    def split(self, envs: set[int]) -> tuple[Report, Report]:
+        """The report of `envs`, and that of the others. Each row must be a piece of its own, as it is in replies."""
+        parts = Report(), Report()
+        for name in ("infos", "final_infos", "final_observations"):
+            for schema, table in getattr(self, name).items():
+                for env, row in zip(*table, strict=True):
+                    join(getattr(parts[env not in envs], name), {schema: ([env], [row])})
+        return parts
+
 
 def _field(value: Any) -> tuple[type, str, tuple[int, ...] | None] | None:
     if type(value) is np.ndarray:

@@ -31,9 +31,11 @@ def first_byte(operation: int, buffer: int) -> int:
     return operation << 1 | buffer
 
 
-# Infos; final infos and {"obs": final observation} of same-step autoresets; pickled leaves by env; and,
-# where memory is not shared, the envs and their rows of each array.
-Extras = tuple[Tables, Tables, Tables, dict[int, bytes], tuple[list[int], list[bytes]] | None]
+# Infos; final infos and {"obs": final observation} of same-step autoresets; pickled leaves by env;
+# where memory is not shared, the envs and their rows of each array; and what features attach, by name and env.
+Extras = tuple[
+    Tables, Tables, Tables, dict[int, bytes], tuple[list[int], list[bytes]] | None, dict[str, dict[int, Any]]
+]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,7 +32,13 @@ class InfoWriter:
         self._adders = self._pack, self._hold
         self.add: Callable[[int, Any], None] = self._infos.add
         self.pickles: dict[int, bytes] = {}
+        self._attachments: dict[str, dict[int, Any]] = {}
         self.idle = False
+
+    def attach(self, name: str, env: int, value: object) -> None:
+        """Send a plain value with this step's reply, to the caller's `Transport.listeners[name]`."""
+        self.idle = False
+        self._attachments.setdefault(name, {})[env] = value
 
     def begin(self, lockstep: bool) -> None:
         """Only a step of every env may use the shared table."""
@@ -70,10 +76,12 @@ class InfoWriter:
                     infos.add(env, info)
         if infos.table is not None and infos.table.marked:
             infos.table.review()
-        if not (infos.tables or self._final_observations.tables or self.pickles or rows):
+        if not (infos.tables or self._final_observations.tables or self.pickles or rows or self._attachments):
             return b""
-        pickles, self.pickles = self.pickles, {}
-        return pickle.dumps((infos.take(), self._final_infos.take(), self._final_observations.take(), pickles, rows), 5)
+        pickles, attached, self.pickles, self._attachments = self.pickles, self._attachments, {}, {}
+        return pickle.dumps(
+            (infos.take(), self._final_infos.take(), self._final_observations.take(), pickles, rows, attached), 5
+        )
 
 
 class StepWriter:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,20 +15,20 @@ from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 from numpy import ndarray
 
-from envherd._runtime.backends.interface import CLOSE_GRACE
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.options import Options, check_count
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.supervision.group import WorkerGroup, log, service_spec
 from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._runtime.supervision.requests import Request
+from envherd._runtime.system import openmp
 from envherd._runtime.system.interrupts import uninterrupted
 from envherd._runtime.worker.seeding import derive_seed
 from envherd._vector.buffers.infos import Report
 from envherd._vector.buffers.layout import RESET, STEP, Adapt, InterruptedEpisode, Layout
 from envherd._vector.buffers.leaves import is_array
-from envherd._vector.engine.advice import PackingAdvice
 from envherd._vector.engine.calls import Calls
+from envherd._vector.engine.first_steps import FirstSteps
 from envherd._vector.engine.placement import Placement, pack_factories
 from envherd._vector.engine.transports import open_transport
 from envherd._vector.worker.building import require_gymnasium
@@ -64,18 +65,20 @@ class Engine:
         """Start the workers and build the envs. Look at `descriptions`, then call `attach`."""
         if isinstance(num_workers, str) and num_workers != "auto":
             raise ValueError(f"num_workers must be 'auto' or an integer, got {num_workers!r}")
-        count = None if num_workers == "auto" else check_count("num_workers", num_workers)
+        count = None if num_workers == "auto" else check_count("num_workers", num_workers, least=0)
+        options = options.without_processes() if count == 0 else options
         factories = pack_factories(env_fns, options)
         self.num_envs = len(factories)
         self.group = WorkerGroup(options, {id(factory): factory for factory in factories}.values())
         with self.group.closed_on_error():
-            self._placement = Placement(self.group, factories, adapt, count)
+            self._placement = Placement(self.group, factories, adapt, 1 if count == 0 else count)
         self.descriptions = self._placement.descriptions
         if all(description.packable for description in self.descriptions):
             self.group.pin()  # not other envs: the threads and simulators that they start would inherit the one core
         self.workers = self.group.workers
+        self.num_workers = 0 if count == 0 else len(self.workers)
         self._adapt = adapt
-        self._advice = PackingAdvice(self.group, self.num_envs) if count is None else None
+        self._first_steps = FirstSteps(self.group, self.num_envs, advise=count is None) if count != 0 else None
         self._seeds: list[int | None] = [None] * self.num_envs
         self._running = np.zeros(self.num_envs, bool)
         self._settings: dict[tuple[int, str], PickledCode] = {}
@@ -84,7 +87,7 @@ class Engine:
         self._ready: list[int] = []
         self._report = Report()
         self.out: set[int] = set()
-        self.closed = False
+        self.closed, self._sharing_cores = False, self.num_workers > 0 and options.backend == "local"
         self._weak = weakref.proxy(self)  # the group must not keep its owner from being collected
 
     def attach(self, space: spaces.Space[Any], autoreset: AutoresetMode, shared: bool = True) -> None:
@@ -92,7 +95,7 @@ class Engine:
         action_space = self.descriptions[0].action_space
         layout = Layout(space, action_space.shape if is_array(action_space) else None, self.num_envs, autoreset)
         self.transport = open_transport(self.group, self._placement, layout, shared)
-        self.group.call(self.workers, "attach", self.transport.layout)
+        self.group.call(self.workers, "attach", self.transport.layout, not self.num_workers)
         self.group.successor = functools.partial(Engine._successor, self._weak)
 
     def check_open(self) -> None:
@@ -113,13 +116,15 @@ class Engine:
 
     def submit(self, envs: Sequence[int] | None, actions: Any, split: Callable[[Any], Sequence[Any]]) -> None:
         """Begin a step of `envs`, or with None a lockstep step of all. `split` makes a batch into one action an env."""
+        if self._sharing_cores and openmp.held_at != len(sys.modules):
+            self.group.share_cores()
         if envs is not None:
             self._submit_first_ready(envs, split(actions))
             return
         if self._round is not None or self.closed:
             self._cancel_pending()
-        if self._advice is not None:
-            self._advice.begin()
+        if self._first_steps is not None:
+            self._first_steps.begin()
         if type(actions) is not ndarray or actions.shape != self.transport.batch_shape:
             actions = split(actions)
         else:
@@ -175,7 +180,7 @@ class Engine:
             except KeyboardInterrupt:
                 self.group.note_interrupt()
                 raise
-            if answers == () and self._advice is None:  # nearly every step
+            if answers == () and self._first_steps is None:  # nearly every step
                 report, self._round = transport.commit_quiet(), None
                 return report
             if answers is None:
@@ -191,20 +196,27 @@ class Engine:
         self._round = None
         if pending.name == "reset":
             self._running[slice(None) if pending.envs is None else pending.envs] = True
-        elif self._advice is not None and self._advice.note_step():
-            self._advice = None
+        elif self._first_steps is not None and self._first_steps.note_step():
+            self._sharing_cores &= not self._first_steps.brief
+            self.group.share_cores(self._sharing_cores)
+            self._first_steps = None
         return report
 
-    def collect_first_ready(self, count: int, timeout: float | None) -> tuple[list[int], Report]:
-        """Wait until `count` of the envs that are out are ready. Returns all that are, so that none can starve."""
+    def collect_first_ready(self, count: int, timeout: float | None, exact: bool = False) -> tuple[list[int], Report]:
+        """Wait until `count` of the envs that are out are ready. None can starve: it returns all that are.
+
+        With `exact`, it returns the `count` that have waited longest.
+        """
         try:
             waiting = [request for request in self._in_flight if request.pending]
             self.group.wait_or_time_out("recv", waiting, count - len(self._ready), timeout)
         finally:  # a request that has failed is given up on
             self._in_flight = {request: envs for request, envs in self._in_flight.items() if request.pending}
             self.out = set(self._ready).union(*self._in_flight.values())
-        result = sorted(self._ready), self._report
-        self._ready, self._report, self.out = [], Report(), self.out.difference(self._ready)
+        taken = self._ready[:count] if exact else self._ready
+        report, rest = self._report.split(set(taken)) if len(taken) < len(self._ready) else (self._report, Report())
+        result, out = (sorted(taken), report), self.out.difference(taken)
+        self._ready, self._report, self.out = self._ready[len(taken) :], rest, out
         return result
 
     # Calls
@@ -226,6 +238,11 @@ class Engine:
         """Do one operation to each of `envs`, and wait for the results."""
         self.submit_calls(stage, envs, [operation] * len(envs))
         return self.collect_calls()
+
+    def extend(self, feature: Callable[..., object], *arguments: object) -> list[Any]:
+        """Call `feature(service, *arguments)` in each worker."""
+        self._cancel_pending()
+        return self.group.call(self.workers, "extend", feature, *arguments)
 
     def set_attr(self, assign: Callable[..., None], name: str, envs: Sequence[int], values: Sequence[Any]) -> None:
         """Call `assign(env, name, value)` for each of `envs`, now and after every restart."""
@@ -254,7 +271,7 @@ class Engine:
         factories = self._placement.factories(envs)
         return service_spec(EnvService.restarted, envs.start, factories, self._adapt, layout, episodes, settings)
 
-    def close(self, grace: float = CLOSE_GRACE) -> None:
+    def close(self, grace: float | None = None) -> None:
         self.closed = True
         self.group.close(grace)
         vars(self).pop("transport", None)  # let go of the shared memory. Views that the user holds keep their part.

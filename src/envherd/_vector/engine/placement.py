@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 
 from envherd._runtime.diagnostics.messages import spans
-from envherd._runtime.options import Options
+from envherd._runtime.options import MAX_ENVS, Options, at_most
 from envherd._runtime.serialization import pickling, preload
 from envherd._runtime.supervision import inheritance
 from envherd._runtime.supervision.group import WorkerGroup, log, service_spec
@@ -36,7 +36,7 @@ def pack_factories(env_fns: Iterable[Callable[[], Any]], options: Options) -> li
             f"env_fns must be a list of functions that each make an env, got {env_fns!r}. "
             "For an id or a single factory, use envherd.make_vec(env, num_envs)."
         )
-    factories = list(env_fns)
+    factories = at_most("env_fns", env_fns, MAX_ENVS)
     if not factories:
         raise ValueError("env_fns is empty: pass at least one function that makes an env")
     pickles: dict[int, pickling.PickledCode] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,12 +31,14 @@ class Transport:
 
     Attributes:
         signal: set while nothing but lockstep signals has been sent.
+        listeners: by name, what takes the values that workers attach to their replies, by env.
     """
 
     def __init__(self, group: WorkerGroup, placement: Placement, layout: Layout, buffers: list[StepBuffer]) -> None:
         self._group, self._placement, self.layout, self._buffers = group, placement, layout, buffers
         self.current, self._spare = buffers[0], 1
         self.signal: LockstepSignal | None = None
+        self.listeners: dict[str, Callable[[dict[int, Any]], None]] = {}
         self.batch_shape = None if layout.action_shape is None else (layout.num_envs, *layout.action_shape)
 
     def requests(self, operation: int, envs: Sequence[int], values: Any) -> list[tuple[Request, list[int]]]:
@@ -60,11 +62,14 @@ class Transport:
         buffer = self._buffers[self._spare]
         for answer in filter(None, answers):
             extras: Extras = pickle.loads(answer)
-            tables, final_infos, final_observations, pickles, rows = extras
-            report = report or Report()
-            infos.join(report.infos, tables)
-            infos.join(report.final_infos, final_infos)
-            infos.join(report.final_observations, final_observations)
+            tables, final_infos, final_observations, pickles, rows, attached = extras
+            for name, values in attached.items():
+                self.listeners[name](values)
+            if tables or final_observations:
+                report = report or Report()
+                infos.join(report.infos, tables)
+                infos.join(report.final_infos, final_infos)
+                infos.join(report.final_observations, final_observations)
             for env, data in pickles.items():
                 buffer.pickles[env] = data
             if rows is not None:

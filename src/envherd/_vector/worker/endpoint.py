@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from envherd._runtime.ipc.channel import Payload
@@ -15,26 +16,32 @@ from envherd._vector.worker.runner import EnvRunner
 
 
 class Endpoint:
-    """`stage` is the last that it wrote to the status: whoever writes another clears it."""
+    """One worker's end.
+
+    Attributes:
+        stage: the last that it wrote to the status. Whoever writes another clears it.
+        afterwards: each is called with the envs that a request has stepped or reset, before the reply is made.
+    """
 
     def __init__(self, runner: EnvRunner, layout: Layout, status: Status) -> None:
         self._runner, self._layout, self._status, self.stage = runner, layout, status, ""
+        self.afterwards: list[Callable[[Sequence[int]], None]] = []
         envs = runner.envs
         # By a lockstep signal's byte: the writer, and these envs' rows of the action buffer.
         self._signals: dict[int, tuple[StepWriter, Any]] = {}
         if layout.block is None:
-            self._infos = InfoWriter()
-            self._writers = [StepWriter(StepBuffer(layout.space, len(envs)), envs, envs.start, self._infos)] * 2
+            self.infos = InfoWriter()
+            self._writers = [StepWriter(StepBuffer(layout.space, len(envs)), envs, envs.start, self.infos)] * 2
             return
         memory = layout.block.open()
-        self._infos = InfoWriter(SharedInfoWriter(memory, layout.infos_offset, layout.num_envs, envs))
-        self._writers = [StepWriter(buffer, envs, 0, self._infos) for buffer in layout.buffers(memory)]
+        self.infos = InfoWriter(SharedInfoWriter(memory, layout.infos_offset, layout.num_envs, envs))
+        self._writers = [StepWriter(buffer, envs, 0, self.infos) for buffer in layout.buffers(memory)]
         for operation, actions in enumerate(layout.actions(memory), STEP_ALL):
             for place, writer in enumerate(self._writers):
                 self._signals[first_byte(operation, place)] = writer, actions[envs.start : envs.stop]
 
     def handle(self, request: Payload) -> bytes:
-        signalled, infos = self._signals.get(request[0]), self._infos
+        signalled, infos = self._signals.get(request[0]), self.infos
         try:
             if signalled is None:
                 infos.begin(lockstep=False)
@@ -46,6 +53,8 @@ class Endpoint:
             writer, actions = signalled
             # An env may keep or change an array that it is given.
             self._runner.step(actions.copy() if self._layout.action_shape else actions, writer)
+            for action in self.afterwards:
+                action(self._runner.envs)
         except BaseException:
             self.stage = ""
             infos.finish()
@@ -61,6 +70,8 @@ class Endpoint:
         for each in self._writers:  # the caller may copy these rows from one buffer to the other
             each.flagged.update(rows)
         (self._runner.reset if resetting else self._runner.step)(values, writer, envs)
+        for action in self.afterwards:
+            action(envs)
         if self._layout.block is None:
-            return self._infos.finish((envs, [array[rows].tobytes() for array in writer.buffer.arrays]))
-        return self._infos.finish()
+            return self.infos.finish((envs, [array[rows].tobytes() for array in writer.buffer.arrays]))
+        return self.infos.finish()

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from envherd._runtime.ipc.channel import Payload
-from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization import pickling, sharing
 from envherd._runtime.worker import imports
 from envherd._runtime.worker.context import program_seeds
 from envherd._runtime.worker.serving import current_status
-from envherd._vector.buffers.layout import Adapt, Description, InterruptedEpisode, Layout
+from envherd._vector.buffers.layout import RESET, Adapt, Description, InterruptedEpisode, Layout
 from envherd._vector.worker.building import Builder
 from envherd._vector.worker.endpoint import Endpoint
 from envherd._vector.worker.runner import EnvRunner
@@ -31,7 +31,7 @@ class EnvService:
         self._status = current_status()
         self._status.noun = "env"
         self._builder = Builder(adapt, program_seeds())
-        self._envs, self._slots = self._builder.envs, dict[int, EnvSlot]()
+        self._envs, self.slots = self._builder.envs, dict[int, EnvSlot]()
         try:
             self.build(first, factories, cautious)
         except BaseException:
@@ -57,7 +57,7 @@ class EnvService:
         service.attach(layout)
         service.apply("set_attr", settings)
         for index, episode in interrupted.items():
-            service._slots[index].interrupt(episode)
+            service.slots[index].interrupt(episode)
         return service
 
     def build(self, first: int, factories: list[bytes], cautious: bool) -> None:
@@ -68,7 +68,9 @@ class EnvService:
             for index, factory in enumerate(factories, first):
                 self._status.item = index
                 make, captured = pickling.loads(factory)
-                description = self._builder.build(index, make, captured, len(factories) == 1 and not cautious)
+                description = self._builder.build(
+                    index, make, captured, len(factories) == 1 and not cautious and not sharing.inherited
+                )
                 if cautious and not description.packable:
                     break
         finally:
@@ -77,25 +79,34 @@ class EnvService:
     def describe(self) -> list[Description]:
         return list(self._builder.descriptions.values())
 
-    def attach(self, layout: Layout) -> None:
+    def attach(self, layout: Layout, in_caller: bool = False) -> None:
         self._builder.descriptions.clear()
-        isolated = self._builder.isolated()
-        self._slots = {
+        self._isolated = isolated = self._builder.isolated(always=in_caller)
+        self.slots = {
             index: EnvSlot(index, env, layout.autoreset, self._status, isolated.get(index))
             for index, env in self._envs.items()
         }
-        self._endpoint = Endpoint(EnvRunner(list(self._slots.values()), self._status), layout, self._status)
-        self.handle = self._endpoint.handle
+        self.endpoint = Endpoint(EnvRunner(list(self.slots.values()), self._status), layout, self._status)
+        self.handle = self.endpoint.handle
+
+    def is_self_contained(self, request: Payload | None) -> bool:
+        """Whether a request, or with None a lockstep step, leaves the process's own state alone."""
+        return not self._isolated and (request is None or request[0] >> 1 != RESET)
+
+    def pause(self) -> None:
+        self._builder.isolation.leave()
+
+    def extend(self, feature: Callable[..., object], *arguments: object) -> object:
+        """Let a feature that lives in a module of its own act on this service."""
+        return feature(self, *arguments)
 
     def apply(self, stage: str, operations: list[tuple[int, bytes]]) -> list[bytes]:
         """Do a pickled `Operation` to each of some envs. Each result is pickled before the next env runs."""
-        self._status.stage, self._endpoint.stage = stage, ""
+        self._status.stage, self.endpoint.stage = stage, ""
         results = []
         for index, operation in operations:
             self._status.item = index
-            results.append(
-                pickling.dumps(self._slots[index].call(*pickling.loads(operation)), f"the result of {stage}")
-            )
+            results.append(pickling.dumps(self.slots[index].call(*pickling.loads(operation)), f"the result of {stage}"))
         return results
 
     def closers(self) -> list[Callable[[], object]]:
@@ -103,6 +114,6 @@ class EnvService:
 
     def _close(self, index: int) -> None:
         self._status.item = index
-        if index in self._slots:
-            self._slots.pop(index).enter()
+        if index in self.slots:
+            self.slots.pop(index).enter()
         self._envs.pop(index).close()

@@ -36,7 +36,7 @@ class EnvSlot:
         self._autoreset, self._words = autoreset, status.words
         self._interrupted: InterruptedEpisode | None = None
         self._next_seed: int | None = None
-        self._running = False
+        self._running = self._reported = False
 
     def interrupt(self, episode: InterruptedEpisode) -> None:
         """This env takes the place of one that was lost."""
@@ -44,8 +44,9 @@ class EnvSlot:
 
     def reset(self, arguments: dict[str, Any]) -> tuple[Any, Any]:
         observation, info = self._reset_env(arguments)
-        if self._interrupted is not None:
-            info, self._interrupted = {**info, **RESTARTED}, None
+        if self._interrupted is not None and not self._reported:
+            info = {**info, **RESTARTED}
+        self._interrupted = None
         self.step = self.driver.step
         return observation, info
 
@@ -71,18 +72,14 @@ class EnvSlot:
     def end_episode(self, observation: Any, info: Any, add_final: Callable[[int, Any, Any], None]) -> tuple[Any, Any]:
         """After a step that ended the episode: the observation and info to report for it."""
         if self._autoreset is not AutoresetMode.SAME_STEP:
-            self.step = self._step_after_end
+            if self._autoreset is AutoresetMode.NEXT_STEP:
+                self.step = self._step_after_end
             return observation, info
         add_final(self.index, observation, info)
         observation, first_info = self._autoreset_env()
         return observation, {**first_info, **RESTARTED} if info is RESTARTED else first_info
 
     def _step_after_end(self, action: Any) -> tuple[Any, ...]:
-        if self._autoreset is AutoresetMode.DISABLED:
-            raise ResetNeeded(
-                f"env {self.index} has ended its episode, and autoreset is disabled: "
-                "reset it with options={'reset_mask': mask} before the next step"
-            )
         observation, info = self._autoreset_env()
         return observation, 0.0, False, False, info
 
@@ -90,9 +87,9 @@ class EnvSlot:
         episode = self._interrupted
         if episode is None or not episode.running:
             raise ResetNeeded("Cannot call step() before reset()")
-        if episode.done:
+        if episode.done and self._autoreset is AutoresetMode.NEXT_STEP:
             return self._step_after_end(action)
-        self._interrupted = None
+        self._reported = True  # with autoreset disabled, it stays truncated until it is reset
         return episode.observation, 0.0, False, True, RESTARTED
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -17,16 +17,17 @@ import psutil
 
 from envherd._runtime import system
 from envherd._runtime.backends.local import environment
+from envherd._runtime.backends.local.closing import await_closing
 from envherd._runtime.diagnostics.failure import Death
 from envherd._runtime.ipc import channel
 from envherd._runtime.ipc.broadcast import BroadcastWriter
 from envherd._runtime.ipc.lockstep import LockstepSignal
 from envherd._runtime.ipc.memory import Allocator, Block
 from envherd._runtime.ipc.polling import Poller
-from envherd._runtime.ipc.status import DONE
+from envherd._runtime.ipc.status import DONE, STEPS
 from envherd._runtime.options import Options
-from envherd._runtime.system import limits
-from envherd._runtime.system.interface import Ended, Launcher, OutputSink, StackDump, Startup
+from envherd._runtime.system import limits, openmp
+from envherd._runtime.system.interface import NO_SIGPIPE, Ended, Launcher, OutputSink, StackDump, Startup
 from envherd._runtime.system.interrupts import uninterrupted
 from envherd._runtime.worker.output import Relay
 from envherd.errors import ResourceLimitError
@@ -37,6 +38,7 @@ _backends: weakref.WeakSet[LocalBackend] = weakref.WeakSet()
 class _LocalProcess(channel.Channel):
     pid: int | None = None
     process_id: int
+    index: int
     block: tuple[Block, mmap.mmap]
 
     awaited_signal = last_sent = fed = 0
@@ -110,16 +112,16 @@ class LocalBackend:
         _backends.add(self)
         return launcher
 
-    def spawn(self, index: int, after: Any) -> _LocalProcess:
+    def spawn(self, index: int, after: Any, pause: float = 0.0) -> _LocalProcess:
         own = self._variables(index) if callable(self._options.env_vars) or self._startup.snapshot else None
         if self._launcher is None:
             self._launcher = self._launch(own or self._variables(index))
         process_id = next(self._process_ids)
         block, memory = self._allocator.allocate(channel.memory_size(self._ring_size))
         place = block.offset, block.size, self._ring_size
-        wakeup = self._launcher.start(process_id, place, own, after and after.process_id)
+        wakeup = self._launcher.start(process_id, place, own, after and after.process_id, pause)
         process = self._processes[process_id] = _LocalProcess(memory, self._ring_size, wakeup, self.events)
-        process.process_id, process.block = process_id, (block, memory)
+        process.process_id, process.index, process.block = process_id, index, (block, memory)
         self._selector.register(wakeup, selectors.EVENT_READ, process)
         return process
 
@@ -191,7 +193,7 @@ class LocalBackend:
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):
-            self._waker.send(b"!")
+            self._waker.send(b"!", NO_SIGPIPE)
 
     def share(self, size: int) -> tuple[Block, mmap.mmap]:
         return self._allocator.allocate(size)
@@ -205,6 +207,17 @@ class LocalBackend:
     def pin(self, process: Any, place: int, count: int) -> None:
         if process.pid is not None and process.process_id in self._processes:
             system.machine.pin(process.pid, place, count)
+
+    def share_cores(self, wanted: bool = True) -> None:
+        if wanted and not self._closed:
+            openmp.hold(self, self._activity)
+        else:
+            openmp.release(self)
+
+    def _activity(self) -> object:
+        with contextlib.suppress(ValueError):  # one has just been retired
+            return [(each.last_sent, each.status.words[STEPS]) for each in list(self._processes.values())]
+        return None
 
     def stop(self, process: Any, grace: float) -> None:
         assert self._launcher is not None
@@ -237,6 +250,7 @@ class LocalBackend:
                 self._launcher.flush_output()
 
     def close(self, grace: float) -> None:
+        openmp.release(self)
         if self._closed or self._launcher is None:
             self._closed = True
             return
@@ -244,8 +258,13 @@ class LocalBackend:
         with self._resources:
             try:
                 for process in self._processes.values():
+                    self._ignore(process.wakeup)
                     process.hang_up()
-                self._launcher.close(grace)
+                left = 0.0  # after Ctrl-C
+                try:
+                    left = await_closing(self._processes.values(), self._select, self._launcher, self._sink, grace)
+                finally:
+                    self._launcher.close(left)
             finally:
                 del self._broadcast
                 while self._processes:

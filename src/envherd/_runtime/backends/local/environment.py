@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import sys
 
 from envherd._runtime.backends.local import boot
 from envherd._runtime.serialization import importable
+from envherd._runtime.system.interface import CALLER_VARIABLE
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -36,6 +38,8 @@ def variables(threads: int, chosen: dict[str, str]) -> dict[str, str]:
         if not (user_set_omp and name in _FOLLOW_OMP):
             result.setdefault(name, str(threads))
     result[boot.VARIABLE] = json.dumps([importable.search_path(), importable.stray_packages()])
+    handled = (int(number) for number in signal.valid_signals() if callable(signal.getsignal(number)))
+    result[CALLER_VARIABLE] = " ".join(map(str, (os.getpid(), *handled)))
     return result
 
 

@@ -144,7 +144,7 @@ class RayBackend:
                 self._reservations.lose(reservation.node)
         return link
 
-    def spawn(self, index: int, after: Any) -> _RemoteProcess:
+    def spawn(self, index: int, after: Any, pause: float) -> _RemoteProcess:
         variables, process_id = self._options.variables_for(index), next(self._process_ids)
         try:
             link = self._place(index)
@@ -156,7 +156,7 @@ class RayBackend:
         process = self._processes[process_id] = _RemoteProcess(self, process_id, link)
         if (gpus := self._reservation_of[index].gpus) is not None:
             variables = {"CUDA_VISIBLE_DEVICES": gpus, **variables}
-        command = "spawn", process_id, index, variables, after and after.process_id
+        command = "spawn", process_id, index, variables, after and after.process_id, pause
         process.gone_at = after.gone_at if after else 0.0
         if process.gone_at > monotonic():
             process.delay = self.transport.delay(link, command, process.gone_at)
@@ -283,6 +283,9 @@ class RayBackend:
     def pin(self, process: Any, place: int, count: int) -> None:
         """Ray reserves a number of CPUs and not which ones, so other jobs may be on any of them."""
 
+    def share_cores(self, wanted: bool = True) -> None:
+        """A step on Ray is slow enough without."""
+
     def share(self, _: object, /) -> NoReturn:
         raise TypeError("nodes share no memory with the caller")
 
@@ -301,7 +304,9 @@ class RayBackend:
 
     def _close(self, grace: float) -> None:
         with self._resources:
-            self._ask_all("close", grace, timeout=grace * 1.5 + 2)
+            end = monotonic() + grace + 10
+            while not all(self._ask_all("close", grace).values() or [not self.transport.links]) and monotonic() < end:
+                pass
 
     def _close_at_exit(self) -> None:
         self.close(CLOSE_GRACE)

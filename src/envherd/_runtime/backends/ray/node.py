@@ -20,7 +20,7 @@ from envherd._runtime.diagnostics.failure import Death
 from envherd._runtime.ipc.channel import DIED, PUSH, READY, REPLY, SETUP, Payload
 from envherd._runtime.ipc.status import DONE
 from envherd._runtime.options import Options
-from envherd._runtime.system.interface import StackDump, Startup
+from envherd._runtime.system.interface import CALLER_VARIABLE, StackDump, Startup
 from envherd.errors import ResourceLimitError
 
 _MAX_OUTPUT = 4 << 20
@@ -32,7 +32,7 @@ class _Backend(LocalBackend):
     imports: str
 
     def _variables(self, index: int) -> dict[str, str]:
-        return {**super()._variables(index), boot.VARIABLE: self.imports}
+        return {**super()._variables(index), boot.VARIABLE: self.imports, CALLER_VARIABLE: ""}
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,6 +71,7 @@ class Node:
         self._owed: dict[int, dict[_Process, None]] = {}
         self._broadcast: tuple[bytes, int] | None = None
         self._launched = self._pushing = self.closed = False
+        self._closer: threading.Thread | None = None
         self._turn = threading.Condition()
         self._next = self._newest = 0
         self._output: list[tuple[int, int, bytes]] = []
@@ -99,7 +100,7 @@ class Node:
 
     def _keep_output(self, source: int, stream: int, data: bytes) -> None:
         with self._output_room:
-            self._output_room.wait_for(lambda: self._output_size < _MAX_OUTPUT or self.closed)
+            self._output_room.wait_for(lambda: self._output_size < _MAX_OUTPUT or self._closer)
             self._output.append((source, stream, data))
             self._output_size += len(data)
 
@@ -117,7 +118,7 @@ class Node:
                     self._publish()
                 for verb, *arguments in batch.commands:
                     getattr(self, f"do_{verb}")(*arguments)
-                if self._launched and not self.closed:
+                if self._launched and self._closer is None:
                     self._wait(batch)
                 return pickle.dumps(tuple(self._finish_report()), 5)
             finally:
@@ -178,7 +179,7 @@ class Node:
             if state != entry.state:
                 entry.state = state
                 report.states.append(state)
-        while self._backend.events:
+        while self._closer is None and self._backend.events:
             process, kind, body = self._backend.events.popleft()
             entry = self._entry_of[process]
             entry.ready |= kind == READY
@@ -201,10 +202,12 @@ class Node:
 
     # Commands. One for a process that has died is dropped: its death is on the way to the caller.
 
-    def do_spawn(self, process_id: int, index: int, variables: dict[str, str], after: int | None) -> None:
+    def do_spawn(self, process_id: int, index: int, variables: dict[str, str], after: int | None, pause: float) -> None:
         self._variables[index] = variables
         try:
-            process = self._backend.spawn(index, self._processes[after].process if after in self._processes else None)
+            process = self._backend.spawn(
+                index, self._processes[after].process if after in self._processes else None, pause
+            )
         except (OSError, ResourceLimitError) as error:
             self._report.events.append((process_id, DIED, Death(None, f"could not be started: {error}")))
             return
@@ -259,8 +262,14 @@ class Node:
     def ask_output(self) -> None:
         self._backend.flush_output()
 
-    def ask_close(self, grace: float) -> None:
-        with self._output_room:
-            self.closed = True
-            self._output_room.notify()
-        self._backend.close(grace)
+    def ask_close(self, grace: float) -> bool:
+        """Whether all is closed. That may take a minute, for which the node must not fall silent."""
+        if self._closer is None:
+            with self._output_room:
+                self._closer = threading.Thread(target=self._backend.close, args=(grace,), daemon=True)
+                self._output_room.notify()
+            self._processes.clear()  # the backend is that thread's from now on
+            self._closer.start()
+        self._closer.join(0.2)
+        self.closed = not self._closer.is_alive()
+        return self.closed

@@ -34,8 +34,7 @@ class Signals:
     def close(self) -> None:
         """In a forked child: go back to the defaults."""
         signal.set_wakeup_fd(-1)
-        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self.socket.close()
         self._writer.close()
 

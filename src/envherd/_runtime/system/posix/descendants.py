@@ -6,9 +6,11 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import psutil
+
+from envherd._runtime.system.posix import linux
 
 assert sys.platform != "win32"
 
@@ -19,19 +21,41 @@ def signal_group(pid: int, number: int) -> None:
         os.killpg(pid, number)
 
 
-def kill_marked(marker: str, process_id: int | None, among_children: bool) -> None:
+def kill_marked(
+    marker: str,
+    process_id: int | None,
+    among_children: bool,
+    mapped: tuple[int, int] | None = None,
+    spared: Collection[int | None] = (),
+) -> list[int]:
     """Kill each process whose variable `marker` names worker `process_id` (None: any), and its descendants.
 
-    Workers set that variable, so whatever they start inherits it. `among_children` spares the search
-    of the whole machine, for a process that adopts orphans.
+    Workers set that variable, so whatever they start inherits it. A child that was forked without exec does not show
+    it, but still has the worker's channel `mapped`: that is the memory's inode, and the offset. `among_children`
+    spares the search of the whole machine, for a process that adopts orphans. Returns the pids.
     """
     marked = []
     for process in psutil.Process().children() if among_children else psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError):
+        with contextlib.suppress(psutil.Error, OSError, SystemError):  # macOS raises the last for a process that ends
+            if process.pid in spared:
+                continue
             value = process.environ().get(marker)
-            if value is not None and (process_id is None or value == str(process_id)):
+            named = value is not None and (process_id is None or value == str(process_id))
+            if named or (
+                mapped and any((inode, offset) == mapped for _, _, offset, inode in linux.mappings(process.pid))
+            ):
                 marked += [process, *process.children(recursive=True)]
     _kill(marked)
+    return [process.pid for process in marked]
+
+
+def is_running(pid: int) -> bool:
+    """Whether a process may still hold anything. A zombie whose other threads have yet to end does."""
+    try:
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False
 
 
 def kill_children() -> None:

@@ -15,7 +15,7 @@ import selectors
 import sys
 
 from envherd._runtime.system.interface import WORKER_MODULE
-from envherd._runtime.system.posix import linux
+from envherd._runtime.system.posix import job_signals, linux
 from envherd._runtime.system.posix.children import Signals
 from envherd._runtime.system.posix.link import Link
 
@@ -44,6 +44,7 @@ def run(link: Link, memory: int, marker: str) -> str:
     gc.freeze()  # or each worker's collector would write to, and so copy, every page
     gc.enable()
     signals = Signals()
+    job_signals.follow_caller()
     selector = selectors.PollSelector()
     selector.register(link.socket, selectors.EVENT_READ)
     selector.register(signals.socket, selectors.EVENT_READ)

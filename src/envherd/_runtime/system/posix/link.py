@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import os
 import pickle
 import socket
@@ -10,6 +11,8 @@ import sys
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
+
+from envherd._runtime.system.interface import NO_SIGPIPE
 
 assert sys.platform != "win32"
 
@@ -38,9 +41,10 @@ class Link:
         data = _frame(message)
         self.socket.settimeout(10)
         try:
-            sent = socket.send_fds(self.socket, [data], descriptors) if descriptors else 0
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
+            sent = self.socket.sendmsg([data], rights, NO_SIGPIPE) if descriptors else 0
             if sent < len(data):
-                self.socket.sendall(data[sent:])
+                self.socket.sendall(data[sent:], NO_SIGPIPE)
         finally:
             self.socket.setblocking(False)
 
@@ -51,7 +55,7 @@ class Link:
 
     def flush(self) -> None:
         try:
-            del self.unsent[: self.socket.send(self.unsent)]
+            del self.unsent[: self.socket.send(self.unsent, NO_SIGPIPE)]
         except BlockingIOError:
             pass
         except OSError:

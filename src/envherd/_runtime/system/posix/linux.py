@@ -118,7 +118,12 @@ def cgroup_limits(resource: str) -> Iterator[Limit]:
                     cache = sum(
                         _field(folder, "memory.stat", f"{prefix}{kind}_file") for kind in ("active", "inactive")
                     )
-                    used = (_number(folder, usage) or 0) - cache
+                    used = (
+                        (_number(folder, usage) or 0)
+                        - cache
+                        - _field(folder, "memory.stat", "slab_reclaimable")
+                        - swap_room(folder)
+                    )
                     yield Limit(
                         resource, f"the cgroup's {name}", value, used, "`docker run --memory`, or `sbatch --mem`"
                     )
@@ -167,3 +172,37 @@ def mappings(pid: int | str = "self") -> Iterator[tuple[range, bool, int, int]]:
         span, modes, offset, _, inode = line.split()[:5]
         start, _, end = span.partition("-")
         yield range(int(start, 16), int(end, 16)), modes[1::2] == "ws", int(offset, 16), int(inode)
+
+
+def handled_signals(pid: int) -> list[int] | None:
+    """The signals that a process catches or ignores; None if that is unknown."""
+    rows = (line.split() for line in _read(f"/proc/{pid}/status").splitlines() if AVAILABLE)
+    masks = [int(row[1], 16) for row in rows if row[0] in ("SigCgt:", "SigIgn:")]
+    return [number for number in range(1, 65) if any(mask >> number - 1 & 1 for mask in masks)] if masks else None
+
+
+def thread_named(pid: int, name: str) -> int | None:
+    """The id of a process's thread, unless its main thread is running."""
+    if not AVAILABLE or _read(f"/proc/{pid}/stat").rpartition(")")[2].split()[:1] == ["R"]:
+        return None
+    with contextlib.suppress(OSError):
+        return next(
+            (
+                int(each)
+                for each in os.listdir(f"/proc/{pid}/task")
+                if _read(f"/proc/{pid}/task/{each}/comm").strip() == name
+            ),
+            None,
+        )
+    return None
+
+
+def swap_room(folder: str) -> int:
+    """How much more a cgroup may move to swap."""
+    free = next(
+        (int(row.split()[1]) << 10 for row in _read("/proc/meminfo").splitlines() if row.startswith("SwapFree")), 0
+    )
+    if (allowed := _number(folder, "memory.swap.max")) is not None:
+        return max(0, min(free, allowed - (_number(folder, "memory.swap.current") or 0)))
+    both, memory = _number(folder, "memory.memsw.limit_in_bytes"), _number(folder, "memory.limit_in_bytes")
+    return free if both is None or memory is None else max(0, min(free, both - memory))

@@ -14,6 +14,13 @@ from envherd._runtime.system.posix import linux
 assert sys.platform != "win32"
 
 
+def _fill_standard_descriptors() -> None:
+    """A daemon may have closed 0, 1 or 2. One of ours would take that number, and be overwritten or printed into."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 class MemoryFile:
     """One nameless file from which a group's shared memory is cut."""
 
@@ -22,6 +29,7 @@ class MemoryFile:
 
     @classmethod
     def create(cls) -> MemoryFile:
+        _fill_standard_descriptors()
         if sys.platform == "linux" and linux.AVAILABLE and hasattr(os, "memfd_create"):
             with contextlib.suppress(OSError):
                 return cls(os.memfd_create("envherd"))
@@ -67,6 +75,7 @@ class SharedFile:
     """
 
     def __init__(self, size: int) -> None:
+        _fill_standard_descriptors()
         self._file = open(getattr(os, "memfd_create")("envherd-captured"), "r+b", buffering=0)  # noqa: B009, SIM115
         weakref.finalize(self, self._file.close).atexit = False
         self.name, self._size = f"/proc/{os.getpid()}/fd/{self._file.fileno()}", size

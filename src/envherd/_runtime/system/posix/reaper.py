@@ -20,7 +20,7 @@ import time
 from typing import Any
 
 from envherd._runtime.system.interface import STACK_WAIT, WORKER_MODULE, Ended, StackDump, Started, closing_times
-from envherd._runtime.system.posix import children, descendants, fork_server, linux, machine, worker
+from envherd._runtime.system.posix import children, descendants, fork_server, job_signals, linux, machine, worker
 from envherd._runtime.system.posix.link import Link
 from envherd._runtime.system.posix.pipes import Pipes
 
@@ -29,6 +29,7 @@ assert sys.platform != "win32"
 _FORK_SERVER = -1
 _FORKS_AT_ONCE = 4
 _GRACE_WITHOUT_CALLER = 1.0
+_REMAINS_WAIT = 30.0
 
 
 @dataclasses.dataclass
@@ -38,6 +39,7 @@ class _Child:
     channel: tuple[int, int, int] = (0, 0, 0)
     variables: dict[str, str] | None = None
     after: int | None = None
+    paused: float = 0.0  # the seconds to wait before it starts
     wakeup: int | None = None  # held until the process is asked for
     pid: int | None = None
     doomed: bool = False
@@ -55,7 +57,10 @@ class Reaper:
         self._fork_server: Link | None = None
         self._fork_server_ready = self._snapshot = False
         self._forking: set[int] = set()
-        self._closing = False
+        self._closing, self._ended_by = False, ""
+        self._remains: dict[
+            int, tuple[list[int], float]
+        ] = {}  # by worker: what was killed after it, and until when to wait
         self._timers = sched.scheduler(time.monotonic)
         self._selector = selectors.DefaultSelector()
         self._signals = children.Signals()
@@ -98,8 +103,7 @@ class Reaper:
         self._selector.register(sock, selectors.EVENT_READ, self._hear_fork_server)
 
     def run(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, lambda *_: self._timers.enter(0, 0, self.do_close, (_GRACE_WITHOUT_CALLER,)))
+        job_signals.follow_caller(lambda number: self._timers.enter(0, 0, self._signalled, (number,)))
         self._watch_caller()
         try:
             while not self._closing or self._workers():
@@ -112,6 +116,10 @@ class Reaper:
                     key.data()
         finally:
             self._sweep()
+
+    def _signalled(self, number: int) -> None:
+        self._ended_by = f"was ended because envherd's reaper process was sent {signal.Signals(number).name},"
+        self.do_close(_GRACE_WITHOUT_CALLER)
 
     def _workers(self) -> list[_Child]:
         return [child for child in self._children.values() if child.process_id != _FORK_SERVER]
@@ -139,11 +147,15 @@ class Reaper:
             return
         child.wakeup = self._control.descriptors.popleft()
         self._queue.append(child)
+        self._timers.enter(child.paused, 0, setattr, (child, "paused", 0.0))
+
+    def _may_start(self, child: _Child) -> bool:
+        return child.after not in self._children and child.after not in self._remains and not child.paused
 
     def _start_next(self) -> bool:
         if self._fork_server is not None and (not self._fork_server_ready or len(self._forking) >= _FORKS_AT_ONCE):
             return False
-        child = next((child for child in self._queue if child.after not in self._children), None)
+        child = next((child for child in self._queue if self._may_start(child)), None)
         if child is None:
             return False
         assert child.wakeup is not None
@@ -230,11 +242,25 @@ class Reaper:
         child.pipes.close()
         if child.process_id == _FORK_SERVER:
             return
+        if self._ended_by:
+            code, problem = None, self._ended_by
         self._control.send_soon(Ended(child.process_id, code, *child.pipes.tails.texts(), problem))
         if child.pid is not None:
             descendants.signal_group(child.pid, signal.SIGKILL)
             if not self._closing:
-                descendants.kill_marked(self._marker, child.process_id, among_children=self._adopts)
+                ours = {each.pid for each in self._children.values()}
+                mapped = (os.fstat(self._memory).st_ino, child.channel[0]) if self._adopts else None
+                killed = descendants.kill_marked(self._marker, child.process_id, self._adopts, mapped, ours)
+                self._remains[child.process_id] = killed, time.monotonic() + _REMAINS_WAIT
+                self._await_remains(child.process_id)
+
+    def _await_remains(self, process_id: int) -> None:
+        """A successor waits until its predecessor's simulators are gone, for it may need their ports or licences."""
+        pids, end = self._remains[process_id]
+        if any(map(descendants.is_running, pids)) and time.monotonic() < end:
+            self._timers.enter(0.005, 0, self._await_remains, (process_id,))
+        else:
+            del self._remains[process_id]
 
     def do_stack_dumps(self, ticket: int, process_ids: list[int]) -> None:
         asked: list[_Child | None] = []
@@ -244,7 +270,8 @@ class Reaper:
             if child is not None and child not in asked:
                 child.pipes.read_all()
                 child.pipes.tails.stack = b""
-                self._signal(child.process_id, worker.STACK_SIGNAL)
+                if child.pid is not None:
+                    worker.ask_for_stack(child.pid)
             asked.append(child)
         self._await_stacks(ticket, asked, None, time.monotonic() + STACK_WAIT)
 
@@ -276,6 +303,10 @@ class Reaper:
             return
         with contextlib.suppress(ProcessLookupError):
             os.kill(child.pid, number)
+
+    def do_interrupt(self, process_id: int) -> None:
+        for number in (signal.SIGCONT, signal.SIGINT):
+            self._signal(process_id, number)
 
     def do_stop(self, process_id: int, grace: float) -> None:
         child = self._children.get(process_id)
@@ -318,8 +349,10 @@ class Reaper:
         while children.any_left() and time.monotonic() < end:
             descendants.kill_children()
             time.sleep(0.002)
-        with contextlib.suppress(OSError):
-            self._relay.socket.settimeout(2)
+        self._control.flush()
+        self._control.socket.close()
+        with contextlib.suppress(OSError):  # for as long as the console takes: the caller kills us if it gives up
+            self._relay.socket.settimeout(None if os.getppid() == self._caller else 2)
             self._relay.socket.sendall(self._relay.unsent)
 
 
@@ -331,6 +364,7 @@ def main(settings: str, snapshot: str = "") -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     machine.raise_descriptor_limit()
     descriptors, command, marker, caller, preload = json.loads(settings)
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     control, relay = (Link(socket.socket(fileno=descriptor)) for descriptor in descriptors[:2])

@@ -19,6 +19,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from envherd._runtime.system import streams
 from envherd._runtime.system.interface import Ended, OutputSink, StackDump, Started, Startup
 from envherd._runtime.system.posix import linux
 from envherd._runtime.system.posix.link import Link
@@ -55,7 +56,7 @@ class ReaperClient:
         self._events: list[Started | Ended] = []
         self._answers: dict[int, list[StackDump]] = {}
         self._tickets = itertools.count(1)
-        self._flushed = 0
+        self._flushed = self._passed = 0
         self._progress = threading.Condition()
         self._last_words = ""
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as undo:
@@ -71,9 +72,9 @@ class ReaperClient:
             )
             self._process: subprocess.Popen[bytes] | ForkedReaper
             if startup.snapshot is None:
-                streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
+                nowhere: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
                 self._process = subprocess.Popen(
-                    line, env=variables, pass_fds=passed, stderr=subprocess.PIPE, **streams
+                    line, env=variables, pass_fds=passed, stderr=subprocess.PIPE, **nowhere
                 )
             else:
                 prepare = functools.partial(self._in_snapshot, startup.snapshot)
@@ -100,6 +101,7 @@ class ReaperClient:
                         self._progress.notify_all()
                 else:
                     sink(*message)
+                    self._passed += 1
         self._relay.socket.close()
 
     def _tell(self, *message: object, descriptors: tuple[int, ...] = ()) -> None:
@@ -111,12 +113,17 @@ class ReaperClient:
                 self._process.kill()
 
     def start(
-        self, process_id: int, channel: tuple[int, int, int], variables: dict[str, str] | None, after: int | None
+        self,
+        process_id: int,
+        channel: tuple[int, int, int],
+        variables: dict[str, str] | None,
+        after: int | None,
+        pause: float,
     ) -> socket.socket:
         ours, theirs = socket.socketpair()
         self._alive[process_id] = None
         self._in_flight[process_id] = theirs
-        self._tell("start", process_id, channel, variables, after, descriptors=(theirs.fileno(),))
+        self._tell("start", process_id, channel, variables, after, pause, descriptors=(theirs.fileno(),))
         if linux.AVAILABLE:  # macOS may break a socket whose sender closes it before it has been received
             self._close_sent(process_id)
         return ours
@@ -169,6 +176,9 @@ class ReaperClient:
     def stop(self, process_id: int, grace: float) -> None:
         self._tell("stop", process_id, grace)
 
+    def interrupt(self, process_id: int) -> None:
+        self._tell("interrupt", process_id)
+
     def stack_dumps(self, process_ids: list[int]) -> list[StackDump]:
         ticket, end = next(self._tickets), time.monotonic() + 0.9
         self._tell("stack_dumps", ticket, process_ids)
@@ -196,10 +206,15 @@ class ReaperClient:
             self._close_sent(*self._in_flight)
         if self._control.open:
             self._take_over()
-        with self._process:  # closes its stderr, and reaps it
-            pass
-        if self._thread is not threading.current_thread():
-            self._thread.join(max(0.3, end - time.monotonic()))
+        try:
+            if not streams.await_output(self._thread, lambda: self._passed):
+                self._process.kill()
+        except BaseException:
+            self._process.kill()
+            raise
+        finally:
+            with self._process:  # closes its stderr, and reaps it
+                pass
 
     def disown(self) -> None:
         self._control.open = False

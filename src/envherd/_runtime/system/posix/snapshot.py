@@ -19,7 +19,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from envherd._runtime.system.interface import WORKER_MODULE
+from envherd._runtime.system.interface import CALLER_VARIABLE, WORKER_MODULE
 from envherd._runtime.system.posix import fork_server, linux, machine
 from envherd._runtime.system.posix.link import Link
 
@@ -96,6 +96,9 @@ def _become_reaper(
         for number in signal.valid_signals():
             if callable(signal.getsignal(number)):
                 signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, lambda *_: None)
+        signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+        os.environ[CALLER_VARIABLE] = variables[CALLER_VARIABLE]
         nowhere = os.open(os.devnull, os.O_RDWR)
         for source, target in (nowhere, 0), (nowhere, 1), (stderr, 2):
             os.dup2(source, target)

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import faulthandler
 import json
+import mmap
 import os
 import signal
 import socket
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from envherd._runtime.system.interface import WorkerEnds
-from envherd._runtime.system.posix import linux
+from envherd._runtime.system.posix import job_signals, linux
 from envherd._runtime.system.posix.memory import MemoryFile
 
 assert sys.platform != "win32"
 
 # Ignored by default, so it is harmless to a worker that has not yet set its handler.
 STACK_SIGNAL = signal.SIGURG
+_STACK_THREAD, _STACK_SIZE = "envherd-stack", 1 << 17
+_MAP_FIXED = 0x10
+_held = ctypes.create_string_buffer(128)  # a mutex
 
 
 def attach(ticket: str) -> WorkerEnds:
@@ -28,6 +35,7 @@ def attach(ticket: str) -> WorkerEnds:
         os.set_inheritable(descriptor, False)
     linux.die_with_parent()
     report_stacks(stack)
+    _start_stack_thread()
     return WorkerEnds(MemoryFile(memory), offset, size, ring_size, socket.socket(fileno=wakeup), log)
 
 
@@ -40,3 +48,48 @@ def report_stacks(descriptor: int) -> None:
 def on_interrupt(handler: Callable[[], None]) -> None:
     """In a worker: run `handler` in the main thread when the launcher interrupts it."""
     signal.signal(signal.SIGINT, lambda *_: handler())
+
+
+def _start_stack_thread() -> None:
+    """A native thread that only takes STACK_SIGNAL, which would end a `poll` or a `sleep` in the main thread early."""
+    if not linux.AVAILABLE:
+        return
+    libc, thread, attributes = ctypes.CDLL(None), ctypes.c_void_p(), ctypes.create_string_buffer(128)
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(_STACK_SIZE))
+    libc.pthread_mutex_trylock(_held)
+    mask = signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {STACK_SIGNAL})
+    if not libc.pthread_create(ctypes.byref(thread), attributes, libc.pthread_mutex_lock, _held):
+        with contextlib.suppress(OSError, ValueError):
+            newest = max(map(int, os.listdir("/proc/self/task")), key=lambda each: (each != os.getpid(), each))
+            Path(f"/proc/self/task/{newest}/comm").write_text(_STACK_THREAD)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def ask_for_stack(pid: int) -> None:
+    """A main thread that is running is signalled itself, since its frames would change under another's eyes."""
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(linux.thread_named(pid, _STACK_THREAD) or pid, STACK_SIGNAL)
+
+
+def follow_caller(closing: Callable[[], bool]) -> None:
+    job_signals.follow_caller(always=closing)
+
+
+def on_fork(action: Callable[[], None]) -> None:
+    """Call `action` in each child that this process forks."""
+
+    def in_child() -> None:
+        for number in job_signals.SIGNALS:
+            if getattr(signal.getsignal(number), "__module__", None) == job_signals.__name__:
+                signal.signal(number, signal.SIG_DFL)
+        action()
+
+    os.register_at_fork(after_in_child=in_child)
+
+
+def make_private(memory: mmap.mmap) -> None:
+    """Put blank pages of this process's own in the place of shared ones."""
+    address, size = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory))), ctypes.c_size_t(len(memory))
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+    ctypes.CDLL(None).mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0))

@@ -29,6 +29,7 @@ class ProcessSpec:
     folder: str
     memory: str
     channel: tuple[int, int, int] = (0, 0, 0)
+    pause: float = 0.0
 
 
 class Child:
@@ -64,6 +65,9 @@ class Child:
             with wakeup:
                 if after is not None:
                     after.gone.wait()
+                end = time.monotonic() + spec.pause
+                while time.monotonic() < end and self._kill_at is None:
+                    time.sleep(0.02)
                 running = self._start(spec, wakeup)
             if running is not None:
                 code, problem = self._watch(running), ""

@@ -22,7 +22,7 @@ from envherd._runtime.system.interface import (
     Startup,
     closing_times,
 )
-from envherd._runtime.system.streams import Overflow
+from envherd._runtime.system.streams import Overflow, await_output
 from envherd._runtime.system.windows import child, memory
 
 assert sys.platform == "win32"
@@ -69,10 +69,9 @@ class _Output:
         self._queue.put(reached)
         reached.wait(seconds)
 
-    def close(self, seconds: float) -> None:
+    def close(self) -> None:
         self._queue.put(None)
-        if self._thread is not threading.current_thread():
-            self._thread.join(seconds)
+        await_output(self._thread, lambda: self._passed)
 
 
 class JobLauncher:
@@ -95,9 +94,16 @@ class JobLauncher:
             self._notifier.send(b"!")
 
     def start(
-        self, process_id: int, channel: tuple[int, int, int], variables: dict[str, str] | None, after: int | None
+        self,
+        process_id: int,
+        channel: tuple[int, int, int],
+        variables: dict[str, str] | None,
+        after: int | None,
+        pause: float,
     ) -> socket.socket:
-        spec = dataclasses.replace(self._spec, channel=channel, variables=variables or self._spec.variables)
+        spec = dataclasses.replace(
+            self._spec, channel=channel, pause=pause, variables=variables or self._spec.variables
+        )
         with contextlib.ExitStack() as undo:
             ours, theirs = (undo.enter_context(end) for end in socket_pair())
             before = None if after is None else self._children.get(after)
@@ -119,6 +125,10 @@ class JobLauncher:
     def stop(self, process_id: int, grace: float) -> None:
         if process_id in self._children:
             self._children[process_id].kill(grace)
+
+    def interrupt(self, process_id: int) -> None:
+        if process_id in self._children:
+            self._children[process_id].interrupt()
 
     def stack_dumps(self, process_ids: list[int]) -> list[StackDump]:
         asked = {process_id: self._children[process_id] for process_id in process_ids if process_id in self._children}
@@ -169,7 +179,7 @@ class JobLauncher:
                 each.kill(0)
             self.signal.close()
             self._notifier.close()
-            self._output.close(max(0.3, min(2.0, began + last_chance + 2 - time.monotonic())))
+            self._output.close()
 
     def disown(self) -> None:
         """Nothing forks here."""

@@ -59,3 +59,15 @@ def on_interrupt(handler: Callable[[], None]) -> None:
     """In a worker: run `handler` in the main thread when the launcher interrupts it."""
     signal.signal(signal.SIGINT, lambda *_: handler())
     _call_when_set(_interrupt_event, ctypes.CDLL("ucrtbase")["raise"], signal.SIGINT)
+
+
+def follow_caller(closing: Callable[[], bool]) -> None:
+    """Nothing signals a whole job here."""
+
+
+def on_fork(action: Callable[[], None]) -> None:
+    """Nothing forks here."""
+
+
+def make_private(memory: object) -> None:
+    """Likewise."""

@@ -23,7 +23,8 @@ _SKIPPED = frozenset(
     """envherd __main__ __mp_main__ sys os posix nt importlib logging warnings threading multiprocessing signal socket
     selectors pickle cloudpickle psutil gc atexit faulthandler site sitecustomize gin absl loguru ray pytest _pytest
     pluggy xdist execnet coverage IPython ipykernel jupyter_client jedi parso traitlets zmq tornado debugpy pydevd
-    spyder_kernels prompt_toolkit pip setuptools pkg_resources distutils _distutils_hack threadpoolctl""".split()  # noqa: SIM905
+    spyder_kernels comm jupyter_core prompt_toolkit pip setuptools pkg_resources
+    distutils _distutils_hack threadpoolctl""".split()  # noqa: SIM905
 )
 # Large, and full of caches and of handles to native state. Only the user's patches to them are carried, as they are
 # for the standard library. `libraries` has their settings.
@@ -32,12 +33,15 @@ INFRASTRUCTURE = sys.stdlib_module_names | frozenset(
     mpl_toolkits PIL cv2 sympy mpmath networkx jax jaxlib flax optax tensorflow keras tensorboard numba llvmlite google
     grpc h5py wandb mlflow transformers pydantic pydantic_core rich pygments typer click tqdm requests urllib3 yaml
     dateutil pytz packaging pyparsing OpenGL glfw pygame pyglet imageio moviepy hydra omegaconf antlr4 sqlalchemy
-    typing_extensions six attr attrs cffi pycparser jinja2 tensordict torchrl hypothesis""".split()  # noqa: SIM905
+    typing_extensions six attr attrs cffi pycparser jinja2 tensordict torchrl hypothesis Box2D""".split()  # noqa: SIM905
 )
 _CARRIED_ELSEWHERE = {"gymnasium.envs.registration", "gymnasium.envs", "gymnasium"}
+_FUNCTIONS = frozenset({FunctionType, classmethod, staticmethod, property})
 _MAX_DEPTH = 8
 # A value that the workers' code does not name is described only if it is small.
-_MAX_SIZE, _MAX_NODES = 1 << 18, 20_000
+_MAX_SIZE, _MAX_NODES = 1 << 18, 5000
+# Smaller still in an installed package, unless the program assigns it: some hold whole interpreters.
+_MAX_LIBRARY_SIZE, _MAX_LIBRARY_NODES = 1 << 13, 100
 
 
 def _is_users_code(value: Any) -> bool:
@@ -83,6 +87,8 @@ class Capture:
         found = {}
         for name, value in list(members.items()):
             kind = type(value)
+            if kind not in _FUNCTIONS and not issubclass(kind, type):
+                continue
             if kind is FunctionType and is_installed(value.__code__.co_filename):
                 continue
             if issubclass(kind, type) and outer and home_of(value) == self._module:
@@ -110,11 +116,11 @@ class Capture:
                     )
             elif name[:2] == "__" == name[-2:] and not _is_users_code(value):
                 continue
-            elif not self._is_native(value, name) and not (name == "registry" and owner in _CARRIED_ELSEWHERE):
+            elif not self._is_native(value, name, depth) and not (name == "registry" and owner in _CARRIED_ELSEWHERE):
                 found[name] = self._start(value, name, owner)
         return found
 
-    def _is_native(self, value: Any, name: str) -> bool:
+    def _is_native(self, value: Any, name: str, depth: int) -> bool:
         kind = type(value)
         if kind is classmethod or kind is staticmethod or kind is property:
             value = next(iter(parts_of(value)))
@@ -123,15 +129,26 @@ class Capture:
             return name not in self._assigned
         if kind is FunctionType and "registry" in vars(value):
             return False
-        if self._users or not issubclass(kind, FunctionType | type | BuiltinFunctionType) or _is_users_code(value):
+        if self._users or name in self._assigned or _is_users_code(value):
             return False
-        return name not in self._assigned and value.__name__ == name
+        if issubclass(kind, FunctionType | type):
+            return depth > 0 or value.__name__ == name
+        # A native method, or a member of a native enum.
+        return kind is BuiltinFunctionType or hasattr(kind, "__get__") or (hasattr(kind, "__members__") and depth > 0)
 
     def _start(self, value: Any, name: str, owner: str) -> Node:
         reached = self._module in self._reach.modules or not self._users
         self._wanted = name in self._reach.names and reached
-        self._name, self._owner, self._nodes_left = name, owner, _MAX_NODES
-        return self._describe(value, _MAX_DEPTH)
+        self._own = self._users or name in self._assigned
+        self._name, self._owner, self._nodes_left = (
+            name,
+            owner,
+            _MAX_NODES if self._own or self._wanted else _MAX_LIBRARY_NODES,
+        )
+        try:
+            return self._describe(value, _MAX_DEPTH)
+        except Exception:  # a proxy that will not be looked at, or something that another thread is changing
+            return Node(nodes.RESOURCE, nodes.type_name(value))
 
     def _describe(self, value: Any, depth: int) -> Node:
         if (id(value), self._wanted) in self._seen:
@@ -141,7 +158,7 @@ class Capture:
             return Node(kind, value, identity=id(value) if type(value) in (dict, list, set) else 0)
         self._nodes_left -= 1
         if kind in (nodes.CONTAINER, nodes.OBJECT) and (not depth or self._nodes_left < 0):
-            kind = nodes.VALUE
+            kind = nodes.VALUE if self._wanted and self._own else nodes.RESOURCE
         self._seen[id(value), self._wanted] = (
             value,
             Node(nodes.RESOURCE, name, identity=id(value)),
@@ -165,11 +182,11 @@ class Capture:
         parts = [*(attributes or {}).values(), *(part for _, part in items or ())]
         payload = None
         unseeded = kind == nodes.GENERATOR and not self._is_seeded(value)
-        unused = kind == nodes.RESOURCE and self._name not in self._assigned and not self._wanted
-        if kind != nodes.CONTAINER and not (unseeded or unused or nodes.is_ignored(value)):
+        holds_resource = kind == nodes.RESOURCE or any(map(_holds_resource, parts))
+        looked_at = self._name in self._assigned or (self._wanted and self._users)
+        if kind != nodes.CONTAINER and not (unseeded or nodes.is_ignored(value) or (holds_resource and not looked_at)):
             payload = self._payload(value)
-            if self._name not in self._assigned and (kind == nodes.RESOURCE or any(map(_holds_resource, parts))):
-                payload = None
+            payload = None if holds_resource and self._name not in self._assigned else payload
         signature = nodes.code_signature(value) if kind == nodes.CODE else name
         node = Node(kind, signature, attributes, items, payload, id(value))
         self._seen[id(value), self._wanted] = value, node
@@ -190,9 +207,8 @@ class Capture:
         return self._name in self._assigned
 
     def _payload(self, value: Any) -> Payload | None:
-        rules = Sharing(
-            self._local, max_size=None if self._wanted and (self._users or self._name in self._assigned) else _MAX_SIZE
-        )
+        max_size = _MAX_SIZE if self._own else _MAX_LIBRARY_SIZE
+        rules = Sharing(self._local, max_size=None if self._wanted and self._own else max_size)
         wraps = (
             type(value) is FunctionType and value.__code__.co_name != value.__name__ and self._name in self._assigned
         )

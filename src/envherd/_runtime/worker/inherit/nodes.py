@@ -76,7 +76,7 @@ class Node(NamedTuple):
 
 
 def type_name(value: object) -> str:
-    return f"{type(value).__module__}.{type(value).__qualname__}"
+    return f"{getattr(type(value), '__module__', '')}.{type(value).__qualname__}"
 
 
 def is_plain(value: Any, depth: int = 5) -> bool:
@@ -94,7 +94,7 @@ def _is_our_pid(value: object) -> bool:
 
 
 def is_ignored(value: Any) -> bool:
-    home = str(type(value).__module__)
+    home = str(getattr(type(value), "__module__", ""))
     return home in _IGNORED or home.startswith(_IGNORED_LIBRARIES) or issubclass(type(value), _IGNORED_TYPES)
 
 

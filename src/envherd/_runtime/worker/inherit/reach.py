@@ -77,7 +77,8 @@ class Reach:
                 value = queue.pop()
                 if id(value) not in self.objects:
                     self.objects[id(value)] = value
-                    queue += self._visit(value)
+                    with contextlib.suppress(Exception):  # a proxy that will not be looked at
+                        queue += self._visit(value)
             members = (vars(module) for module in self.modules.values() if len(self.objects) < _MAX_OBJECTS)
             found = (each[name] for each in members for name in self.names.intersection(each))
             queue = [value for value in found if id(value) not in self.objects]

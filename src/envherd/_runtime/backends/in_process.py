@@ -1,0 +1,210 @@
+"""The back end of `num_workers=0`: services run in the caller, when it waits for them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import mmap
+import os
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter_ns
+from typing import Any
+
+from envherd._runtime.ipc import channel, status
+from envherd._runtime.ipc.memory import Block, LocalBlock
+from envherd._runtime.serialization import pickling, sharing
+from envherd._runtime.serialization.exceptions import Raised
+from envherd._runtime.system import limits
+from envherd._runtime.worker import context, identity, serving
+from envherd._runtime.worker.seeding import generator_states, set_generator_states
+
+
+class _Broadcast:
+    version, data = 0, b""
+
+    def read(self) -> tuple[int, bytearray]:
+        return self.version, bytearray(self.data)
+
+
+class _Process:
+    """A service, with as much of a `Process` as the group needs, and of a `Session` as the service does.
+
+    Attributes:
+        service: if it has `is_self_contained(request)`, such requests need no generators of their own. If it has
+            `pause`, that is called after the others.
+    """
+
+    pid, fed, last_sent, credit, disconnected = os.getpid(), 0, 0, 0, False
+
+    def __init__(self, backend: InProcessBackend) -> None:
+        self.broadcast, self._events, self.channel = backend.broadcast, backend.events, self
+        self.status = status.Status(memoryview(bytearray(status.SIZE)))
+        self.inbox: dict[int, tuple[int, channel.Payload]] = {}
+        self.service: Any = None
+        self.me = identity.WorkerInfo(0, 0), self.status
+        self._queue: deque[tuple[int, int, channel.Payload]] = deque()
+        self._generators: dict[str, Any] | None = None
+        self._last_error = 0
+
+    def send(self, kind: int, request_id: int, payload: channel.Payload) -> None:
+        self._queue.append((kind, request_id, payload))
+
+    def send_credit(self, number: int) -> None:
+        self.credit = number
+
+    def wait_until(self, ready: Callable[[], object]) -> None:
+        assert ready()
+
+    @contextlib.contextmanager
+    def as_worker(self, own_generators: bool = True) -> Iterator[None]:
+        """What user code finds in a worker. The caller's own generators are left as they were."""
+        before = serving.swap_session(self), identity.swap(self.me)
+        callers = generator_states() if own_generators else None
+        try:
+            if own_generators and self._generators is not None:
+                set_generator_states(self._generators)
+            yield
+        finally:
+            if callers is not None:
+                getattr(self.service, "pause", bool)()
+                self._generators = generator_states()
+                set_generator_states(callers)
+            serving.swap_session(before[0])
+            identity.swap(before[1])
+
+    def drain(self) -> bool:
+        ran = bool(self._queue)
+        while self._queue:
+            self.run(*self._queue.popleft())
+        return ran
+
+    def run(self, kind: int, request_id: int, payload: channel.Payload) -> None:
+        began = perf_counter_ns()
+        contained = kind == channel.RAW and getattr(self.service, "is_self_contained", lambda _: False)(payload)
+        try:
+            with self.as_worker(not contained):
+                if kind == channel.SETUP:
+                    self._set_up(pickle.loads(payload))
+                else:
+                    reply = self.service.handle(payload) if kind == channel.RAW else serving.call(self.service, payload)
+                    self.inbox[request_id] = channel.REPLY, reply
+        except BaseException as error:
+            self.fail(request_id, error)
+        finally:
+            self.status.words[status.DONE] = request_id
+            self.status.words[status.BUSY_NS] += perf_counter_ns() - began
+
+    def _set_up(self, setup: serving.Setup) -> None:
+        self.pid = os.getpid()
+        context.use_seeds(pickle.loads(setup.context), setup.worker, 0)
+        initializer, arguments = pickle.loads(setup.initializer)
+        if initializer is not None:
+            self.status.stage = "the initializer"
+            initializer(*arguments)
+        build, arguments = pickling.loads(setup.service_spec)
+        self.service = build(*arguments)
+        self._events.append((self, channel.READY, b""))
+
+    def fail(self, request_id: int, error: BaseException) -> None:
+        """Answer with the exception itself, whose traceback a debugger can then walk."""
+        sharing.inherited.pop(self._last_error, None)
+        sharing.inherited[id(error)], self._last_error = error, id(error)
+        raised = dataclasses.replace(
+            Raised.capture(error, self.status.place()), pickles=[sharing.inherited_reference(id(error))]
+        )
+        if request_id:
+            self.inbox[request_id] = channel.ERROR, pickle.dumps(raised)
+        else:
+            self._events.append((self, channel.START_FAILED, pickle.dumps(raised)))
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+
+    def close(self) -> None:
+        with self.as_worker(), contextlib.ExitStack() as closers:  # each gets its turn, even if another raises
+            for closer in reversed(self.service.closers() if self.service else ()):
+                closers.callback(closer)
+        self.service = None
+        sharing.inherited.pop(self._last_error, None)
+
+
+class _Signal:
+    """As `LockstepSignal`."""
+
+    def __init__(self, process: _Process) -> None:
+        self._process, self._words = process, process.status.words
+        self._requests = [bytes([code]) for code in range(256)]
+        self._contained = process.service.is_self_contained(None)
+        self.request_id = self.code = 0
+
+    def send(self, request_id: int, code: int) -> None:
+        self.request_id, self.code = request_id, code
+
+    def poll(self) -> Sequence[channel.Payload] | None:
+        process, began = self._process, perf_counter_ns()
+        if not self._contained:
+            process.last_sent = self.request_id
+            process.send(channel.RAW, self.request_id, self._requests[self.code])
+            return None
+        before = identity.swap(process.me)
+        try:
+            reply = process.service.handle(self._requests[self.code])
+        except BaseException as error:
+            process.fail(self.request_id, error)
+            return None
+        finally:
+            identity.swap(before)
+        self._words[status.BUSY_NS] += perf_counter_ns() - began
+        return (reply,) if reply else ()
+
+    def hand_over(self) -> None:
+        pass
+
+
+class InProcessBackend:
+    """See `Backend`. Nothing here can crash, hang apart or be restarted, so most of that has nothing to do."""
+
+    shares_memory = True
+
+    def __init__(self) -> None:
+        self.events: deque[Any] = deque()
+        self.broadcast = _Broadcast()
+        self._processes: list[_Process] = []
+        self._blocks: list[mmap.mmap] = []
+
+    def cores(self) -> int:
+        return 1
+
+    def spawn(self, index: int, after: Any, pause: float) -> Any:
+        self._processes.append(_Process(self))
+        return self._processes[-1]
+
+    def block(self, processes: Sequence[Any], timeout: float, polled: bool) -> None:
+        self.refresh()
+
+    def refresh(self) -> None:
+        for process in self._processes:
+            process.drain()
+
+    def lockstep(self, processes: Sequence[Any], /) -> Any:
+        return _Signal(*processes)
+
+    def share(self, size: int, /) -> tuple[Block, mmap.mmap]:
+        limits.check_shared_memory(size)
+        self._blocks.append(mmap.mmap(-1, max(1, size)))
+        return LocalBlock.of(self._blocks[-1]), self._blocks[-1]
+
+    def publish(self, parts: Sequence[channel.Buffer]) -> int:
+        self.broadcast.version, self.broadcast.data = self.broadcast.version + 1, b"".join(parts)
+        return self.broadcast.version
+
+    def close(self, grace: float) -> None:
+        processes, self._processes, self._blocks = self._processes, [], []
+        for process in processes:
+            process.close()
+
+    def _nothing(self, *_: object) -> Any:
+        return None
+
+    admit = diagnose = wake = share_cores = pin = stop = stack_dumps = memory = flush_output = _nothing

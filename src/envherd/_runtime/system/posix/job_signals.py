@@ -1,0 +1,46 @@
+"""Signals that a scheduler sends to a whole job. While the caller handles one, its helpers and workers stay."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+from envherd._runtime.system.interface import CALLER_VARIABLE
+from envherd._runtime.system.posix import linux
+
+assert sys.platform != "win32"
+
+SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGQUIT, signal.SIGXCPU)
+
+
+def _caller_handles(number: int, described: str) -> bool:
+    """Linux says what the caller does now. Elsewhere, what counts is what it did when it started the workers."""
+    pid, *handled = map(int, described.split() or ["0"])
+    now = linux.handled_signals(pid) if pid else None
+    return number in (handled if now is None else now)
+
+
+def die(number: int) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
+
+def follow_caller(otherwise: Callable[[int], object] = die, always: Callable[[], bool] = bool) -> None:
+    """Let each of the signals pass if the caller handles it, and `otherwise` call this. With `always()`, none passes.
+
+    They are caught and not ignored, for a simulator would inherit an ignored SIGTERM, and its env could not end it.
+    """
+    owner, described = os.getpid(), os.environ.get(CALLER_VARIABLE, "")
+
+    def handle(number: int, _: object) -> None:
+        if os.getpid() != owner:
+            die(number)
+        elif always() or not _caller_handles(number, described):
+            otherwise(number)
+
+    for number in SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, handle)
+            signal.siginterrupt(number, False)
