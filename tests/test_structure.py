@@ -16,22 +16,35 @@ LAYERS = {
         "errors _extras",
         "_runtime",
         "_vector _pool _actors",
+        "_collector",
         "__init__ _sb3 _pettingzoo _unity",
         "sb3 pettingzoo unity",
         "_cli",
         "__main__",
     ],
     "_runtime": ["options", "system", "serialization", "ipc", "diagnostics", "worker", "backends", "supervision"],
-    "_runtime/worker": ["imports identity seeding registry processes logs", "output inherit", "context", "serving"],
+    "_runtime/worker": [
+        "imports identity seeding registry processes logs",
+        "output inherit debugger",
+        "context",
+        "serving",
+    ],
     "_runtime/backends": ["interface", "local in_process", "ray", "choice"],
-    "_runtime/system": ["interface interrupts signals", "streams", "posix windows", "__init__", "limits", "openmp"],
-    "_vector": ["buffers", "worker checks", "engine", "gym_env", "make"],
+    "_runtime/system": [
+        "interface interrupts signals inspection keyboard",
+        "streams",
+        "posix windows",
+        "__init__",
+        "limits",
+        "openmp",
+    ],
+    "_vector": ["buffers", "worker checks", "replay flavours", "service", "engine", "gym_env", "make"],
     "_cli": [
         "finding target",
         "sandbox terminal",
         "rates",
         "policy",
-        "bench check doctor unity_learn",
+        "bench check doctor replay top unity_learn",
         "app",
         "__init__",
     ],
@@ -54,7 +67,7 @@ def files():
 
 def test_the_public_names():
     assert sorted(envherd.__all__) == [
-        *("Actors", "Evaluator", "Pool", "RemoteError", "ResourceLimitError", "VectorEnv"),
+        *("Actors", "Collector", "Evaluator", "Pool", "RemoteError", "ResourceLimitError", "VectorEnv"),
         *("WorkerCrashed", "WorkerError", "WorkerTimeout", "make_vec", "worker_info"),
     ]
     modules = {path.stem for path in SOURCE.iterdir() if re.match(r"[a-z0-9]+(\.py)?$", path.name)}

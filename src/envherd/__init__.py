@@ -7,6 +7,7 @@ from envherd.errors import RemoteError, ResourceLimitError, WorkerCrashed, Worke
 
 if TYPE_CHECKING:
     from envherd._actors.learner import Actors
+    from envherd._collector.collector import Collector
     from envherd._pool.evaluator import Evaluator
     from envherd._pool.pool import Pool
     from envherd._runtime.worker.identity import worker_info
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Actors",
+    "Collector",
     "Evaluator",
     "Pool",
     "RemoteError",
@@ -30,6 +32,7 @@ __all__ = [
 # Loaded on first use: the reaper imports this package, and must stay small and free of NumPy's threads.
 _HOMES = {
     "Actors": "envherd._actors.learner",
+    "Collector": "envherd._collector.collector",
     "Evaluator": "envherd._pool.evaluator",
     "Pool": "envherd._pool.pool",
     "VectorEnv": "envherd._vector.gym_env",

@@ -14,13 +14,14 @@ from envherd._extras import requires
 from envherd._pettingzoo import joint_env
 from envherd._pettingzoo.codec import TABLE, ActionCodec, Agent, nest_infos
 from envherd._pettingzoo.registry import RegisteringAdapter
-from envherd._runtime.options import OptionArgs, Options
+from envherd._runtime.options import Options, VectorArgs
 from envherd._runtime.supervision.front_end import FrontEnd, single_threaded
 from envherd._vector import checks
 from envherd._vector.buffers import infos
 from envherd._vector.buffers.infos import Report
 from envherd._vector.buffers.leaves import is_array
 from envherd._vector.buffers.step_buffer import Array
+from envherd._vector.engine import states
 from envherd._vector.engine.engine import Engine
 
 with requires("pettingzoo", "pettingzoo", "envherd.pettingzoo"):
@@ -76,11 +77,16 @@ class ParallelVectorEnv(FrontEnd):
         shared_memory: bool = True,
         copy: bool = True,
         num_workers: int | Literal["auto"] = "auto",
-        **options: Unpack[OptionArgs],
+        **options: Unpack[VectorArgs],
     ) -> None:
         self.autoreset_mode, self.copy = checks.autoreset_mode(autoreset_mode), copy
-        self._engine = engine = Engine(env_fns, num_workers, Options.parse(options), RegisteringAdapter())
-        self._group = engine.group
+        self._engine = engine = Engine(
+            env_fns,
+            num_workers,
+            Options.parse(options, VectorArgs),
+            joint_env.PETTINGZOO._replace(adapt=RegisteringAdapter()),
+        )
+        self._adopt(engine.group)
         with engine.group.closed_on_error():
             self._spaces = agent_spaces = _common_spaces(engine)
             engine.attach(engine.descriptions[0].observation_space, self.autoreset_mode, shared_memory)
@@ -204,16 +210,19 @@ class ParallelVectorEnv(FrontEnd):
 
     def state(self) -> Any:
         """The batch of each env's `state()`."""
-        states, space = self.call("state"), self.single_state_space
-        if space is None or all(isinstance(state, np.ndarray) for state in states):
-            return np.stack(states)
+        each, space = self.call("state"), self.single_state_space
+        if space is None or all(isinstance(state, np.ndarray) for state in each):
+            return np.stack(each)
         empty: Any = create_empty_array(space, self.num_envs)
-        return concatenate(space, states, empty)
+        return concatenate(space, each, empty)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, looking through wrappers. An attribute that is no method is returned."""
         checks.check_callable_name(name)
-        operation = joint_env.call, name, args, kwargs
+        self._engine.check_open()
+        if args or kwargs:
+            self._engine.recovery.called(range(self.num_envs), name)
+        operation = joint_env.call, name, (args, kwargs)
         return tuple(self._engine.call(f"the call of {name!r}", range(self.num_envs), operation))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
@@ -223,7 +232,21 @@ class ParallelVectorEnv(FrontEnd):
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute of every env, also after restarts. A list or tuple has one value for each env."""
         each = checks.attribute_values(values, self.num_envs)
-        self._engine.set_attr(joint_env.assign, name, range(self.num_envs), each)
+        self._engine.set("set_attr", name, range(self.num_envs), each)
+
+    def configure(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env, as `call` does, and again after a restart: the latest call of each name."""
+        checks.check_callable_name(name)
+        return tuple(self._engine.set("configure", name, range(self.num_envs), [(args, kwargs)] * self.num_envs))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where each env is in its episode, as plain data and arrays. It needs `recover="replay"`."""
+        return states.state_dict(self._engine)
+
+    def load_state_dict(self, state: dict[str, Any]) -> tuple[_Batches, _Batches]:
+        """Go back to a `state_dict`, in place of a reset. Each agent's infos say which envs were `"restored"`."""
+        observations, *_, agent_infos = self._results(states.load_state_dict(self._engine, state))
+        return observations, agent_infos
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""

@@ -13,12 +13,14 @@ from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 
 from envherd._extras import requires
-from envherd._runtime.options import OptionArgs, Options
+from envherd._runtime.options import Options, VectorArgs
 from envherd._runtime.supervision.front_end import FrontEnd, single_threaded
 from envherd._sb3 import operations
 from envherd._sb3.masks import METHOD, Masks
-from envherd._vector import checks
+from envherd._vector import checks, flavours
 from envherd._vector.buffers import infos
+from envherd._vector.buffers.infos import Report
+from envherd._vector.engine import states
 from envherd._vector.engine.engine import Engine
 
 with requires("stable_baselines3", "sb3", "envherd.sb3"):
@@ -47,10 +49,11 @@ class VecEnv(FrontEnd, _base.VecEnv):
         start_method: str | None = None,
         *,
         num_workers: int | Literal["auto"] = "auto",
-        **options: Unpack[OptionArgs],
+        **options: Unpack[VectorArgs],
     ) -> None:
-        self._engine = engine = Engine(env_fns, num_workers, Options.parse(options), operations.adapt)
-        self._group, self.waiting = engine.group, False
+        self._engine = engine = Engine(env_fns, num_workers, Options.parse(options, VectorArgs), operations.SB3)
+        self._adopt(engine.group)
+        self.waiting = False
         with engine.group.closed_on_error():
             first = engine.descriptions[0]
             engine.attach(first.observation_space, AutoresetMode.SAME_STEP)
@@ -75,7 +78,9 @@ class VecEnv(FrontEnd, _base.VecEnv):
         self.waiting = False
         self._masks.drop()
         self._engine.submit_reset(range(self.num_envs), arguments)
-        report = self._engine.collect()
+        return self._after_reset(self._engine.collect())
+
+    def _after_reset(self, report: Report | None) -> Any:
         found = dict(infos.as_dicts(report.infos)) if report else {}
         self.reset_infos = [found.get(env, {}) for env in range(self.num_envs)]
         self._reset_seeds()
@@ -132,7 +137,7 @@ class VecEnv(FrontEnd, _base.VecEnv):
     def set_attr(self, attr_name: str, value: Any, indices: _base.VecEnvIndices = None) -> None:
         envs = self._envs(indices)
         self._masks.drop()
-        self._engine.set_attr(setattr, attr_name, envs, [value] * len(envs))
+        self._engine.set("set_attr", attr_name, envs, [value] * len(envs))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: _base.VecEnvIndices = None, **method_kwargs: Any
@@ -141,11 +146,30 @@ class VecEnv(FrontEnd, _base.VecEnv):
         if for_masks and (masks := self._masks.take()) is not None:
             return masks
         self._masks.drop()
-        operation = operations.call, method_name, method_args, method_kwargs
+        if method_args or method_kwargs:
+            self._engine.recovery.called(self._envs(indices), method_name)
+        operation = flavours.configure, method_name, (method_args, method_kwargs)
         results = self._engine.call(f"the call of {method_name!r}", self._envs(indices), operation)
         if for_masks:
             self._masks.start()
         return results
+
+    def configure(self, name: str, /, *args: Any, indices: _base.VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        """As `env_method`, and done again after a restart: the latest call of each name."""
+        envs = self._envs(indices)
+        self._masks.drop()
+        return self._engine.set("configure", name, envs, [(args, kwargs)] * len(envs))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where each env is in its episode, as plain data and arrays. It needs `recover="replay"`."""
+        self._envs(None)
+        return states.state_dict(self._engine)
+
+    def load_state_dict(self, state: dict[str, Any]) -> tuple[Any, list[dict[str, Any]]]:
+        """Go back to a `state_dict`, in place of a reset. Each env's info says whether it was `"restored"`."""
+        self._envs(None)
+        self._masks.drop()
+        return self._after_reset(states.load_state_dict(self._engine, state)), list(self.reset_infos)
 
     def env_is_wrapped(self, wrapper_class: type[Any], indices: _base.VecEnvIndices = None) -> list[bool]:
         return self._engine.call("env_is_wrapped", self._envs(indices), (operations.is_wrapped, wrapper_class))

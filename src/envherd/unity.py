@@ -75,7 +75,7 @@ class UnityEnvs(FrontEnd):
             os.makedirs(launch.log_folder, exist_ok=True)
         self.num_envs = int(num_envs)
         self._players = Players(launch, side_channels or (), parsed)
-        self._group = self._players.group
+        self._adopt(self._players.group)
 
     @property
     def behavior_specs(self) -> dict[str, BehaviorSpec]:

@@ -29,11 +29,11 @@ def ray_is_the_default():
 
     parse = Options.parse.__func__
 
-    def parse_for_ray(cls, given, **defaults):
-        if "backend" not in given:
+    def parse_for_ray(cls, given, *accepted, **defaults):
+        if "backend" not in given and given.get("inherit") != "all":
             # Tests start more workers than there are cores, and several groups at once.
             defaults.update(backend="ray", ray_options={"num_cpus": 0.01})
-        return parse(cls, given, **defaults)
+        return parse(cls, given, *accepted, **defaults)
 
     with pytest.MonkeyPatch.context() as patch, ray.init():
         patch.setattr(Options, "parse", classmethod(parse_for_ray))

@@ -189,7 +189,8 @@ def test_64_workers_with_torch_have_one_thread_each(run):
             return lambda observation: 0
         def check(workers):
             processes = [psutil.Process(row.pid) for row in workers.stats() if row.steps]
-            assert len(processes) == 64 and {each.num_threads() for each in processes} == {1}
+            names = [[open(f"/proc/{one.id}/comm").read() for one in each.threads()] for each in processes]
+            assert len(names) == 64 and {len(each) - each.count("envherd-stack\\n") for each in names} == {1}
             assert max(each.memory_full_info().uss for each in processes) < 60e6
         with envherd.Evaluator("CartPole-v1", policy_fn, 64) as evaluator:
             evaluator.evaluate(range(64))

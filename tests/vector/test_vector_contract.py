@@ -118,7 +118,7 @@ def test_a_timed_out_wait_leaves_the_envs_in_step(tmp_path, then, caplog):
         ({"env_fns": [lambda: None]}, TypeError, "lack a `return`"),
         ({"max_concurrency": 1.5}, ValueError, "positive integer"),
         ({"worker": print}, ValueError, "custom `worker`"),
-        ({"num_workers": 0}, ValueError, "num_workers must be at least 1"),
+        ({"num_workers": -1}, ValueError, "num_workers must be at least 0"),
         ({"num_workers": "all"}, ValueError, "'auto' or an integer"),
         ({"timeuot": 3}, TypeError, "Did you mean 'timeout'"),
         ({"timeout": -1}, ValueError, "more than 0 seconds"),

@@ -43,7 +43,7 @@ def test_no_workers_raises_the_exception_itself_and_refuses_what_needs_a_process
             envs.step(zeros(envs))
         assert traceback.extract_tb(caught.tb)[-1].name == "<lambda>" and "env 1" in caught.value.__notes__[0]
         assert envs.reset()[0][:, 0].tolist() == [0, 1] and envherd.worker_info() is None
-    with pytest.raises(ValueError, match="timeout=5.0 needs worker processes"):
+    with pytest.raises(ValueError, match=r"timeout=5\.0 needs worker processes"):
         envherd.VectorEnv(scripted(1), num_workers=0, timeout=5)
 
 

@@ -63,7 +63,9 @@ class Actor:
         if self._channel.closed:
             raise ChannelClosed
         self._words[STEPS] = self._sent = self._sent + 1
-        self._working_since = perf_counter_ns()
+        now = perf_counter_ns()
+        self._channel.status.note_step(now - self._working_since, now)
+        self._working_since = now
 
     def weights(self, wait: bool = False) -> Any:
         """The newest weights: this actor's own copy, and the same object until there is a newer version.

@@ -31,7 +31,7 @@ class SandboxError(Exception):
     """
 
     def __init__(self, error: BaseException) -> None:
-        failure = messages.failure_of(error)
+        self.failure = failure = messages.failure_of(error)
         self.kind, self.evidence = "raised", ""
         self.what = f"raised {type(error).__name__}{': ' * bool(str(error))}{str(error)[:600]}"
         if failure is not None:
@@ -103,7 +103,7 @@ class Sandbox:
         self.group.close()
 
 
-def isolated(timeout: float, function: Callable[..., T], *arguments: object) -> T:
+def isolated(timeout: float | None, function: Callable[..., T], *arguments: object) -> T:
     """Call a function in a new worker, which ends with the call."""
     sandbox = Sandbox(timeout)
     try:

@@ -135,3 +135,11 @@ def working(verbose: bool = False) -> Iterator[Advance]:
     except (TargetError, ResourceLimitError) as error:
         say(console, f"envherd: {error}", style="red")
         raise typer.Exit(2) from None
+
+
+@contextlib.contextmanager
+def passing_output() -> Iterator[None]:
+    """What workers print goes to stderr, as text."""
+    sink: Any = _Printable(sys.stderr)
+    with contextlib.redirect_stdout(sink), contextlib.redirect_stderr(sink):
+        yield

@@ -103,7 +103,7 @@ def nest_infos(columns: dict[str, Any], agents: Sequence[Agent]) -> dict[Any, An
             infos[agents[int(place)]].update({key: column, f"_{key}": columns[f"_{name}"]})
         elif place.isdigit():
             infos[agents[int(place)]].update(column)
-        elif name in ("worker_restarted", "_worker_restarted"):
+        elif name in ("worker_restarted", "_worker_restarted", "restored", "_restored"):
             for agent in agents:
                 infos[agent][name] = column.copy()
     return infos

@@ -12,6 +12,7 @@ from gymnasium.error import ResetNeeded
 
 from envherd._pettingzoo.codec import TABLE, ActionCodec, Agent, flatten_infos
 from envherd._vector.buffers.leaves import is_array, leaves, nest
+from envherd._vector.flavours import Flavour
 
 AGENT_SPACES = "envherd_roster"
 
@@ -155,10 +156,13 @@ def _owner(env: Any, name: str) -> Any:
     return env.unwrapped if hasattr(env.unwrapped, name) else env
 
 
-def call(joint: JointEnv, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(joint: JointEnv, name: str, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
     found = getattr(_owner(joint.env, name), name)
-    return found(*args, **kwargs) if callable(found) else found
+    return found(*arguments[0], **arguments[1]) if callable(found) else found
 
 
 def assign(joint: JointEnv, name: str, value: Any) -> None:
     setattr(_owner(joint.env, name), name, value)
+
+
+PETTINGZOO = Flavour("pettingzoo", JointEnv, {"set_attr": assign, "configure": call})

@@ -100,6 +100,9 @@ class Dispatcher(abc.ABC, Generic[Job]):
             worker = queue.worker
             if worker.inbox and queue.jobs:
                 self._read(queue)
+                if self.group.memory_limit is not None and self.group.memory_limit.is_passed(worker):
+                    self.take_back(queue)
+                    queue.done = self._max_jobs
             if worker.failure is not None:
                 first = queue.jobs.popleft()[1] if queue.jobs else None
                 self.clear(queue)

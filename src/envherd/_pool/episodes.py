@@ -15,11 +15,12 @@ from gymnasium import spaces
 from gymnasium.error import InvalidAction
 from numpy.typing import NDArray
 
-from envherd._pool import actions
 from envherd._pool.dispatch import DECLINED, HEADER, is_taken_back
+from envherd._runtime.diagnostics import actions
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import NO_RESTART, PART, STEPS
 from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization.sharing import Call
 from envherd._runtime.worker.seeding import seed_globals
 from envherd._runtime.worker.serving import current_session
 
@@ -49,7 +50,7 @@ class _Abandoned(Exception):
 
 
 class EpisodeService:
-    """Holds one env. Answers a run of episodes with their returns and lengths, and the seconds that they took."""
+    """Holds one env. Answers a run of episodes with their returns, lengths and infos, and the seconds taken."""
 
     def __init__(self, env_fn: bytes, policy_fn: bytes) -> None:
         self._session = current_session()
@@ -94,7 +95,7 @@ class EpisodeService:
         self._plan: Plan = pickling.loads(data)
         self._version = version
 
-    def _play(self, candidate: int, episode: int) -> tuple[float, int]:
+    def _play(self, candidate: int, episode: int) -> tuple[float, int, bytes]:
         status, plan, env, broadcast = self._status, self._plan, self._env, self._session.broadcast
         if broadcast.version != self._version:
             raise _Abandoned
@@ -123,7 +124,7 @@ class EpisodeService:
                 if (length == 1 or (discrete and not low <= action < high)) and actions.fault(action, space, False):
                     raise _WrongAction
                 seen = observation
-                observation, reward, terminated, truncated, _ = step(action)
+                observation, reward, terminated, truncated, info = step(action)
                 total, accepted = total + float(reward), action
                 if terminated or truncated or total != total:
                     break
@@ -157,7 +158,7 @@ class EpisodeService:
                 f"{reward}. {why}"
             )
         status.words[STEPS] += 1
-        return total, length
+        return total, length, _pickled(info) if info else b""
 
     def _reset(self, seed: int) -> tuple[Any, Any]:
         """Returns the first observation and the action space."""
@@ -176,6 +177,16 @@ class EpisodeService:
     def closers(self) -> list[Callable[[], object]]:
         self._status.item = None
         return [self._env.close] if hasattr(self._env, "close") else []
+
+
+def _pickled(info: Any) -> bytes:
+    """An info that nobody may look at must not fail an episode, so a value that cannot be pickled becomes its text."""
+    try:
+        return pickling.dumps(info)
+    except pickle.PicklingError:
+        if not isinstance(info, dict):
+            return pickle.dumps(repr(info))
+        return pickle.dumps({key: Call(pickle.loads, _pickled(value)) for key, value in info.items()})
 
 
 class _WrongAction(Exception):

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping, Set, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set, Sized
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -16,8 +16,10 @@ from numpy.typing import NDArray
 from envherd._pool.episodes import EpisodeService, Plan
 from envherd._pool.generation import Generation
 from envherd._pool.progress import ProgressBar
-from envherd._pool.seeds import Seeding, episode_seeds
-from envherd._runtime.options import MAX_EPISODES, MAX_WORKERS, OptionArgs, Options, at_most, check_count
+from envherd._pool.seeds import Seeding, episode_seeds, listed_seeds
+from envherd._runtime.diagnostics import records
+from envherd._runtime.diagnostics.failure import Failure
+from envherd._runtime.options import MAX_EPISODES, MAX_WORKERS, EvaluatorArgs, Options, at_most, check_count
 from envherd._runtime.serialization import pickling
 from envherd._runtime.supervision import inheritance
 from envherd._runtime.supervision.front_end import FrontEnd
@@ -35,12 +37,14 @@ class Evaluation:
     Attributes:
         fitness: each candidate's mean return, of shape (population,).
         returns, lengths, seeds: of each episode, of shape (population, episodes).
+        infos: for each candidate, a list of each episode's last info.
     """
 
     fitness: NDArray[np.float64]
     returns: NDArray[np.float64]
     lengths: NDArray[np.int64]
     seeds: NDArray[np.int64]
+    infos: Sequence[list[dict[str, Any]]] = ()
 
 
 def _pack_population(population: Iterable[Any]) -> NDArray[Any] | list[bytes]:
@@ -65,6 +69,22 @@ def _pack_population(population: Iterable[Any]) -> NDArray[Any] | list[bytes]:
     return packed
 
 
+def _record(folder: Any, settings: bytes | None, functions: dict[str, Any], plan: Plan, failure: Failure) -> Failure:
+    def describe() -> tuple[str, dict[str, Any]]:
+        candidate = failure.place.item
+        if candidate is None:
+            raise ValueError("it was in no episode")
+        seed = int(plan.seeds[candidate, failure.place.part])
+        return "evaluator", {
+            **functions,
+            "parameters": plan.parameters(candidate),
+            "seed": seed,
+            "max_steps": plan.max_steps,
+        }
+
+    return records.annotate(failure, folder, settings, describe)
+
+
 class Evaluator(FrontEnd):
     """Plays episodes for a population of policies. The returns do not depend on the workers or on their fate.
 
@@ -81,7 +101,7 @@ class Evaluator(FrontEnd):
         env_fn: Callable[[], gymnasium.Env[Any, Any]] | str,
         policy_fn: Callable[[Any], Callable[[Any], Any]],
         num_workers: int | None = None,
-        **options: Unpack[OptionArgs],
+        **options: Unpack[EvaluatorArgs],
     ) -> None:
         if isinstance(env_fn, str):
             env_fn = functools.partial(gymnasium.make, env_fn)
@@ -94,7 +114,11 @@ class Evaluator(FrontEnd):
                 f"policy_fn must be a function that takes parameters and returns a policy, got {policy_fn!r}"
             )
         count = None if num_workers is None else check_count("num_workers", num_workers, least=0, most=MAX_WORKERS)
-        checked = Options.parse(options).without_processes() if count == 0 else Options.parse(options)
+        checked = (
+            Options.parse(options, EvaluatorArgs).without_processes()
+            if count == 0
+            else Options.parse(options, EvaluatorArgs)
+        )
         code = inheritance.pack(env_fn, "env_fn", checked), inheritance.pack(policy_fn, "policy_fn", checked)
         self._group = WorkerGroup(checked, code, likely=[EpisodeService])
 
@@ -102,6 +126,7 @@ class Evaluator(FrontEnd):
             return service_spec(EpisodeService, *(each.for_worker() for each in code))
 
         self._group.successor = spec
+        self._functions = {"env_fn": env_fn, "policy_fn": policy_fn}
         self._lock = threading.RLock()
         self._cut_short = False
         self.num_workers = self._group.cores() if count is None else count
@@ -111,7 +136,7 @@ class Evaluator(FrontEnd):
         self,
         population: Iterable[Any],
         episodes: int = 1,
-        seed: int = 0,
+        seed: int | Sequence[int] = 0,
         seeding: Seeding = "common",
         max_steps: int | None = None,
         *,
@@ -122,28 +147,39 @@ class Evaluator(FrontEnd):
         Args:
             population: an array with a row for each candidate, or a sequence of parameters of any kind.
             episodes: how many for each candidate.
-            seed: with the candidate and the episode's number, it decides each episode's seed.
+            seed: with the candidate and the episode's number, it decides each episode's seed. A list gives
+                each candidate one episode for each of its seeds, which go to `reset` as they are.
             seeding: "common" gives all candidates the same seeds, and "independent" each its own. With
                 "antithetic", candidate i shares its seeds with candidate i + population/2.
             max_steps: ends an episode that the env has not ended by then.
             progress: draws a bar on stderr.
         """
-        episodes, seed = check_count("episodes", episodes, most=MAX_EPISODES), check_count("seed", seed, least=0)
+        episodes = check_count("episodes", episodes, most=MAX_EPISODES)
+        listed = listed_seeds(seed, episodes, seeding)
+        episodes = episodes if listed is None else len(listed)
         max_steps = None if max_steps is None else check_count("max_steps", max_steps)
         packed = _pack_population(population)
         check_count("the population's size times episodes", len(packed) * episodes, most=MAX_EPISODES)
-        seeds = episode_seeds(seed, seeding, len(packed), episodes)
-        plan = pickling.dumps(Plan(packed, seeds, max_steps), "the population")
+        if listed is None:
+            seeds = episode_seeds(check_count("seed", seed, least=0), seeding, len(packed), episodes)
+        else:
+            seeds = np.tile(listed, (len(packed), 1))
+        whole = Plan(packed, seeds, max_steps)
+        plan = pickling.dumps(whole, "the population")
         with self._lock:
+            recording = self._group.options.record, self._group.settings, self._functions
+            self._group.annotate = functools.partial(_record, *recording, whole)
             generation = self._play(plan, seeds.size, ProgressBar(seeds.size) if progress else None)
         returns = generation.returns.reshape(seeds.shape)
-        return Evaluation(returns.mean(axis=1), returns, generation.lengths.reshape(seeds.shape), seeds)
+        return Evaluation(
+            returns.mean(axis=1), returns, generation.lengths.reshape(seeds.shape), seeds, generation.infos(episodes)
+        )
 
     def _play(self, plan: bytes, count: int, bar: ProgressBar | None) -> Generation:
         group = self._group
         version = group.publish([plan])  # a new version also ends the episodes of the last
         if self._cut_short:
-            group.recover(failed_too=True)
+            group.recover(also=lambda _: True)
         self._cut_short = True
         try:
             generation = Generation(group, version, count, bar)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
@@ -29,10 +30,14 @@ class Generation(Dispatcher[range]):
         self._bar = bar
         self.returns, self.lengths = np.zeros(count), np.zeros(count, np.int64)
         self.done, self._next, self._count = 0, 0, count
-        self._seconds = 0.0
+        self._seconds, self._infos = 0.0, [b""] * count
         self._run_seconds, self._share = _LOCAL_RUNS if group.shares_memory else _REMOTE_RUNS
         self._version = version.to_bytes(VERSION_SIZE, "little")
         self._losses: Counter[tuple[int | None, int]] = Counter()
+
+    def infos(self, episodes: int) -> list[list[dict[str, Any]]]:
+        found: list[Any] = [pickle.loads(data) if data else {} for data in self._infos]
+        return [found[first : first + episodes] for first in range(0, self._count, episodes)]
 
     def go_on(self) -> bool:
         if self._bar is not None:
@@ -54,7 +59,8 @@ class Generation(Dispatcher[range]):
         return HEADER.pack(request_id, job.start, job.stop) + self._version
 
     def finished(self, job: range, answer: Payload) -> None:
-        self.returns[job.start : job.stop], self.lengths[job.start : job.stop], seconds = pickle.loads(answer)
+        self.returns[job.start : job.stop], self.lengths[job.start : job.stop], infos, seconds = pickle.loads(answer)
+        self._infos[job.start : job.stop] = infos
         self._seconds += seconds
         self.done += len(job)
 
@@ -69,6 +75,6 @@ class Generation(Dispatcher[range]):
         refusal = self.group.restart(queue.worker, failure, tries=losses - 1)
         if refusal is not None:
             again = f"This episode of {failure.place.subject} has failed {losses} times. " * (losses > 1)
-            raise messages.as_error(failure, remark=again + refusal)
+            raise messages.as_error(self.group.annotate(failure), remark=again + refusal)
         if job is not None:  # one by one, so that a second loss costs no other episode
             self.again.extendleft(range(place, place + 1) for place in reversed(job))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from envherd._pool.functions import FunctionPickler
 from envherd._pool.manager import Manager, Task
 from envherd._pool.tasks import TaskService, pack_arguments
-from envherd._runtime.options import MAX_WORKERS, OptionArgs, Options, check_count, check_wait
+from envherd._runtime.options import MAX_WORKERS, Options, PoolArgs, check_count, check_wait
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.serialization.sharing import StoredArray
 from envherd._runtime.supervision.group import WorkerGroup, service_spec
@@ -54,7 +54,7 @@ class Pool(Executor):
         *,
         initargs: Iterable[Any] = (),
         max_tasks_per_child: int | None = None,
-        **options: Unpack[OptionArgs],
+        **options: Unpack[PoolArgs],
     ) -> None:
         if "max_workers" in options:
             raise TypeError("unexpected keyword argument 'max_workers'. Here it is called num_workers.")
@@ -63,7 +63,7 @@ class Pool(Executor):
         max_tasks = None if max_tasks_per_child is None else check_count("max_tasks_per_child", max_tasks_per_child)
         if isinstance(initargs, str) or not isinstance(initargs, Iterable):
             raise TypeError(f"initargs must be a tuple of arguments, such as (x,), got {initargs!r}")
-        checked = Options.parse(options, max_restarts=10, initargs=tuple(initargs))
+        checked = Options.parse(options, PoolArgs, max_restarts=10, initargs=tuple(initargs))
         group = WorkerGroup(checked, [], _RING_SIZE, _likely_code())
         with group.closed_on_error():
             self.num_workers = count or group.cores()

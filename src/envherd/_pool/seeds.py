@@ -7,6 +7,7 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from envherd._runtime.options import MAX_EPISODES, at_most, check_count
 from envherd._runtime.worker.seeding import derive_seed
 
 Seeding = Literal["common", "independent", "antithetic"]
@@ -36,3 +37,17 @@ def episode_seeds(seed: int, seeding: Seeding, size: int, episodes: int) -> NDAr
     start = np.array([derive_seed(seed, bits=64)], np.uint64)
     rows = _split_mix(start, (np.arange(size) % distinct).astype(np.uint64))
     return (_split_mix(rows[:, None], np.arange(episodes, dtype=np.uint64)) >> np.uint64(33)).astype(np.int64)
+
+
+def listed_seeds(seed: object, episodes: int, seeding: Seeding) -> NDArray[np.int64] | None:
+    """The seeds, if `seed` is a list of them."""
+    if isinstance(seed, str) or not np.iterable(seed):
+        return None
+    given = [check_count("each seed", each, least=0, most=2**63 - 1) for each in at_most("seed", seed, MAX_EPISODES)]
+    if not given:
+        raise ValueError("seed is an empty list: give one seed for each episode")
+    if episodes not in (1, len(given)) or seeding != "common":
+        raise ValueError(
+            f"a list of {len(given)} seeds gives every candidate those episodes: leave out episodes= and seeding="
+        )
+    return np.array(given, np.int64)

@@ -14,10 +14,11 @@ EnvVars = Mapping[str, object] | Callable[[int], Mapping[str, object]]
 
 # Well above real use, and low enough that a count with too many zeros is refused before it fills the memory.
 MAX_ENVS, MAX_WORKERS, MAX_THREADS, MAX_EPISODES = 100_000, 100_000, 4096, 10_000_000
+MAX_STEPS, MAX_LAG = 10_000_000, 64
 _ENDLESS = 1e9  # seconds
 _NEED_A_PROCESS = (
     *("start_timeout", "timeout", "warn_after", "max_restarts", "restart_window", "threads_per_worker"),
-    *("env_vars", "inherit", "backend"),
+    *("env_vars", "inherit", "backend", "on_restart", "max_worker_memory", "record"),
 )
 
 
@@ -35,6 +36,19 @@ class OptionArgs(TypedDict, total=False):
     inherit: Literal["auto", "none", "all"]
     backend: Literal["local", "ray"]
     ray_options: Mapping[str, Any] | None
+    on_restart: Callable[[Any], object] | None
+
+
+class PoolArgs(OptionArgs, total=False):
+    max_worker_memory: int | None
+
+
+class EvaluatorArgs(PoolArgs, total=False):
+    record: str | os.PathLike[str] | None
+
+
+class VectorArgs(EvaluatorArgs, total=False):
+    recover: Literal["truncate", "replay"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,12 +67,16 @@ class Options:
     inherit: Literal["auto", "none", "all"] = "auto"
     backend: Literal["local", "ray"] = "local"
     ray_options: Mapping[str, Any] | None = None
+    on_restart: Callable[[Any], object] | None = None
+    max_worker_memory: int | None = None
+    record: str | os.PathLike[str] | None = None
+    recover: Literal["truncate", "replay"] = "truncate"
     in_process: bool = False
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any], **defaults: Any) -> Options:
-        """Check a front end's `**options`; `defaults` are that front end's own."""
-        check_names("keyword argument", given, OptionArgs.__annotations__)
+    def parse(cls, given: Mapping[str, Any], accepted: type = OptionArgs, **defaults: Any) -> Options:
+        """Check a front end's `**options`, whose type is `accepted`. `defaults` are that front end's own."""
+        check_names("keyword argument", given, accepted.__annotations__)
         return cls(**{**defaults, **given})
 
     def without_processes(self) -> Options:
@@ -76,6 +94,22 @@ class Options:
             raise TypeError(f"initializer must be a function of no arguments, got {self.initializer!r}")
         if not (self.env_vars is None or callable(self.env_vars) or isinstance(self.env_vars, Mapping)):
             raise TypeError(f"env_vars must be a mapping or a function of the worker index, got {self.env_vars!r}")
+        if self.on_restart is not None and not callable(self.on_restart):
+            raise TypeError(f"on_restart must be a function that takes the restart, got {self.on_restart!r}")
+        if self.max_worker_memory is not None:
+            whole = isinstance(self.max_worker_memory, float) and self.max_worker_memory % 1 == 0  # as in 2e9
+            check_count(
+                "max_worker_memory, in bytes,",
+                int(self.max_worker_memory) if whole else self.max_worker_memory,
+                least=1 << 20,
+            )
+        if self.recover not in ("truncate", "replay"):
+            raise ValueError(f"recover must be 'truncate' or 'replay', got {self.recover!r}")
+        if self.record is not None:
+            if not isinstance(self.record, str | os.PathLike):
+                raise TypeError(f"record must be the path of a folder, got {self.record!r}")
+            object.__setattr__(self, "record", os.path.abspath(self.record))
+            os.makedirs(self.record, mode=0o700, exist_ok=True)
         if self.inherit not in ("auto", "none", "all"):
             raise ValueError(f"inherit must be 'auto', 'none' or 'all', got {self.inherit!r}")
         if self.backend not in ("local", "ray"):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from envherd._vector.engine.engine import Engine
-from envherd._vector.worker.service import EnvService
+from envherd._vector.service import EnvService
 
 METHOD = "action_masks"
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium
 
+from envherd._vector import flavours
 from envherd._vector.worker.building import require_gymnasium
 
 
@@ -27,13 +28,12 @@ def has(env: gymnasium.Env[Any, Any], name: str) -> bool:
     return env.has_wrapper_attr(name)
 
 
-def call(env: gymnasium.Env[Any, Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return env.get_wrapper_attr(name)(*args, **kwargs)
-
-
 def is_wrapped(env: gymnasium.Env[Any, Any], wrapper: type) -> bool:
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, wrapper):
             return True
         env = env.env
     return False
+
+
+SB3 = flavours.Flavour("sb3", adapt, {"set_attr": setattr, "configure": flavours.configure})

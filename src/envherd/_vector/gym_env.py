@@ -15,13 +15,14 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from envherd._runtime.diagnostics.messages import failure_of
-from envherd._runtime.options import OptionArgs, Options, check_wait
+from envherd._runtime.options import Options, VectorArgs, check_wait
 from envherd._runtime.serialization.exceptions import is_ours
 from envherd._runtime.supervision.front_end import FrontEnd, single_threaded
-from envherd._vector import checks
+from envherd._vector import checks, flavours
 from envherd._vector.buffers import infos
 from envherd._vector.buffers.infos import Report
 from envherd._vector.buffers.step_buffer import Array
+from envherd._vector.engine import states
 from envherd._vector.engine.engine import Engine
 
 if TYPE_CHECKING:
@@ -30,15 +31,6 @@ if TYPE_CHECKING:
 Infos = dict[str, Any]
 T = TypeVar("T")
 _ENDLESS = 1e6  # seconds: as long as the system's waits can be
-
-
-def _call(env: gymnasium.Env[Any, Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    found = env.get_wrapper_attr(name)
-    return found(*args, **kwargs) if callable(found) else found
-
-
-def _set(env: gymnasium.Env[Any, Any], name: str, value: Any) -> None:
-    env.set_wrapper_attr(name, value)
 
 
 def _calling_wrapper() -> Callable[[], object]:
@@ -102,7 +94,7 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         max_concurrency: int | None = None,
         *,
         num_workers: int | Literal["auto"] = "auto",
-        **options: Unpack[OptionArgs],
+        **options: Unpack[VectorArgs],
     ) -> None:
         if worker is not None:
             raise ValueError(
@@ -115,8 +107,8 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         self.env_fns, self.shared_memory, self.copy = env_fns, shared_memory, copy
         self.context, self.daemon = context, daemon
         self.observation_mode, self.max_concurrency = observation_mode, max_concurrency
-        self._engine = engine = Engine(env_fns, num_workers, Options.parse(options))
-        self._group = engine.group
+        self._engine = engine = Engine(env_fns, num_workers, Options.parse(options, VectorArgs))
+        self._adopt(engine.group)
         with engine.group.closed_on_error():
             first = engine.descriptions[0]
             self.num_envs = engine.num_envs
@@ -289,7 +281,9 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
     def _begin_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._begin("call_async", alone=False)
         checks.check_callable_name(name)
-        operations = [(_call, name, args, kwargs)] * self.num_envs
+        if args or kwargs:
+            self._engine.recovery.called(range(self.num_envs), name)
+        operations = [(flavours.call, name, (args, kwargs))] * self.num_envs
         self._engine.submit_calls(f"the call of {name!r}", range(self.num_envs), operations)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
@@ -303,7 +297,26 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute of every env, also after restarts. A list or tuple has one value for each env."""
         self._begin("set_attr", alone=False)
-        self._engine.set_attr(_set, name, range(self.num_envs), checks.attribute_values(values, self.num_envs))
+        self._engine.set("set_attr", name, range(self.num_envs), checks.attribute_values(values, self.num_envs))
+
+    def configure(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env, as `call` does, and again after a restart: the latest call of each name."""
+        self._begin("configure", alone=False)
+        checks.check_callable_name(name)
+        return tuple(self._engine.set("configure", name, range(self.num_envs), [(args, kwargs)] * self.num_envs))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where each env is in its episode, as plain data and arrays. It needs `recover="replay"`."""
+        self._begin("state_dict")
+        return states.state_dict(self._engine)
+
+    def load_state_dict(self, state: dict[str, Any]) -> tuple[Any, Infos]:
+        """Go back to a `state_dict`, in place of a reset, and return the observations and infos.
+
+        `infos["restored"]` is true for each env that is exactly where it was. The others begin a new episode.
+        """
+        self._begin("load_state_dict")
+        return self._reset_result(states.load_state_dict(self._engine, state))
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""

@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from envherd._runtime.options import MAX_ENVS, OptionArgs, check_count
+from envherd._runtime.options import MAX_ENVS, VectorArgs, check_count
 from envherd._vector.gym_env import VectorEnv
 
 Env = gymnasium.Env[Any, Any]
@@ -55,7 +55,7 @@ def make_vec(
     if kwargs.pop("vectorization_mode", "async") not in ("async", gymnasium.VectorizeMode.ASYNC):
         raise ValueError("vectorization_mode must be 'async' here. For envs in your own process, pass num_workers=0.")
     vector_kwargs = dict(kwargs.pop("vector_kwargs", None) or {})
-    ours = {*OptionArgs.__annotations__, *inspect.signature(VectorEnv).parameters} - {"options", "env_fns"}
+    ours = {*VectorArgs.__annotations__, *inspect.signature(VectorEnv).parameters} - {"options", "env_fns"}
     theirs = {**{name: value for name, value in kwargs.items() if name not in ours}, **(env_kwargs or {})}
     arguments = {**vector_kwargs, **{name: value for name, value in kwargs.items() if name in ours}}
     factory = functools.partial(_make, env, wrappers or (), theirs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Annotated
 
 import typer
@@ -22,6 +23,10 @@ def _code(examination: Examination, num_envs: int) -> str | None:
     return examination.target.code(num_envs, None if pack == examination.packed_by_default else workers)
 
 
+def _time_if_given(value: float | None) -> float | None:
+    return None if value is None else terminal.seconds_above_zero(value)
+
+
 def check(
     env: terminal.EnvArgument,
     num_envs: Annotated[
@@ -30,23 +35,36 @@ def check(
             "--num-envs", "-n", min=1, max=MAX_ENVS, metavar="N", help="How many envs the printed code makes."
         ),
     ] = 16,
-    steps: Annotated[int, typer.Option(min=30, metavar="N", help="The most random steps to watch.")] = 3000,
+    steps: Annotated[
+        int | None,
+        typer.Option(min=30, max=10**12, metavar="N", help="The most random steps to watch. [default: 3000]"),
+    ] = None,
     seconds: Annotated[
-        float,
-        typer.Option(metavar="SECONDS", help="The most time for those steps.", callback=terminal.seconds_above_zero),
-    ] = 5,
+        float | None,
+        typer.Option(metavar="SECONDS", help="The most time for those steps. [default: 5]", callback=_time_if_given),
+    ] = None,
+    minutes: Annotated[
+        float | None,
+        typer.Option(metavar="MINUTES", help="Play for so long, to find what is rare.", callback=_time_if_given),
+    ] = None,
     timeout: terminal.TimeoutOption = 30,
     as_json: terminal.JsonOption = False,
     verbose: terminal.VerboseOption = False,
 ) -> None:
     """Run your env in workers, and say what is wrong with it."""
     with terminal.working(verbose) as advance:
-        examination = Examination(Target.parse(env), steps, seconds, timeout)
+        longest = min(filter(None, (seconds, minutes and 60 * minutes)), default=math.inf if steps else 5)
+        examination = Examination(Target.parse(env), steps or (10**12 if minutes else 3000), longest, timeout)
         examination.run(advance)
     findings, code = examination.findings, _code(examination, num_envs)
     passed = all(finding.level != "fault" for finding in findings)
     if as_json:
-        verdicts = {"passed": passed, "safe_to_pack": examination.safe_to_pack, "waits": examination.waits}
+        verdicts = {
+            "passed": passed,
+            "safe_to_pack": examination.safe_to_pack,
+            "waits": examination.waits,
+            "replays": examination.replays,
+        }
         terminal.print_json({"env": env, **verdicts, "findings": list(map(dataclasses.asdict, findings)), "code": code})
     else:
         console = terminal.output()

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import reprlib
+import shlex
 from collections.abc import Callable
 
 from envherd._cli.check import contract, replaying, running
 from envherd._cli.finding import Finding, Level
 from envherd._cli.sandbox import SandboxError, isolated
 from envherd._cli.target import Target
+from envherd._runtime.diagnostics import records
+from envherd._vector.replay.episodes import unplayed
 
 _MAX_REPLAYED_STEPS = 300
 _FIXES = {
@@ -29,6 +34,7 @@ class Examination:
     Attributes:
         packed_by_default: `num_workers="auto"` packs this env.
         safe_to_pack: None if the check did not get that far.
+        replays: `recover="replay"` can bring it back; None if that was not tried.
         waits: the env waits more than it computes.
     """
 
@@ -40,6 +46,7 @@ class Examination:
     packed_by_default: bool = False
     safe_to_pack: bool | None = None
     waits: bool = False
+    replays: bool | None = None
     _trace: replaying.Trace | None = None
 
     def run(self, advance: Callable[[str, float], None]) -> None:
@@ -50,6 +57,7 @@ class Examination:
             ("run", "playing with random actions", self._play, True),
             ("checker", "running Gymnasium's checker", self._checker, False),
             ("seed", "replaying a seed", self._seed, False),
+            ("replay", "replaying an episode in a new env", self._replay, False),
             ("packing", "running two envs in one process", self._packing, False),
         ]
         for place, (topic, doing, probe, vital) in enumerate(probes):
@@ -57,10 +65,44 @@ class Examination:
             try:
                 probe()
             except SandboxError as failed:
-                self.findings.append(_fault(topic, failed))
+                finding = _fault(topic, failed)
+                self.findings.append(self._recorded(finding, failed) if topic == "run" else finding)
                 if vital:
                     self.findings.append(Finding("the rest", "skipped", "The other checks need an env that runs."))
                     return
+
+    def _recorded(self, finding: Finding, failed: SandboxError) -> Finding:
+        """With the seed and the actions that led to a failure, and a file for `envherd replay`."""
+        if failed.failure is None:
+            return finding
+        try:
+            actions = isolated(self.timeout, running.actions_of, self.target, failed.failure.place.part)
+            episode = {**unplayed({"seed": running.SEED}, []), "actions": actions}
+            body = {"env_fn": self.target.text, "env": 0, "autoreset_mode": "NextStep", "episode": episode}
+            path = records.write(os.getcwd(), failed.failure, "gymnasium", body, None)
+        except (SandboxError, OSError):
+            return finding
+        last = ", ".join(reprlib.repr(getattr(each, "tolist", lambda each=each: each)()) for each in actions[-5:])
+        history = (
+            f"That was after reset(seed={running.SEED}) and {len(actions):,} random actions"
+            + f", the last {last}" * bool(last)
+        )
+        again = f"To run it again:\n    envherd replay {shlex.quote(os.path.basename(path))}"
+        return dataclasses.replace(finding, text=f"{finding.text}\n{history}.", fix=f"{finding.fix} {again}")
+
+    def _replay(self) -> None:
+        if self._trace is None:
+            self.findings.append(Finding("replay", "skipped", "It needs a seed that reproduces."))
+            return
+        try:
+            self.replays = isolated(self.timeout, replaying.resumes, self.target, len(self._trace))
+        except SandboxError as failed:
+            self.findings.append(Finding("replay", "skipped", f"With a second env after the first, it {failed.what}"))
+            return
+        text = "An episode replays exactly in a new env, so recover='replay' and state_dict work with it."
+        fix = "Set all of its state in reset, and draw from generators that are attributes of the env or a wrapper."
+        cut = Finding("replay", "warning", "An episode does not replay in a new env, so a restart would cut it.", fix)
+        self.findings.append(Finding("replay", "ok", text) if self.replays else cut)
 
     def _identify(self) -> None:
         self.target, self.packed_by_default = isolated(self.timeout, contract.identify, self.target)

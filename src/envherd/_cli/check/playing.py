@@ -8,7 +8,9 @@ from typing import Any
 
 from envherd._cli.sandbox import doing
 from envherd._cli.target import Env, Target
+from envherd._runtime.ipc.status import PART
 from envherd._runtime.worker.seeding import seed_globals
+from envherd._runtime.worker.serving import current_status
 
 
 def build(target: Target) -> Env:
@@ -35,6 +37,7 @@ class Player:
 
     Attributes:
         steps: how many it has taken.
+        done: the next is a reset.
     """
 
     def __init__(self, env: Env, seed: int) -> None:
@@ -42,7 +45,7 @@ class Player:
         self._actions = copy.deepcopy(env.action_space)
         self._actions.seed(seed)
         self.steps = 0
-        self._done = False
+        self.done = False
 
     def begin(self) -> Any:
         """The first observation."""
@@ -54,7 +57,7 @@ class Player:
         result = self._env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise TypeError(f"reset must return (observation, info), got {repr(result)[:100]}")
-        self._done = False
+        self.done = False
         return result[0]
 
     def action(self) -> Any:
@@ -63,12 +66,13 @@ class Player:
     def advance(self, action: Any) -> tuple[Any, Any, bool]:
         """The observation, reward and end of a step; or of a reset, after the end of an episode."""
         self.steps += 1
-        if self._done:
+        current_status().words[PART] = self.steps
+        if self.done:
             return self._reset(None), 0.0, False
         doing("step")
         result = self._env.step(action)
         if not (isinstance(result, tuple) and len(result) == 5):
             got = f"{len(result)} values" if isinstance(result, tuple) else repr(result)[:100]
             raise TypeError(f"step must return (observation, reward, terminated, truncated, info), got {got}")
-        self._done = bool(result[2] or result[3])
-        return result[0], result[1], self._done
+        self.done = bool(result[2] or result[3])
+        return result[0], result[1], self.done

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from envherd._cli.check.playing import Player, build, close, leaves
+from envherd._cli.sandbox import doing
 from envherd._cli.target import Env, Target
+from envherd._vector.gym_env import VectorEnv
 
 _SEED, _OTHER_SEED = 11, 12
 
@@ -70,3 +72,19 @@ def in_company(target: Target, steps: int) -> list[Trace]:
             closed = True
     close(younger)
     return traces
+
+
+def resumes(target: Target, steps: int) -> bool:
+    """Whether a new env can be brought to where another is, in a later episode, as `recover="replay"` does it."""
+    factory = target.factory()
+    with VectorEnv([factory], num_workers=0, recover="replay") as envs:
+        envs.action_space.seed(_SEED)
+        for seed in _SEED, None:
+            envs.reset(seed=seed)
+            for _ in range(steps // 2):
+                doing("step")
+                envs.step(envs.action_space.sample())
+        state = envs.state_dict()
+    doing("the replay of its episode")
+    with VectorEnv([factory], num_workers=0, recover="replay") as envs:
+        return bool(envs.load_state_dict(state)[1]["restored"][0])

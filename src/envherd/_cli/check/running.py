@@ -8,6 +8,7 @@ import pickle
 import random
 import sys
 from time import perf_counter, process_time, sleep
+from typing import Any
 
 import numpy as np
 import psutil
@@ -19,7 +20,7 @@ from envherd._cli.target import Target
 from envherd._runtime.worker.seeding import seed_globals
 
 _MB = 1 << 20
-_SEED = 0
+SEED = 0
 # Memory leaks if it grows by this much in each of the two spans that follow the warm-up.
 _LEAK_BYTES = _MB
 _DOUBTFUL_TICKS, _TRIAL_SECONDS = 4, 0.3
@@ -37,7 +38,7 @@ def _generator_states() -> dict[str, bytes]:
 def _generators() -> Finding:
     """After play: which global generators have moved since they were seeded."""
     now = _generator_states()
-    seed_globals(_SEED)
+    seed_globals(SEED)
     used = [name for name, state in _generator_states().items() if state != now[name]]
     if not used:
         return Finding("generators", "ok", "It draws from no global generator.")
@@ -65,7 +66,7 @@ def _memory(marks: list[_Holdings]) -> Finding:
         return Finding("memory", "ok", f"Its worker holds {last.memory / _MB:,.0f} MB, with no steady growth.")
     each = (last.memory - first.memory) / (last.steps - first.steps)
     text = f"It grows by {each / 1024:,.1f} KB a step, which is {each * 1e6 / 2**30:,.1f} GB in a million steps."
-    fix = "Look for a list or cache that reset never clears. Until then, max_restarts= recovers from the kill."
+    fix = "Look for a list or cache that reset never clears. Until then, pass max_worker_memory=."
     return Finding("memory", "warning", text, fix)
 
 
@@ -105,12 +106,16 @@ def _share_of_a_core() -> float:
     return min(1.0, (process_time() - used) / elapsed)
 
 
-def _time(steps: int, seconds: float, computing: float, pauses: int) -> tuple[Finding, bool]:
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1e3:.3g} ms"
+
+
+def _time(steps: int, seconds: float, computing: float, pauses: int, resets: list[float]) -> tuple[Finding, bool]:
     """On a busy machine an env that computes is off the core too: but seldom of its own accord, and as any code is."""
     at_most = computing + _DOUBTFUL_TICKS * _clock_tick()
     waits = pauses >= max(5, steps / 50) and at_most < seconds * _share_of_a_core() / 2
-    each = seconds / steps * 1e3
-    text = f"A step takes {each:,.0f} ms. " if each >= 100 else f"A step takes {each:.3g} ms. "
+    text = f"A step takes {_milliseconds((seconds - sum(resets)) / (steps - len(resets)))}"
+    text += f", and a reset {_milliseconds(sum(resets) / len(resets))}. " if resets else ". "
     if waits:
         text += f"It waits for {1 - computing / seconds:.0%} of that, so it gains from more workers than cores."
     else:
@@ -118,27 +123,30 @@ def _time(steps: int, seconds: float, computing: float, pauses: int) -> tuple[Fi
     return Finding("time", "ok", text), waits
 
 
-def play(target: Target, most_steps: int, most_seconds: float) -> tuple[list[Finding], int, bool]:
+def play(target: Target, most_steps: float, most_seconds: float) -> tuple[list[Finding], int, bool]:
     """The findings, the number of steps that were taken, and whether the env waits more than it computes."""
     before = _Holdings(0)
     env = build(target)
-    player, inspector, me = Player(env, _SEED), Inspector(env.observation_space), psutil.Process()
+    player, inspector, me = Player(env, SEED), Inspector(env.observation_space), psutil.Process()
     inspector.look(player.begin(), 0.0)
     marks: list[_Holdings] = []
     seconds = computing = 0.0
     pauses = slow_steps = 0
+    resets: list[float] = []
+    began_all = perf_counter()
     for third in (1, 2, 3):
         pauses -= me.num_ctx_switches().voluntary
         while True:
-            action = player.action()
+            action, resetting = player.action(), player.done
             used, began = process_time(), perf_counter()
             observation, reward, _ = player.advance(action)
             took = perf_counter() - began
             computing += process_time() - used
+            resets += [took] * resetting
             seconds, slow_steps = seconds + took, slow_steps + (took > _SLOW_STEP)
             inspector.look(observation, reward)
             if player.steps >= most_steps * third / 3 or (
-                seconds >= most_seconds * third / 3 and player.steps >= 5 * third
+                perf_counter() - began_all >= most_seconds * third / 3 and player.steps >= 5 * third
             ):
                 break
         pauses += me.num_ctx_switches().voluntary
@@ -146,6 +154,15 @@ def play(target: Target, most_steps: int, most_seconds: float) -> tuple[list[Fin
     generators = _generators()
     close(env)
     sleep(0.001)  # after this, a system that counts pauses has counted one
-    time, waits = _time(player.steps, seconds, computing, pauses if me.num_ctx_switches().voluntary else slow_steps)
+    time, waits = _time(
+        player.steps, seconds, computing, pauses if me.num_ctx_switches().voluntary else slow_steps, resets
+    )
     findings = [*inspector.findings(), generators, time, *_company(before, marks, _Holdings(0)), _memory(marks)]
     return findings, player.steps, waits
+
+
+def actions_of(target: Target, steps: int) -> list[Any]:
+    """The first actions that `play` takes."""
+    env = build(target)
+    player = Player(env, SEED)
+    return [player.action() for _ in range(steps)]

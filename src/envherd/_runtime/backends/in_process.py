@@ -204,7 +204,7 @@ class InProcessBackend:
         for process in processes:
             process.close()
 
-    def _nothing(self, *_: object) -> Any:
+    def _nothing(self, *_: object, **__: object) -> Any:
         return None
 
-    admit = diagnose = wake = share_cores = pin = stop = stack_dumps = memory = flush_output = _nothing
+    admit = diagnose = wake = share_cores = pin = stop = stack_dumps = memory = describe = flush_output = _nothing

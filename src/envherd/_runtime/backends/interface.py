@@ -93,8 +93,11 @@ class Backend(Protocol):
     def stack_dumps(self, processes: Sequence[Process]) -> list[StackDump]:
         """Where live workers are."""
 
-    def memory(self, process: Process) -> int | None:
-        """A worker's resident bytes."""
+    def memory(self, process: Process, descendants: bool = False) -> int | None:
+        """A worker's resident bytes, with or without those of what it has started."""
+
+    def describe(self, process: Process, facts: dict[str, object]) -> None:
+        """Let `envherd top` show these facts of a worker."""
 
     def flush_output(self) -> None:
         """Let what workers have printed and logged so far reach the caller."""

@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterable, Sequence
 
 from envherd._runtime import system
-from envherd._runtime.diagnostics.failure import Failure, Kind
-from envherd._runtime.serialization.exceptions import is_ours
+from envherd._runtime.diagnostics.failure import Death, Failure, Kind
+from envherd._runtime.serialization.exceptions import Place, is_ours
+from envherd._runtime.system.interface import StackDump
 from envherd.errors import RemoteError, WorkerCrashed, WorkerTimeout
 
 _FRAME = re.compile(r'\s*File "(.*)", line (\S+) in (.*)')
@@ -100,10 +101,14 @@ def evidence(failure: Failure, max_frames: int = _MAX_FRAMES) -> list[str]:
 def describe(failure: Failure, others: Sequence[Failure] = ()) -> str:
     """The report in full. `others` are the other workers' failures at the same time."""
     if failure.raised is not None:
-        return f"{headline(failure)}{_remarks(failure, others)}\n{failure.raised.traceback}"
+        return f"{headline(failure)}{_remarks(failure, others)}{_note(failure)}\n{failure.raised.traceback}"
     stopped = ["  It is suspended, by SIGSTOP or a debugger."] * failure.death.dump.stopped
-    advice = [f"  {text.strip()}" for text in (failure.note, _advice(failure)) if text]
+    advice = [f"  {text.strip()}" for text in (_advice(failure), failure.note) if text]
     return "\n".join([headline(failure), *stopped, *evidence(failure), *advice]) + _remarks(failure, others)
+
+
+def _note(failure: Failure) -> str:
+    return f"\n  {failure.note}" if failure.note else ""
 
 
 def _remarks(failure: Failure, others: Sequence[Failure]) -> str:
@@ -127,7 +132,7 @@ def as_error(failure: Failure, others: Sequence[Failure] = (), remark: str = "")
         error = (WorkerCrashed if failure.kind is Kind.CRASHED else WorkerTimeout)(describe(failure, others) + remark)
         vars(error)["_failure"] = failure
         return error
-    where = f"Raised in {who(failure)} during {failure.place.stage}.{_remarks(failure, others)}{remark}"
+    where = f"Raised in {who(failure)} during {failure.place.stage}.{_remarks(failure, others)}{_note(failure)}{remark}"
     error = failure.raised.load()
     if isinstance(error, SystemExit) and error.__traceback__ is None:
         error = RemoteExit(f"{what(failure)}\n{where}", f"{failure.raised.traceback}\n{where}")
@@ -170,3 +175,8 @@ def _frames(dump: str) -> list[tuple[str, int | None, str]]:
         (re.sub(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}", lambda code: chr(int(code[0][2:], 16)), file), line, name)
         for file, line, name in _FRAME.findall(chosen[-1])
     ]
+
+
+def stack_lines(dump: str) -> list[str]:
+    """The user's frames in a `faulthandler` dump, as in a report."""
+    return evidence(Failure(Kind.SLOW, 0, None, "", Place(""), False, death=Death(dump=StackDump(dump))))[1:]

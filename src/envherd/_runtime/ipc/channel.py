@@ -39,12 +39,14 @@ PUSH = 5  # sent unasked, with a negative id
 READY = 6
 START_FAILED = 7
 WARNING = 8
-DIED = 9  # never sent: the back end adds it
+DEBUG = 9
+DIED = 10  # never sent: the back end adds it
 
 _FRAME = struct.Struct("<qqB")  # payload size, id, kind
 _FRAME_SIZE = _FRAME.size
 _COUNTERS = 576
-_RINGS = 1024
+_RINGS = 2048
+STATUS = slice(640, 640 + status.SIZE)
 SMALL = 1 << 15  # up to here, a copy costs less than the calls that would avoid it
 # Each direction's counters, as indices of 8-byte words a cache line apart.
 HEAD, TAIL, READER_ASLEEP, WRITER_STUCK = 0, 8, 16, 24
@@ -102,7 +104,7 @@ class Channel:
         self.wakeup = wakeup
         self.inbox: dict[int, tuple[int, Payload]] = {}
         self.backlog: deque[tuple[int, Buffer]] = deque()
-        self.status = status.Status(view[_RINGS - status.SIZE : _RINGS])
+        self.status = status.Status(view[STATUS])
         wakeup.setblocking(False)
 
     def send(self, kind: int, request_id: int, payload: Payload) -> None:
@@ -272,7 +274,7 @@ class Channel:
 
     def detach(self) -> None:
         """Stop touching the shared memory, which may now go to another channel. What is sent goes nowhere."""
-        views = self._words, self.inward, self.outward, self.status.words
+        views = self._words, self.inward, self.outward, self.status.words, self.status.recent
         self.status = self.status.frozen()
         self._words = self.inward = memoryview(bytearray(_COUNTERS)).cast("q")
         self.outward = memoryview(bytearray(_COUNTERS)).cast("q")

@@ -2,13 +2,30 @@
 
 from __future__ import annotations
 
+import statistics
+from typing import NamedTuple
+
 from envherd._runtime.serialization.exceptions import Place
 
-SIZE = 256
+RECENT = 32  # how many steps and resets are remembered
+SIZE = 256 + 8 * (4 * RECENT + 2)
+_WORST_FOR = 10**10  # nanoseconds
 ITEM, STEPS, BUSY_NS, BEAT, DONE_AT_NS, RESETTING, NO_RESTART, PART = range(8)
-DONE, ANSWERING, WAITING, CLOSING = 8, 9, 10, 11  # in a cache line of their own, because the caller polls it
+DONE, ANSWERING, WAITING, CLOSING, BEGAN_AT_NS, RESET_NS = range(
+    8, 14
+)  # in a cache line of their own, because the caller polls it
 _NOUN = slice(128, 160)
-_STAGE = slice(160, SIZE)
+_STAGE = slice(160, 256)
+
+
+class Recent(NamedTuple):
+    """Steps a second, and the median and the worst seconds of a step and of a reset. None where there was none."""
+
+    steps_per_second: float | None
+    step_median: float | None
+    step_worst: float | None
+    reset_median: float | None
+    reset_worst: float | None
 
 
 class Status:
@@ -26,12 +43,55 @@ class Status:
         NO_RESTART: set before raising an exception that a new worker would raise too.
         WAITING: set while it waits for the caller to publish.
         CLOSING: set once it has begun to close what it holds.
+        BEGAN_AT_NS: when it began its last request.
+        RESET_NS: the time spent on resets since the last `note_step`.
         BEAT: raised to show the watchdog progress that the others do not show.
     """
 
     def __init__(self, memory: memoryview) -> None:
         self.memory = memory
         self.words = memory[:128].cast("q")
+        # For each recent step when it ended, how long it took and STEPS; for each reset how long; the worst of each.
+        self.recent = memory[256:].cast("q")
+        self._step_at, self._reset_at, self._worst, self._worst_until = 0, 0, [0, 0], [0, 0]
+
+    def note_step(self, took: int, now: int) -> None:
+        """After stepping one or more envs, in nanoseconds."""
+        recent, words, at = self.recent, self.words, self._step_at
+        if words[RESET_NS]:
+            took, words[RESET_NS] = took - words[RESET_NS], 0
+        recent[at], recent[at + 1], recent[at + 2] = now, took, words[STEPS]
+        self._step_at = (at + 3) % (3 * RECENT)
+        if took > self._worst[0] or now > self._worst_until[0]:
+            self._note_worst(0, took * (words[STEPS] != recent[(at - 1) % (3 * RECENT)]), now)
+
+    def note_reset(self, took: int, now: int) -> None:
+        self.words[RESET_NS] += took
+        self.recent[3 * RECENT + self._reset_at], self._reset_at = took, (self._reset_at + 1) % RECENT
+        if took > self._worst[1] or now > self._worst_until[1]:
+            self._note_worst(1, took, now)
+
+    def _note_worst(self, which: int, took: int, now: int) -> None:
+        if took:
+            self.recent[4 * RECENT + which] = self._worst[which] = took
+            self._worst_until[which] = now + _WORST_FOR
+
+    def recent_figures(self) -> Recent:
+        values = self.recent.tolist()
+        rows = sorted(row for row in zip(*(values[at : 3 * RECENT : 3] for at in range(3)), strict=True) if row[0])
+        counts = [after[2] - before for before, after in zip([0, *(row[2] for row in rows)], rows, strict=False)]
+        steps = [(row[1] / count, count) for row, count in zip(rows, counts, strict=True) if count > 0][
+            len(rows) == RECENT :
+        ]
+        resets = [each for each in values[3 * RECENT : 4 * RECENT] if each]
+        span = (rows[-1][0] - rows[0][0]) / 1e9 if rows else 0.0
+        return Recent(
+            (rows[-1][2] - rows[0][2]) / span if span else None,
+            statistics.median(took for took, _ in steps) / 1e9 if steps else None,
+            values[-2] / statistics.median(count for _, count in steps) / 1e9 if steps else None,
+            statistics.median(resets) / 1e9 if resets else None,
+            values[-1] / 1e9 if resets else None,
+        )
 
     def _text(self, field: slice) -> str:
         return bytes(self.memory[field]).rstrip(b"\0").decode(errors="ignore")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from threading import get_ident
 from types import FunctionType
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
@@ -24,6 +24,11 @@ class FrontEnd:
 
     _group: WorkerGroup
     _thread = 0
+    _notices: Sized = ()  # those of a group that defers them
+
+    def _adopt(self, group: WorkerGroup) -> None:
+        """For a `single_threaded` class: `on_restart` is called as each of its methods ends."""
+        self._group, self._notices, group.notices.deferred = group, group.notices.due, True
 
     def stats(self) -> Stats:
         """Each worker's pid, steps, share of time busy, step time, memory and restarts. Prints as a table."""
@@ -57,6 +62,8 @@ def one_thread(method: Callable[Concatenate[F, P], T]) -> Callable[Concatenate[F
             return method(self, *args, **kwargs)
         finally:
             self._thread = before
+            if self._notices and not before:
+                self._group.notices.deliver()
 
     return guarded
 

@@ -26,6 +26,7 @@ from envherd._runtime.serialization.sharing import Sharing
 from envherd._runtime.serialization.unpicklable import ADVICE
 from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._runtime.supervision.inheritance import Inheritance
+from envherd._runtime.supervision.memory_limit import MemoryLimit
 from envherd._runtime.supervision.requests import Request
 from envherd._runtime.supervision.restarts import RestartPolicy
 from envherd._runtime.supervision.supervisor import Supervisor
@@ -69,6 +70,8 @@ class WorkerGroup(Supervisor):
         self.policy = RestartPolicy(options)
         self.successor: Callable[[WorkerHandle], bytes] | None = None
         self.annotate: Callable[[Failure], Failure] = lambda failure: failure
+        limit = options.max_worker_memory
+        self.memory_limit = None if limit is None else MemoryLimit(self._backend, limit, self.workers)
         self._workers_per_core = 1.0
         self._grace = min(CLOSE_GRACE, max(CLOSE_PATIENCE, options.timeout or CLOSE_GRACE))
         self._finalizer = weakref.finalize(self, self._backend.close, self._grace)
@@ -133,9 +136,22 @@ class WorkerGroup(Supervisor):
         )
         beat = min([10.0, *(limit / 4 for limit in (self.options.timeout, self.options.warn_after) if limit)])
         given = self._inheritance.context, self._inheritance.initializer.for_worker(), worker.service_spec
-        setup = Setup(worker.index, worker.restarts, worker.processes, self._workers_per_core, beat, *given)
+        setup = Setup(
+            worker.index, worker.restarts, worker.processes, worker.label, self._workers_per_core, beat, *given
+        )
         worker.processes += 1
+        self.describe(worker)
         worker.process.send(SETUP, 0, pickle.dumps(setup))
+
+    def describe(self, worker: WorkerHandle) -> None:
+        """Call after changing a worker's label, for `envherd top`."""
+        failure = worker.last_failure and messages.headline(worker.last_failure)
+        self._backend.describe(worker.process, {"label": worker.label, "restarts": worker.restarts, "failure": failure})
+
+    @property
+    def settings(self) -> bytes | None:
+        """The pickle of what workers were given of the program's modules."""
+        return self._inheritance.settings
 
     # Requests
 
@@ -238,15 +254,18 @@ class WorkerGroup(Supervisor):
             worker.start_failures += failure.starting
             refusal = self.policy.refusal(worker, failure, now, tries)
             if refusal is None:
-                self._replace(worker, messages.describe(self.annotate(failure)))
+                failure = self.annotate(failure)
+                self._replace(worker, messages.describe(failure), failure)
                 worker.restart_times.append(now)
             return refusal
 
-    def _replace(self, worker: WorkerHandle, reason: str) -> None:
+    def _replace(self, worker: WorkerHandle, reason: str, failure: Failure | None = None) -> None:
         """Give a worker a new process, and send its requests again, without waiting or counting against it."""
         with uninterrupted():
             grace = 0.1 if worker.busy else self._grace
+            worker.last_failure = failure
             self.renew(worker, grace, restart=True)
+            self.notices.begin(worker)
             log.warning("envherd is restarting worker %d (restart %d): %s", worker.index, worker.restarts, reason)
 
     def renew(self, worker: WorkerHandle, grace: float | None = None, restart: bool = False) -> None:
@@ -263,16 +282,19 @@ class WorkerGroup(Supervisor):
             for request in list(worker.requests.values()):
                 self.requests.submit(request)
 
-    def recover(self, failed_too: bool = False) -> None:
-        """Give a new process to each worker that stays inside a request which the caller gave up waiting for."""
+    def recover(self, also: Callable[[Failure], bool] = lambda _: False) -> None:
+        """Give a new process to each worker that stays inside a request which the caller gave up waiting for.
+
+        Each that has a failure for which `also` is true gets one too.
+        """
         deadline = monotonic() + _PATIENCE
         self.wait_until(lambda: [worker for worker in self.workers if worker.interrupted] or None, deadline)
         for worker in self.workers:
             if worker.interrupted and worker.ready:
                 self._replace(worker, "it is still inside the call that Ctrl-C or an error cut short")
-            elif failed_too and worker.failure is not None:
+            elif worker.failure is not None and also(worker.failure):
                 worker.start_failures = 0
-                self._replace(worker, messages.headline(worker.failure))
+                self._replace(worker, messages.headline(worker.failure), worker.failure)
 
     def _raise(self, requests: Sequence[Request], first: Failure | None, remark: str) -> NoReturn:
         """Raise one error for all of `requests` that have failed, or are about to."""
@@ -308,3 +330,4 @@ class WorkerGroup(Supervisor):
         self._finalizer.detach()
         self._backend.close(self._grace if grace is None else grace)
         self._inheritance.release()
+        self.notices.deliver(closing=True)

@@ -17,12 +17,14 @@ class WorkerHandle:
     """A front end reads this, and acts through `WorkerGroup`.
 
     Attributes:
+        envs: the indices of the envs that it holds, if it holds a vector env's.
         label: what the worker holds, for messages: "envs 0-3".
         service_spec: the pickled `(build, arguments)` that makes its service.
         requests: its row of `PendingRequests`, by id, in order.
         inbox: its answers and pushes, as id -> (kind, payload).
         ready: its service is built.
         failure: why its process is lost, if it is. Exceptions from requests are in `inbox` instead.
+        last_failure: what it was last restarted for.
         start_request: the id of a request that counts as part of its start.
         cut_short: the id of the last request that it had been sent when the caller gave up waiting.
         start_failures: how many starts in a row have failed.
@@ -36,8 +38,9 @@ class WorkerHandle:
         self.index, self.label, self.service_spec = index, label, service_spec
         self.requests: dict[int, Any] = {}
         self.start_request = self.cut_short = self.restarts = self.processes = self.start_failures = 0
-        self.ready = False
+        self.ready, self.envs = False, range(0)
         self.failure: Failure | None = None
+        self.last_failure: Failure | None = None
         self.restart_times: deque[float] = deque()
         self.created = self.spawned = 0.0
         self.earlier = (0, 0)

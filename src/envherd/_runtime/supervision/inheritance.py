@@ -57,6 +57,7 @@ class Inheritance:
         self.initializer = pack((options.initializer, options.initargs), "the initializer", options)
         self._code = [*code, self.initializer]
         self.inherited: dict[int, Any] = {}
+        self.settings: bytes | None = None
         if options.in_process:
             self._lend()
             self.startup, self.context = Startup(None, ring_size), pickle.dumps(ProgramSeeds.capture())
@@ -88,7 +89,8 @@ class Inheritance:
         # The initializer comes before the user's imports, because it may prepare for them.
         guessed = PickledCode(None, "", Sharing(False), code=list(likely))
         modules = ["gymnasium", *([] if options.initializer else preload.modules_for([*self._code, guessed]))]
-        reference = None if settings is None else self._store(pickle.dumps(settings, 5), modules)
+        self.settings = None if settings is None else pickle.dumps(settings, 5)
+        reference = self.settings and self._store(self.settings, modules)
         self.startup, self.context = Startup(modules, ring_size), self._context(reference, sources)
 
     def release(self) -> None:

@@ -18,6 +18,9 @@ class WorkerStats:
         step_time: mean seconds at work for each step; None before the first.
         memory: resident bytes; None if it has no process.
         state: "idle", "starting", "failed", "closed", or what it is doing and for how long it has stalled.
+        steps_per_second, step_median, reset_median: over its last 32 requests and resets; None where there was none.
+            A step's time is in seconds for one env, without resets.
+        step_worst, reset_worst: the longest of those times in about the last ten seconds of work.
     """
 
     index: int
@@ -29,6 +32,11 @@ class WorkerStats:
     memory: int | None
     restarts: int
     state: str
+    steps_per_second: float | None = None
+    step_median: float | None = None
+    step_worst: float | None = None
+    reset_median: float | None = None
+    reset_worst: float | None = None
 
     @classmethod
     def of(cls, worker: WorkerHandle, now: float, stalled: float, memory: int | None, closed: bool) -> WorkerStats:
@@ -44,7 +52,16 @@ class WorkerStats:
         busy = min(1.0, (seconds + stalled) / max(now - worker.created, 1e-9))
         step_time = seconds / steps if steps else None
         return cls(
-            worker.index, worker.label, worker.process.pid, steps, busy, step_time, memory, worker.restarts, state
+            worker.index,
+            worker.label,
+            worker.process.pid,
+            steps,
+            busy,
+            step_time,
+            memory,
+            worker.restarts,
+            state,
+            *status.recent_figures(),
         )
 
 
@@ -53,8 +70,29 @@ class Stats(tuple[WorkerStats, ...]):
 
     __slots__ = ()
 
+    def as_dict(self, prefix: str = "envherd/") -> dict[str, float]:
+        """Each number, under a key such as "envherd/worker0/step_median", for TensorBoard or Weights & Biases."""
+        fields = ((row.index, *item) for row in self for item in vars(row).items() if item[0] not in ("index", "pid"))
+        return {
+            f"{prefix}worker{index}/{name}": value for index, name, value in fields if isinstance(value, int | float)
+        }
+
     def __repr__(self) -> str:
-        rows = [("worker", "holds", "pid", "steps", "busy", "step time", "memory", "restarts", "state")]
+        rows: list[tuple[str, ...]] = [
+            (
+                "worker",
+                "holds",
+                "pid",
+                "steps",
+                "busy",
+                "step time",
+                "recent step",
+                "recent reset",
+                "memory",
+                "restarts",
+                "state",
+            )
+        ]
         rows += [
             (
                 str(row.index),
@@ -62,7 +100,10 @@ class Stats(tuple[WorkerStats, ...]):
                 str(row.pid or "-"),
                 f"{row.steps:,}",
                 f"{row.busy:.0%}",
-                "-" if row.step_time is None else f"{row.step_time * 1e3:,.3f} ms",
+                *(
+                    "-" if each is None else f"{each * 1e3:,.3f} ms"
+                    for each in (row.step_time, row.step_median, row.reset_median)
+                ),
                 "-" if row.memory is None else f"{row.memory / 2**20:,.0f} MB",
                 str(row.restarts),
                 row.state,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
@@ -10,9 +11,11 @@ from typing import Any
 from envherd._runtime.backends.interface import Backend
 from envherd._runtime.diagnostics import messages
 from envherd._runtime.diagnostics.failure import Death, Kind
-from envherd._runtime.ipc.channel import READY, START_FAILED, WARNING
+from envherd._runtime.ipc.channel import DEBUG, READY, START_FAILED, WARNING
 from envherd._runtime.options import Options
+from envherd._runtime.supervision.debugging import DebugConsole
 from envherd._runtime.supervision.handle import WorkerHandle
+from envherd._runtime.supervision.notices import RestartNotices
 from envherd._runtime.supervision.requests import PendingRequests
 from envherd._runtime.supervision.stats import Stats, WorkerStats
 from envherd._runtime.supervision.watchdog import Watchdog
@@ -30,8 +33,10 @@ class Supervisor:
         self._backend, self._events = backend, backend.events
         self._watchdog = Watchdog(backend, options)
         self.requests = PendingRequests(self.workers)
+        self.notices = RestartNotices(options.on_restart)
+        self._console = DebugConsole(backend)
         self._pinned = False
-        self._next_look = 0.0
+        self._next_look = self._paused = 0.0
         self._warned: dict[Any, Any] = {}
         self._owner = os.getpid()
         self._closed_at: float | None = None
@@ -45,7 +50,7 @@ class Supervisor:
         is also called after any event or `wake`, and at least ten times a second. Without `poll` the wait blocks at
         once, and leaves the cores to the workers.
         """
-        in_time = True
+        in_time, paused = True, self._paused
         try:
             self.keep_watch()
             while (workers := awaited()) is not None:
@@ -53,6 +58,8 @@ class Supervisor:
                     return False
                 self.check_open()
                 now = monotonic()
+                if deadline is not None:
+                    deadline, paused = deadline + self._paused - paused, self._paused
                 in_time = deadline is None or now < deadline
                 if self._events or now >= self._next_look:
                     self.supervise()
@@ -107,11 +114,27 @@ class Supervisor:
                     continue
                 if isinstance(body, Death):
                     worker.failure = worker.failure_now(Kind.CRASHED, death=body)
+                elif kind == DEBUG:
+                    self._console.waiting.append((process, body))
                 elif kind == START_FAILED:
                     worker.failure = worker.exception(body)
                 elif kind == READY:
                     worker.ready, worker.start_failures = True, 0
                     self._pin(worker)
+                    self.notices.finish(worker, pickle.loads(body) if body else {})
+        if self._console.waiting:
+            self._debug()
+        if self.notices.due and not self.notices.deferred:
+            self.notices.deliver()
+
+    def _debug(self) -> None:
+        """Time limits pause while the user is at a worker's debugger."""
+        began = monotonic()
+        try:
+            self._console.serve([worker.process for worker in self.workers if worker.failure is None])
+        finally:
+            self._paused += monotonic() - began
+            self._watchdog.pause(self.workers, monotonic() - began)
 
     def pin(self) -> None:
         """Give each worker a core of its own, now and after restarts, if there is exactly one for each."""

@@ -44,6 +44,13 @@ class Watchdog:
         stall = self._stalls.get(worker)
         return now - stall.since if stall is not None and stall.progress == _progress(worker) else 0.0
 
+    def pause(self, workers: Sequence[WorkerHandle], seconds: float) -> None:
+        """Do not count the last `seconds` against anyone."""
+        for stall in self._stalls.values():
+            stall.since += seconds
+        for worker in workers:
+            worker.spawned += seconds
+
     def look(self, workers: Sequence[WorkerHandle], now: float) -> list[Failure]:
         """Kill the workers that are past their time limit, and set their `failure`. Returns those to warn of."""
         overdue: list[tuple[WorkerHandle, _Stall, bool]] = []

@@ -6,6 +6,8 @@ take the path that macOS takes.
 
 import sys
 
+from envherd._runtime.system import inspection, keyboard
+
 if sys.platform == "win32":
     from envherd._runtime.system.windows import machine, worker
     from envherd._runtime.system.windows.exits import describe_exit
@@ -19,4 +21,14 @@ else:
     from envherd._runtime.system.posix.memory import MemoryFile, SharedFile
     from envherd._runtime.system.posix.reaper_client import ReaperClient as launch
 
-__all__ = ["MemoryFile", "SharedFile", "describe_exit", "launch", "machine", "socket_pair", "worker"]
+__all__ = [
+    "MemoryFile",
+    "SharedFile",
+    "describe_exit",
+    "inspection",
+    "keyboard",
+    "launch",
+    "machine",
+    "socket_pair",
+    "worker",
+]

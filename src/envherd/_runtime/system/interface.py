@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import mmap
+import os
 import socket
 from collections.abc import Callable
 from typing import Protocol
@@ -70,6 +71,7 @@ class Startup:
     preload: list[str] | None
     ring_size: int
     snapshot: Callable[[], None] | None = None
+    folder: str = dataclasses.field(default_factory=os.getcwd)
 
 
 class Mappable(Protocol):
@@ -118,6 +120,10 @@ class Launcher(Protocol):
 
     signal: socket.socket
     """Readable when `events` has something."""
+
+    @property
+    def alive(self) -> bool:
+        """False once it has been lost, and its workers with it."""
 
     def start(
         self,

@@ -92,3 +92,13 @@ def diagnose(words: str, out_of_memory: bool, count: int) -> ResourceLimitError 
             what = f'"{found.group()}"' if found else "the kernel killed one"
             return _error(limit, f"{count} worker{'s' * (count != 1)} ran out of {resource} while starting ({what})")
     return None
+
+
+def check_memory(size: int, who: str, remedy: str) -> None:
+    """Raise unless there is memory for `size` bytes. `who` ends in "need"."""
+    limit = tightest("memory")
+    if limit is not None and size > limit.room:
+        spare = amount("memory", max(0, limit.room))
+        raise ResourceLimitError(
+            f"{who} at least {amount('memory', size)}, but {limit.name} has {spare} to spare. Use {remedy}."
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import socket
 
 from envherd._runtime.ipc.status import Status
@@ -58,5 +59,20 @@ def worker_info() -> WorkerInfo | None:
     """In a worker, its `index`, `env_index`, `restarts` and `free_port()`. None anywhere else."""
     if _me is None:
         return None
-    info, status = _me
-    return dataclasses.replace(info, env_index=status.item if status.noun == "env" else None)
+    info, now = _me
+    return dataclasses.replace(info, env_index=now.item if now.noun == "env" else None)
+
+
+def set_title(label: str) -> None:
+    """Name this worker for `ps` and `top`."""
+    if _me is not None:
+        os.environ["SPT_NOENV"] = "1"  # or it would overwrite the variables by which the reaper knows its descendants
+        import setproctitle
+
+        setproctitle.setproctitle(f"envherd worker {_me[0].index}" + f": {label}" * bool(label))
+        del os.environ["SPT_NOENV"]
+
+
+def status() -> Status:
+    assert _me is not None
+    return _me[1]

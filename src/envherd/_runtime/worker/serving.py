@@ -21,6 +21,7 @@ from envherd._runtime.ipc import memory
 from envherd._runtime.ipc.broadcast import BroadcastReader
 from envherd._runtime.ipc.channel import (
     CREDIT,
+    DEBUG,
     ERROR,
     HEAD,
     LOCKSTEP,
@@ -40,15 +41,28 @@ from envherd._runtime.ipc.channel import (
     fence,
 )
 from envherd._runtime.ipc.polling import Poller
-from envherd._runtime.ipc.status import ANSWERING, BEAT, BUSY_NS, CLOSING, DONE, DONE_AT_NS, NO_RESTART, Status
+from envherd._runtime.ipc.status import (
+    ANSWERING,
+    BEAT,
+    BEGAN_AT_NS,
+    BUSY_NS,
+    CLOSING,
+    DONE,
+    DONE_AT_NS,
+    NO_RESTART,
+    Status,
+)
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.exceptions import Raised
-from envherd._runtime.worker import identity, output, processes
+from envherd._runtime.worker import debugger, identity, output, processes
 from envherd._runtime.worker.context import Context
 
 
 class Service(Protocol):
-    """A front end's worker side. `WorkerGroup.submit_calls` reaches its other methods by name."""
+    """A front end's worker side. `WorkerGroup.submit_calls` reaches its other methods by name.
+
+    If it has `replays`, that goes to `RestartNotices.finish` once it is built.
+    """
 
     def handle(self, request: Payload) -> Payload:
         """Answer a `WorkerGroup.submit`."""
@@ -68,6 +82,7 @@ class Setup(NamedTuple):
     worker: int
     restarts: int
     number: int
+    label: str
     workers_per_core: float
     beat: float
     context: bytes
@@ -147,6 +162,16 @@ class Session:
         self.channel.send(WARNING, 0, payload)
         return True
 
+    def _ask_caller(self, payload: bytes, answered: bool) -> Any:
+        """For the debugger: send a notice, and perhaps wait for its answer."""
+        if self._owner != (os.getpid(), threading.get_ident()):
+            raise RuntimeError(
+                "breakpoint() works only in a worker's main thread. To debug others, pass num_workers=0."
+            )
+        self.channel.send(DEBUG, 0, payload)
+        self.wait_until(lambda: not self.channel.backlog and (not answered or debugger.ANSWER in self.channel.inbox))
+        return pickle.loads(self.channel.inbox.pop(debugger.ANSWER)[1]) if answered else None
+
     @property
     def is_child(self) -> bool:
         return self._owner[0] != os.getpid()
@@ -173,7 +198,9 @@ class Session:
         setup: Setup = pickle.loads(channel.inbox.pop(0)[1])
         identity.swap((identity.WorkerInfo(setup.worker, setup.restarts), status))
         self._poller.adapt(setup.workers_per_core)
-        self._beat = setup.beat
+        self._beat, status.words[BEGAN_AT_NS] = setup.beat, perf_counter_ns()
+        identity.set_title(setup.label)
+        debugger.install(self._ask_caller)
         self._in_user_code = True
         try:
             context: Context = pickle.loads(setup.context)
@@ -190,13 +217,15 @@ class Session:
         finally:
             self._in_user_code = False
         status.item = None
-        self.send(READY, 0, b"")
+        status.words[DONE_AT_NS] = perf_counter_ns()
+        self.send(READY, 0, pickle.dumps(getattr(service, "replays", {})))
         return service
 
     def serve(self, service: Service) -> None:
         """Answer requests, in order, until the caller hangs up. In lockstep, every line here counts."""
         channel, poller, yield_core = self.channel, self._poller, system.machine.yield_core
         inbox, inward, outward, words = channel.inbox, channel.inward, channel.outward, channel.status.words
+        note_step = channel.status.note_step
         codes = [bytes([code]) for code in range(256)]
         last_signal, unheard, now, too_long = 0, False, perf_counter_ns(), int(poller.too_long * 1e9)
         request: Payload
@@ -231,7 +260,7 @@ class Session:
             else:
                 request_id, quiet = next(iter(inbox)), False
                 kind, request = inbox.pop(request_id)
-            self._in_user_code = True
+            self._in_user_code, words[BEGAN_AT_NS] = True, now
             try:
                 reply = service.handle(request) if kind == RAW else call(service, request)
             except ChannelClosed:
@@ -244,6 +273,8 @@ class Session:
                 began, now = now, perf_counter_ns()
                 words[BUSY_NS] += now - began
                 words[DONE_AT_NS] = now
+                if kind == RAW:
+                    note_step(now - began, now)
                 if quiet and not reply and not self._warned:
                     if WEAK_ORDER:
                         fence()
@@ -256,6 +287,7 @@ class Session:
                 self._warned = False  # only a reply makes the caller look into the channel
                 self.send(REPLY, request_id, reply)
             words[DONE], now = request_id, perf_counter_ns()
+            words[DONE_AT_NS] = now
 
     def close(self, service: Service | None) -> None:
         """Close what the service holds, wait for the user's threads, and run the exit handlers."""

@@ -24,6 +24,8 @@ from envherd._vector.buffers.step_buffer import Array, StepBuffer, aligned
 RESET = 0  # then a pickle of the envs and the keyword arguments of each one's `reset`
 STEP = 1  # then a pickle of the envs and their actions
 STEP_ALL = 2  # and up: the actions are in shared memory, with this dtype of ACTION_DTYPES
+# As a keyword argument of a reset: the episode to go back to, in place of beginning one.
+RESTORE = "envherd_restore"
 ACTION_DTYPES = [np.dtype(code) for code in "?bBhHiIlLqQefd"]
 
 
@@ -37,6 +39,9 @@ Extras = tuple[
     Tables, Tables, Tables, dict[int, bytes], tuple[list[int], list[bytes]] | None, dict[str, dict[int, Any]]
 ]
 
+# By the kind of a setting, what makes it: a function of the env, the name and the value.
+Setters = dict[str, Callable[[Any, str, Any], object]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Description:
@@ -49,16 +54,24 @@ class Description:
     packable: bool
     identity: int | None
     """The `id` in the caller, if the factory returned an env that was made there."""
+    name: str
+    statistics_key: str | None
+    """Under which key of its last info a wrapper reports each episode, if it sees the rewards that the caller does."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """What lies in the shared block, if there is one: two step buffers, the info table, and the action buffer."""
+    """What lies in the shared block, if there is one: two step buffers, the info table, and the action buffer.
+
+    With `logged`, the caller keeps each env's episode.
+    """
 
     space: spaces.Space[Any]
     action_shape: tuple[int, ...] | None
     num_envs: int
     autoreset: AutoresetMode
+    setters: Setters
+    logged: bool = False
     block: Block | None = None
 
     @property
@@ -96,6 +109,12 @@ class InterruptedEpisode:
     """It had been reset."""
     done: bool
     """Its episode had ended, and no new one had begun."""
+    totals: tuple[float, int] | None = None
+    """Its return and length so far."""
+    record: Any = None
+    """The `Episode` to replay, or why there is none; None if none was to be kept."""
+    generators: dict[str, Any] | None = None
+    """If it was done and its worker was replaced in good order, its generators. No restart is then reported."""
 
 
 # Turns what a factory returned into a Gymnasium env, or raises. Runs in the worker.

@@ -7,25 +7,22 @@ from collections.abc import Sequence
 from envherd._runtime.serialization import pickling
 from envherd._runtime.supervision.group import WorkerGroup
 from envherd._vector.engine.placement import Placement
-from envherd._vector.worker.service import Operation
+from envherd._vector.service import Operation
 
 
 class Calls:
-    """One operation for each of some envs, sent as soon as this is made.
-
-    Attributes:
-        pickles: the operations, pickled.
-    """
+    """One operation for each of some envs, sent as soon as this is made."""
 
     def __init__(
         self, group: WorkerGroup, placement: Placement, stage: str, envs: Sequence[int], operations: Sequence[Operation]
     ) -> None:
         distinct = {id(each): each for each in operations}
         pickled = {key: group.pack(each, f"an argument of {stage}") for key, each in distinct.items()}
-        self.pickles = [pickled[id(each)] for each in operations]
+        pickles = [pickled[id(each)] for each in operations]
+        self._pickles = pickles  # they must outlive the requests
         self._places = placement.by_worker(envs)
         arguments = [
-            (stage, [(envs[at], self.pickles[at].for_worker()) for at in places]) for places in self._places.values()
+            (stage, [(envs[at], pickles[at].for_worker()) for at in places]) for places in self._places.values()
         ]
         self.requests = group.submit_calls(list(self._places), "apply", arguments)
 

@@ -18,21 +18,20 @@ from numpy import ndarray
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.options import Options, check_count
 from envherd._runtime.serialization.pickling import PickledCode
-from envherd._runtime.supervision.group import WorkerGroup, log, service_spec
-from envherd._runtime.supervision.handle import WorkerHandle
+from envherd._runtime.supervision.group import WorkerGroup, log
 from envherd._runtime.supervision.requests import Request
 from envherd._runtime.system import openmp
 from envherd._runtime.system.interrupts import uninterrupted
-from envherd._runtime.worker.seeding import derive_seed
 from envherd._vector.buffers.infos import Report
-from envherd._vector.buffers.layout import RESET, STEP, Adapt, InterruptedEpisode, Layout
+from envherd._vector.buffers.layout import RESET, STEP, Layout
 from envherd._vector.buffers.leaves import is_array
 from envherd._vector.engine.calls import Calls
 from envherd._vector.engine.first_steps import FirstSteps
 from envherd._vector.engine.placement import Placement, pack_factories
+from envherd._vector.engine.recovery import Recovery
 from envherd._vector.engine.transports import open_transport
-from envherd._vector.worker.building import require_gymnasium
-from envherd._vector.worker.service import EnvService, Operation
+from envherd._vector.flavours import GYMNASIUM, Flavour
+from envherd._vector.service import EnvService, Operation
 
 
 @dataclasses.dataclass
@@ -48,6 +47,14 @@ class _Round:
 _SIGNALLED = _Round("step", signalled=True)
 
 
+def _generators(service: EnvService) -> dict[int, Any]:
+    found = {}
+    for index, player in service.players.items():
+        service.slots[index].enter()
+        found[index] = player.generators.capture()
+    return found
+
+
 class Engine:
     """`submit` or `submit_reset`, then `collect`. The results are then in `transport.current`.
 
@@ -60,28 +67,32 @@ class Engine:
         env_fns: Iterable[Callable[[], Any]],
         num_workers: int | str,
         options: Options,
-        adapt: Adapt = require_gymnasium,
+        flavour: Flavour = GYMNASIUM,
+        groups: int | None = None,
+        policy: Sequence[PickledCode] = (),
     ) -> None:
-        """Start the workers and build the envs. Look at `descriptions`, then call `attach`."""
+        """Start the workers and build the envs. Look at `descriptions`, then call `attach`.
+
+        `policy` is code that the workers are to run beside the envs, on one of so many `groups` at a time.
+        """
         if isinstance(num_workers, str) and num_workers != "auto":
             raise ValueError(f"num_workers must be 'auto' or an integer, got {num_workers!r}")
         count = None if num_workers == "auto" else check_count("num_workers", num_workers, least=0)
         options = options.without_processes() if count == 0 else options
         factories = pack_factories(env_fns, options)
         self.num_envs = len(factories)
-        self.group = WorkerGroup(options, {id(factory): factory for factory in factories}.values())
+        self.group = WorkerGroup(options, [*{id(factory): factory for factory in factories}.values(), *policy])
         with self.group.closed_on_error():
-            self._placement = Placement(self.group, factories, adapt, 1 if count == 0 else count)
-        self.descriptions = self._placement.descriptions
+            self.placement = Placement(
+                self.group, factories, flavour.adapt, 1 if count == 0 else count, groups, bool(policy)
+            )
+        self.descriptions = self.placement.descriptions
         if all(description.packable for description in self.descriptions):
             self.group.pin()  # not other envs: the threads and simulators that they start would inherit the one core
         self.workers = self.group.workers
         self.num_workers = 0 if count == 0 else len(self.workers)
-        self._adapt = adapt
+        self.flavour, self.options = flavour, options
         self._first_steps = FirstSteps(self.group, self.num_envs, advise=count is None) if count != 0 else None
-        self._seeds: list[int | None] = [None] * self.num_envs
-        self._running = np.zeros(self.num_envs, bool)
-        self._settings: dict[tuple[int, str], PickledCode] = {}
         self._round: _Round | None = None
         self._in_flight: dict[Request, list[int]] = {}
         self._ready: list[int] = []
@@ -92,17 +103,29 @@ class Engine:
 
     def attach(self, space: spaces.Space[Any], autoreset: AutoresetMode, shared: bool = True) -> None:
         """Lay out the buffers for one env's observation space."""
+        options = self.options
+        logged = options.recover == "replay" or options.record is not None or options.max_worker_memory is not None
         action_space = self.descriptions[0].action_space
-        layout = Layout(space, action_space.shape if is_array(action_space) else None, self.num_envs, autoreset)
-        self.transport = open_transport(self.group, self._placement, layout, shared)
+        layout = Layout(
+            space,
+            action_space.shape if is_array(action_space) else None,
+            self.num_envs,
+            autoreset,
+            self.flavour.setters,
+            logged,
+        )
+        self.transport = open_transport(self.group, self.placement, layout, shared)
         self.group.call(self.workers, "attach", self.transport.layout, not self.num_workers)
-        self.group.successor = functools.partial(Engine._successor, self._weak)
+        self.recovery = Recovery(options, self.placement, self.transport, self.flavour.name, self.group.settings)
+        self._log, self._followed = self.recovery.log, self.recovery.follows_steps
+        self.group.successor = functools.partial(Recovery.successor, weakref.proxy(self.recovery))
+        self.group.annotate = functools.partial(Recovery.annotate, weakref.proxy(self.recovery))
 
     def check_open(self) -> None:
         if self.closed:
             raise ClosedEnvironmentError("Trying to operate on the vector env, after a call to `close()`.")
 
-    def _cancel_pending(self, resetting: bool = False) -> None:
+    def cancel_pending(self, resetting: bool = False) -> None:
         """Give up on a round that an error, a timeout or Ctrl-C cut short."""
         self.check_open()
         self.transport.signal = None
@@ -110,6 +133,8 @@ class Engine:
             if self._round.name == "step" and not resetting:
                 log.warning("envherd: the last step did not finish, so its results are lost. Consider a reset().")
             self.group.requests.cancel(self._round.requests)
+            if self._log is not None and self._round.name != "call":
+                self._log.cancelled(self._round.envs or range(self.num_envs))
             self._round = None
 
     # Steps and resets
@@ -118,17 +143,21 @@ class Engine:
         """Begin a step of `envs`, or with None a lockstep step of all. `split` makes a batch into one action an env."""
         if self._sharing_cores and openmp.held_at != len(sys.modules):
             self.group.share_cores()
+        if self.group.memory_limit is not None and not self.closed and self._round is None:
+            self.replace_large_workers()
         if envs is not None:
             self._submit_first_ready(envs, split(actions))
             return
         if self._round is not None or self.closed:
-            self._cancel_pending()
+            self.cancel_pending()
         if self._first_steps is not None:
             self._first_steps.begin()
         if type(actions) is not ndarray or actions.shape != self.transport.batch_shape:
             actions = split(actions)
         else:
             self._round = _SIGNALLED
+            if self._log is not None:
+                self._log.submitted(None, actions)
             if self.transport.signal_step(actions):
                 return
             self._round = None
@@ -136,19 +165,23 @@ class Engine:
 
     def submit_reset(self, envs: Sequence[int], arguments: Sequence[dict[str, Any]]) -> None:
         """Begin a reset of `envs`, each with its keyword arguments. A reset of all drops the steps in flight."""
-        self._cancel_pending(resetting=len(envs) == self.num_envs)
+        self.cancel_pending(resetting=len(envs) == self.num_envs)
         if len(envs) == self.num_envs:
             self.group.requests.cancel(self._in_flight)
+            if self._log is not None:
+                self._log.cancelled(sorted(self.out))
             self._in_flight, self._ready, self._report, self.out = {}, [], Report(), set()
-            self.group.recover()
+            self.group.recover(also=lambda failure: failure.starting)
         self._submit_round(RESET, envs, arguments)
         for env, each in zip(envs, arguments, strict=True):
             if each.get("seed") is not None:
-                self._seeds[env] = each["seed"]
+                self.recovery.seeds[env] = each["seed"]
 
     def _submit_round(self, operation: int, envs: Sequence[int], values: Any) -> None:
         requests = [request for request, _ in self.transport.requests(operation, envs, values)]
         self.transport.signal = None
+        if self._log is not None:
+            self._log.submitted(None if operation == STEP else envs, values, operation == RESET)
         self._round = _Round(
             "step" if operation == STEP else "reset", requests, envs if len(envs) < self.num_envs else None
         )
@@ -156,10 +189,12 @@ class Engine:
             self.group.requests.submit(request)
 
     def _submit_first_ready(self, envs: Sequence[int], actions: Sequence[Any]) -> None:
-        self._cancel_pending()
+        self.cancel_pending()
         requests = self.transport.requests(STEP, envs, actions)
         with uninterrupted():
             self.out.update(envs)
+            if self._log is not None:
+                self._log.submitted(envs, actions)
             for request, members in requests:
                 request.id = self.group.requests.new_id()  # or Ray would answer them together
                 request.on_answer = functools.partial(Engine._take_first_ready, self._weak, members)
@@ -168,6 +203,7 @@ class Engine:
     def _take_first_ready(self, envs: list[int], answer: Payload) -> None:
         self.transport.receive([answer], self._report)
         self.transport.commit(envs)
+        self.recovery.committed(envs, resetting=False)
         self._ready += envs
 
     def collect(self, timeout: float | None = None) -> Report | None:
@@ -181,7 +217,10 @@ class Engine:
                 self.group.note_interrupt()
                 raise
             if answers == () and self._first_steps is None:  # nearly every step
-                report, self._round = transport.commit_quiet(), None
+                report = transport.commit_quiet()
+                if self._followed:
+                    self.recovery.committed(None, False)
+                self._round = None
                 return report
             if answers is None:
                 pending = self._round = _Round("step", self.group.as_requests(transport.signal), signalled=True)
@@ -193,9 +232,11 @@ class Engine:
             answers = [request.answer or b"" for request in pending.requests]
         report = transport.receive(answers, None, pending.signalled)
         transport.commit(pending.envs)
+        if self._followed:
+            self.recovery.committed(pending.envs, pending.name == "reset")
         self._round = None
         if pending.name == "reset":
-            self._running[slice(None) if pending.envs is None else pending.envs] = True
+            self.recovery.running[slice(None) if pending.envs is None else pending.envs] = True
         elif self._first_steps is not None and self._first_steps.note_step():
             self._sharing_cores &= not self._first_steps.brief
             self.group.share_cores(self._sharing_cores)
@@ -211,6 +252,9 @@ class Engine:
             waiting = [request for request in self._in_flight if request.pending]
             self.group.wait_or_time_out("recv", waiting, count - len(self._ready), timeout)
         finally:  # a request that has failed is given up on
+            for request, envs in self._in_flight.items():
+                if self._log is not None and request.answer is None and not request.pending:
+                    self._log.cancelled(envs)
             self._in_flight = {request: envs for request, envs in self._in_flight.items() if request.pending}
             self.out = set(self._ready).union(*self._in_flight.values())
         taken = self._ready[:count] if exact else self._ready
@@ -219,13 +263,41 @@ class Engine:
         self._ready, self._report, self.out = self._ready[len(taken) :], rest, out
         return result
 
+    def await_envs(self, envs: Sequence[int]) -> None:
+        """Wait for these of the envs that are out, whichever others are ready."""
+        self.group.wait([request for request, members in self._in_flight.items() if members[0] in envs])
+
+    def collect_envs(self, envs: Sequence[int]) -> Report:
+        """After `await_envs`."""
+        wanted = set(envs)
+        self._in_flight = {request: members for request, members in self._in_flight.items() if request.pending}
+        report, rest = self._report.split(wanted)
+        ready, out = [env for env in self._ready if env not in wanted], self.out - wanted
+        self._ready, self._report, self.out = ready, rest, out
+        return report
+
+    def replace_large_workers(self, ended: Any = None) -> None:
+        """Replace each idle worker that is over `max_worker_memory`, if one of its episodes has just `ended`."""
+        buffer, limit = self.transport.current, self.group.memory_limit
+        ended = buffer.terminations | buffer.truncations if ended is None else ended
+        for worker in self.placement.by_worker(np.flatnonzero(ended).tolist()):
+            if limit is not None and not worker.requests and not worker.failure and limit.is_passed(worker):
+                self.transport.signal = None
+                generators = self.group.call([worker], "extend", _generators)[0]
+                with uninterrupted():
+                    self.recovery.handed_over = generators
+                    try:
+                        self.group.renew(worker)
+                    finally:
+                        self.recovery.handed_over = None
+
     # Calls
 
     def submit_calls(self, stage: str, envs: Sequence[int], operations: Sequence[Operation]) -> None:
         """Begin to do an operation to each of `envs`."""
-        self._cancel_pending()
+        self.cancel_pending()
         with uninterrupted():
-            self._calls = Calls(self.group, self._placement, stage, envs, operations)
+            self._calls = Calls(self.group, self.placement, stage, envs, operations)
             self._round = _Round("call", self._calls.requests)
 
     def collect_calls(self, timeout: float | None = None) -> list[Any]:
@@ -241,37 +313,24 @@ class Engine:
 
     def extend(self, feature: Callable[..., object], *arguments: object) -> list[Any]:
         """Call `feature(service, *arguments)` in each worker."""
-        self._cancel_pending()
+        self.cancel_pending()
         return self.group.call(self.workers, "extend", feature, *arguments)
 
-    def set_attr(self, assign: Callable[..., None], name: str, envs: Sequence[int], values: Sequence[Any]) -> None:
-        """Call `assign(env, name, value)` for each of `envs`, now and after every restart."""
-        distinct = {id(value): (assign, name, value) for value in values}  # so that each is pickled once
-        self.submit_calls(f"set_attr({name!r})", envs, [distinct[id(value)] for value in values])
-        pickles = self._calls.pickles
-        self.collect_calls()
-        for env, operation in zip(envs, pickles, strict=True):
-            self._settings.pop((env, name), None)  # so that they are applied again in the same order
-            self._settings[env, name] = operation
-
-    # Restarts
-
-    def _successor(self, worker: WorkerHandle) -> bytes:
-        """The service for a lost worker's successor, which answers the next step of each env with a truncation."""
-        self.transport.signal, buffer, layout = None, self.transport.current, self.transport.layout
-        envs = next(shard.envs for shard in self._placement.shards if shard.worker is worker)
-        ended = (buffer.terminations | buffer.truncations) & (layout.autoreset is not AutoresetMode.SAME_STEP)
-        episodes = {}
-        for env in envs:
-            seed = None if (last := self._seeds[env]) is None else derive_seed(last, env, worker.restarts + 1)
-            episodes[env] = InterruptedEpisode(
-                seed, buffer.observation(env), bool(self._running[env]), bool(ended[env])
-            )
-        settings = [(env, operation.for_worker()) for (env, _), operation in self._settings.items() if env in envs]
-        factories = self._placement.factories(envs)
-        return service_spec(EnvService.restarted, envs.start, factories, self._adapt, layout, episodes, settings)
+    def set(self, kind: str, name: str, envs: Sequence[int], values: Sequence[Any]) -> list[Any]:
+        """Make a setting of one of the flavour's kinds in each of `envs`, now and after every restart."""
+        stage = f"set_attr({name!r})" if kind == "set_attr" else f"the call of {name!r}"
+        distinct = {id(value): value for value in values}  # so that each is pickled once
+        operations = {key: (self.flavour.setters[kind], name, value) for key, value in distinct.items()}
+        self.submit_calls(stage, envs, [operations[id(value)] for value in values])
+        packed = {key: self.group.pack(value, f"an argument of {stage}") for key, value in distinct.items()}
+        results = self.collect_calls()
+        for env, value in zip(envs, values, strict=True):
+            self.recovery.set(env, kind, name, packed[id(value)])
+        return results
 
     def close(self, grace: float | None = None) -> None:
         self.closed = True
         self.group.close(grace)
+        vars(self).pop("recovery", None)
+        self._log = None
         vars(self).pop("transport", None)  # let go of the shared memory. Views that the user holds keep their part.

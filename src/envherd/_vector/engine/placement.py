@@ -17,8 +17,8 @@ from envherd._runtime.supervision import inheritance
 from envherd._runtime.supervision.group import WorkerGroup, log, service_spec
 from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._vector.buffers.layout import Adapt, Description
+from envherd._vector.service import EnvService
 from envherd._vector.worker.building import same_env_error
-from envherd._vector.worker.service import EnvService
 
 
 @dataclasses.dataclass
@@ -51,7 +51,7 @@ def pack_factories(env_fns: Iterable[Callable[[], Any]], options: Options) -> li
     return [pickles[id(factory)] for factory in factories]
 
 
-def _split(count: int, parts: int) -> list[range]:
+def split(count: int, parts: int) -> list[range]:
     size, extra = divmod(count, parts)
     edges = [part * size + min(part, extra) for part in range(parts + 1)]
     return list(itertools.starmap(range, itertools.pairwise(edges)))
@@ -79,16 +79,24 @@ class Placement:
     """
 
     def __init__(
-        self, group: WorkerGroup, pickles: list[pickling.PickledCode], adapt: Adapt, num_workers: int | None
+        self,
+        group: WorkerGroup,
+        pickles: list[pickling.PickledCode],
+        adapt: Adapt,
+        num_workers: int | None,
+        groups: int | None,
+        beside_policy: bool,
     ) -> None:
-        """`num_workers` is None for "auto"."""
-        self._group, self._pickles, self._adapt = group, pickles, adapt
+        """`num_workers` is None for "auto". With `groups`, the envs of one group share a worker wherever they may."""
+        self._group, self._pickles, self.adapt = group, pickles, adapt
+        self.beside_policy = beside_policy
+        self._units = split(len(pickles), groups or len(pickles))
         self._described: dict[int, Description] = {}
         self.shards: list[EnvShard] = []
         if num_workers is None:
             self._place_by_kind()
         else:
-            self._start(_split(len(pickles), min(num_workers, len(pickles))), cautious=False)
+            self._start(self._shares(num_workers), cautious=False)
         self.shards.sort(key=lambda shard: shard.envs.start)
         self._shard_of = [shard for shard in self.shards for _ in shard.envs]
         self.descriptions = [self._described[env] for env in range(len(pickles))]
@@ -97,6 +105,14 @@ class Placement:
             if description.identity is not None and originals.setdefault(description.identity, env) != env:
                 raise same_env_error(originals[description.identity], env)
 
+    def _shares(self, workers: int) -> list[range]:
+        if workers >= len(self._pickles):
+            return split(len(self._pickles), len(self._pickles))
+        units = self._units
+        return [
+            range(units[part[0]].start, units[part[-1]].stop) for part in split(len(units), min(workers, len(units)))
+        ]
+
     def by_worker(self, envs: Sequence[int]) -> dict[WorkerHandle, list[int]]:
         """For each worker that holds some of `envs`, their places in it."""
         places: dict[WorkerHandle, list[int]] = {}
@@ -104,12 +120,19 @@ class Placement:
             places.setdefault(self._shard_of[env].worker, []).append(place)
         return places
 
+    def factory(self, env: int) -> Any:
+        """The user's own."""
+        return self._pickles[env].loaded.value  # type: ignore[attr-defined]
+
     def factories(self, envs: range) -> list[bytes]:
         return [self._pickles[env].for_worker() for env in envs]
 
     def _start(self, runs: list[range], cautious: bool, remark: str = "") -> None:
         if runs:
-            specs = [service_spec(EnvService, run.start, self.factories(run), self._adapt, cautious) for run in runs]
+            specs = [
+                service_spec(EnvService, run.start, self.factories(run), self.adapt, self.beside_policy, cautious)
+                for run in runs
+            ]
             workers = self._group.start(specs, [_label(run) for run in runs], remark)
             shards = list(map(EnvShard, workers, runs))
             self.shards += shards
@@ -120,7 +143,8 @@ class Placement:
         workers = [shard.worker for shard in shards]
         for shard, descriptions in zip(shards, self._group.call(workers, "describe"), strict=True):
             shard.envs = range(shard.envs.start, shard.envs.start + len(descriptions))
-            shard.worker.label = _label(shard.envs)
+            shard.worker.label, shard.worker.envs = _label(shard.envs), shard.envs
+            self._group.describe(shard.worker)
             self._described.update(zip(shard.envs, descriptions, strict=True))
 
     def _place_by_kind(self) -> None:
@@ -132,7 +156,7 @@ class Placement:
             kinds = {id(pickled): pickled for pickled in self._pickles}
             kind_of = {key: _kind(pickled) for key, pickled in kinds.items()}
             runs = []
-            for share in _split(count, min(self._group.cores(), count)):
+            for share in self._shares(self._group.cores()):
                 for _, members in itertools.groupby(share, lambda env: kind_of[id(self._pickles[env])]):
                     envs = list(members)
                     runs.append(range(envs[0], envs[-1] + 1))

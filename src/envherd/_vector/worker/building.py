@@ -12,6 +12,7 @@ from envherd._runtime.worker.identity import worker_info
 from envherd._runtime.worker.seeding import ProgramSeeds
 from envherd._vector.buffers.layout import Adapt, Description
 from envherd._vector.worker import packing
+from envherd._vector.worker.bookkeeping import statistics_key
 from envherd._vector.worker.isolation import Isolated, Isolation, ProcessState, gl_renderer
 
 
@@ -71,7 +72,15 @@ class Builder:
         found.other |= self.isolation.differs(state)
         self._draws |= found.draws
         identity = next((original for original, copy in captured if copy is env.unwrapped), None)
-        facts = dict(env.metadata), env.render_mode, packing.is_packable(env, found), identity
+        name = getattr(getattr(env.unwrapped, "spec", None), "id", type(env.unwrapped).__qualname__)
+        facts = (
+            dict(env.metadata),
+            env.render_mode,
+            packing.is_packable(env, found),
+            identity,
+            name,
+            statistics_key(env),
+        )
         self.descriptions[index] = Description(env.observation_space, env.action_space, *facts)
         return self.descriptions[index]
 

@@ -55,7 +55,8 @@ class Endpoint:
             self._runner.step(actions.copy() if self._layout.action_shape else actions, writer)
             for action in self.afterwards:
                 action(self._runner.envs)
-        except BaseException:
+        except BaseException as error:
+            self._runner.judge(error, self._status)
             self.stage = ""
             infos.finish()
             raise

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.error import InvalidAction, ResetNeeded
+from gymnasium.spaces import Box
 from numpy import ndarray
 
-from envherd._runtime.ipc.status import ITEM, STEPS, Status
+from envherd._runtime.diagnostics.actions import fault
+from envherd._runtime.ipc.status import ITEM, NO_RESTART, RESETTING, STEPS, Status
 from envherd._vector.buffers.writers import StepWriter
 from envherd._vector.worker.slot import EnvSlot
 
@@ -35,6 +38,22 @@ class EnvRunner:
             observation, info = slot.reset(each)
             writer.write_observation(slot.index, observation)
             writer.infos.add(slot.index, info)
+
+    def judge(self, error: BaseException, status: Status) -> None:
+        """After an exception: a new worker would not help if it comes from the caller's own mistake."""
+        frame = error.__traceback__
+        while frame is not None and frame.tb_frame.f_code is not EnvRunner.step.__code__:
+            frame = frame.tb_next
+        if frame is None or status.words[RESETTING] or "action" not in (seen := frame.tb_frame.f_locals):
+            return
+        action, space = seen["action"], seen["slot"].env.action_space
+        refused = isinstance(error, AssertionError | InvalidAction) and isinstance(space, Box)
+        wrong = type(action) is not dict or not isinstance(space, Box)  # a dict for a Box is PettingZoo's agents'
+        wrong = wrong and bool(
+            fault(action, space, False) or (refused and not np.all((space.low <= action) & (action <= space.high)))
+        )
+        if isinstance(error, ResetNeeded) or wrong:
+            status.words[NO_RESTART] = 1
 
     def step(self, actions: Any, writer: StepWriter, envs: Sequence[int] | None = None) -> None:
         """Step each of `envs`, by default all, with its action."""

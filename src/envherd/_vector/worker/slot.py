@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from time import perf_counter_ns
 from typing import Any
 
 from gymnasium.error import ResetNeeded
@@ -10,7 +11,8 @@ from gymnasium.vector import AutoresetMode
 
 from envherd._runtime.ipc.status import RESETTING, Status
 from envherd._runtime.worker.seeding import seed_globals
-from envherd._vector.buffers.layout import InterruptedEpisode
+from envherd._vector.buffers.layout import RESTORE, InterruptedEpisode
+from envherd._vector.worker import bookkeeping
 from envherd._vector.worker.isolation import Isolated
 
 RESTARTED = {"worker_restarted": True}
@@ -23,6 +25,7 @@ class EnvSlot:
         step: takes the next action. It is the env's own `step`, except after an episode's end or a restart.
         item: the index as `Status` has it.
         driver: what is stepped and reset: the env, or something that stands in front of it.
+        before_reset, restore: set by a `Player`. The second takes a reset that has the argument RESTORE.
         enter: gives the process this env's own state, where envs are kept apart.
     """
 
@@ -33,16 +36,28 @@ class EnvSlot:
         self.driver: Any = isolated or env
         self.enter: Callable[[], None] = isolated.enter if isolated else lambda: None
         self.step: Callable[[Any], Any] = self.driver.step
-        self._autoreset, self._words = autoreset, status.words
+        self._autoreset, self._words, self._note_reset = autoreset, status.words, status.note_reset
+        self.before_reset: Callable[[dict[str, Any]], None] | None = None
+        self.restore: Callable[[dict[str, Any]], tuple[Any, Any]] | None = None
         self._interrupted: InterruptedEpisode | None = None
         self._next_seed: int | None = None
+        self._cut_info: dict[str, Any] | None = None
         self._running = self._reported = False
 
     def interrupt(self, episode: InterruptedEpisode) -> None:
         """This env takes the place of one that was lost."""
         self._interrupted, self._next_seed, self.step = episode, episode.seed, self._step_after_restart
+        self._running = False
+
+    def await_reset(self) -> None:
+        """The episode has ended, and no new one has begun."""
+        if self._autoreset is AutoresetMode.NEXT_STEP:
+            self.step = self._step_after_end
 
     def reset(self, arguments: dict[str, Any]) -> tuple[Any, Any]:
+        if self.restore is not None and RESTORE in arguments:
+            self._interrupted = self._next_seed = None
+            return self.restore(arguments)
         observation, info = self._reset_env(arguments)
         if self._interrupted is not None and not self._reported:
             info = {**info, **RESTARTED}
@@ -57,7 +72,11 @@ class EnvSlot:
         if arguments.get("seed") is not None:
             self.enter()
             seed_globals(arguments["seed"])
+        if self.before_reset is not None:
+            self.before_reset(arguments)
+        began = perf_counter_ns()
         result = self.driver.reset(**arguments)
+        self._note_reset((now := perf_counter_ns()) - began, now)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"env {self.index}'s reset must return (observation, info), got {repr(result)[:200]}")
         self._running = True
@@ -72,12 +91,11 @@ class EnvSlot:
     def end_episode(self, observation: Any, info: Any, add_final: Callable[[int, Any, Any], None]) -> tuple[Any, Any]:
         """After a step that ended the episode: the observation and info to report for it."""
         if self._autoreset is not AutoresetMode.SAME_STEP:
-            if self._autoreset is AutoresetMode.NEXT_STEP:
-                self.step = self._step_after_end
+            self.await_reset()
             return observation, info
         add_final(self.index, observation, info)
         observation, first_info = self._autoreset_env()
-        return observation, {**first_info, **RESTARTED} if info is RESTARTED else first_info
+        return observation, {**first_info, **RESTARTED} if info is self._cut_info else first_info
 
     def _step_after_end(self, action: Any) -> tuple[Any, ...]:
         observation, info = self._autoreset_env()
@@ -89,8 +107,12 @@ class EnvSlot:
             raise ResetNeeded("Cannot call step() before reset()")
         if episode.done and self._autoreset is AutoresetMode.NEXT_STEP:
             return self._step_after_end(action)
-        self._reported = True  # with autoreset disabled, it stays truncated until it is reset
-        return episode.observation, 0.0, False, True, RESTARTED
+        repeated, self._reported = self._reported, True  # with autoreset disabled, it stays truncated until it is reset
+        self._cut_info = {
+            **RESTARTED,
+            **(bookkeeping.report_cut(self.env, *episode.totals) if episode.totals and not repeated else {}),
+        }
+        return episode.observation, 0.0, False, True, self._cut_info
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call `function(env, *arguments)`. An env that was running when it was lost is reset first, for `render`."""

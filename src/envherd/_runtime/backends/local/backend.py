@@ -18,6 +18,7 @@ import psutil
 from envherd._runtime import system
 from envherd._runtime.backends.local import environment
 from envherd._runtime.backends.local.closing import await_closing
+from envherd._runtime.backends.local.directory import Directory
 from envherd._runtime.diagnostics.failure import Death
 from envherd._runtime.ipc import channel
 from envherd._runtime.ipc.broadcast import BroadcastWriter
@@ -105,17 +106,29 @@ class LocalBackend:
             self._waker, self._woken = (undo.enter_context(end) for end in system.socket_pair())
             self._waker.setblocking(False)
             self._oom_kills = system.machine.out_of_memory_kills()
-            launcher = system.launch(environment.command(), variables, self._allocator.file, self._startup, self._sink)
+            self._directory = undo.enter_context(contextlib.closing(Directory(self._allocator.file)))
+            self._selector.register(self._woken, selectors.EVENT_READ)
+            self._first_variables = variables
+            launcher = self._start_launcher()
             self._resources = undo.pop_all()
-        self._selector.register(self._woken, selectors.EVENT_READ)
-        self._selector.register(launcher.signal, selectors.EVENT_READ)
         _backends.add(self)
+        return launcher
+
+    def _start_launcher(self) -> Launcher:
+        file = self._allocator.file
+        launcher = system.launch(environment.command(), self._first_variables, file, self._startup, self._sink)
+        self._selector.register(launcher.signal, selectors.EVENT_READ)
         return launcher
 
     def spawn(self, index: int, after: Any, pause: float = 0.0) -> _LocalProcess:
         own = self._variables(index) if callable(self._options.env_vars) or self._startup.snapshot else None
         if self._launcher is None:
             self._launcher = self._launch(own or self._variables(index))
+        elif not self._launcher.alive:  # its workers have been reported as lost
+            self._hear_launcher()
+            self._ignore(self._launcher.signal)
+            self._launcher.close(0)
+            self._launcher = self._start_launcher()
         process_id = next(self._process_ids)
         block, memory = self._allocator.allocate(channel.memory_size(self._ring_size))
         place = block.offset, block.size, self._ring_size
@@ -163,7 +176,9 @@ class LocalBackend:
         with uninterrupted():
             for event in self._launcher.events():
                 if not isinstance(event, Ended):
-                    self._processes[event.process_id].pid = event.pid
+                    process = self._processes[event.process_id]
+                    process.pid = event.pid
+                    self._directory.update(process.index, {"pid": event.pid, "offset": process.block[0].offset})
                     continue
                 process = self._processes.pop(event.process_id)
                 process.drain()
@@ -172,6 +187,8 @@ class LocalBackend:
                 self._allocator.free(*process.block)
                 del process.block
                 self.events.append((process, channel.DIED, self._death(event)))
+            if not self._launcher.alive:
+                self._ignore(self._launcher.signal)
 
     def _death(self, event: Ended) -> Death:
         dump = StackDump(event.stack, event.output)
@@ -238,11 +255,15 @@ class LocalBackend:
             self._hear_launcher()
         return [found.get(process.process_id, StackDump(stopped=True)) for process in processes]
 
-    def memory(self, process: Any) -> int | None:
+    def memory(self, process: Any, descendants: bool = False) -> int | None:
         with contextlib.suppress(psutil.Error):
             if process.pid is not None and process.process_id in self._processes:
-                return psutil.Process(process.pid).memory_info().rss
+                pids = [process.pid, *(system.machine.descendants(process.pid) if descendants else ())]
+                return sum(psutil.Process(pid).memory_info().rss for pid in pids)
         return None
+
+    def describe(self, process: Any, facts: dict[str, object]) -> None:
+        self._directory.update(process.index, facts)
 
     def flush_output(self) -> None:
         if self._launcher is not None:

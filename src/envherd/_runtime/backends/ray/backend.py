@@ -258,15 +258,18 @@ class RayBackend:
             process.fed += process.link not in answers  # a silent node is no stall of its workers
         return [answers.get(process.link, {}).get(process.process_id, StackDump()) for process in processes]
 
-    def memory(self, process: Any) -> int | None:
+    def memory(self, process: Any, descendants: bool = False) -> int | None:
         if self._closed or process.link is None:
             return None
         if process.process_id not in self._memory or monotonic() > self._memory_at + 0.1:  # one call for all rows
             self._memory = dict.fromkeys(self._processes)
-            for sizes in self._ask_all("memory").values():
+            for sizes in self._ask_all("memory", descendants).values():
                 self._memory.update(sizes)
             self._memory_at = monotonic()
         return self._memory.pop(process.process_id, None)
+
+    def describe(self, process: Any, facts: dict[str, object]) -> None:
+        process.tell("describe", facts)
 
     def flush_output(self) -> None:
         self._ask_all("output")

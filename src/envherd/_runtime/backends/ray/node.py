@@ -17,7 +17,7 @@ from envherd._runtime.backends.local import boot
 from envherd._runtime.backends.local.backend import LocalBackend
 from envherd._runtime.backends.ray.wire import Batch, Report
 from envherd._runtime.diagnostics.failure import Death
-from envherd._runtime.ipc.channel import DIED, PUSH, READY, REPLY, SETUP, Payload
+from envherd._runtime.ipc.channel import DIED, PUSH, READY, REPLY, Payload
 from envherd._runtime.ipc.status import DONE
 from envherd._runtime.options import Options
 from envherd._runtime.system.interface import CALLER_VARIABLE, StackDump, Startup
@@ -218,13 +218,17 @@ class Node:
     def do_send(self, process_id: int, kind: int, request_id: int, payload: Payload) -> None:
         if entry := self._processes.get(process_id):
             entry.process.send(kind, request_id, payload)
-            if kind != SETUP:
+            if request_id > 0:
                 self._owed.setdefault(request_id, {})[entry] = None
 
     def do_send_credit(self, process_id: int, number: int) -> None:
         self._pushing = True
         if entry := self._processes.get(process_id):
             entry.process.send_credit(number)
+
+    def do_describe(self, process_id: int, facts: dict[str, object]) -> None:
+        if entry := self._processes.get(process_id):
+            self._backend.describe(entry.process, facts)
 
     def do_stop(self, process_id: int, grace: float) -> None:
         if entry := self._processes.get(process_id):
@@ -256,8 +260,11 @@ class Node:
         )
         return dict(zip(process_ids, map(self._with_caller_paths, found), strict=True))
 
-    def ask_memory(self) -> dict[int, int | None]:
-        return {process_id: self._backend.memory(entry.process) for process_id, entry in self._processes.items()}
+    def ask_memory(self, descendants: bool) -> dict[int, int | None]:
+        return {
+            process_id: self._backend.memory(entry.process, descendants)
+            for process_id, entry in self._processes.items()
+        }
 
     def ask_output(self) -> None:
         self._backend.flush_output()

@@ -206,3 +206,16 @@ def swap_room(folder: str) -> int:
         return max(0, min(free, allowed - (_number(folder, "memory.swap.current") or 0)))
     both, memory = _number(folder, "memory.memsw.limit_in_bytes"), _number(folder, "memory.limit_in_bytes")
     return free if both is None or memory is None else max(0, min(free, both - memory))
+
+
+def children(pid: int) -> list[int] | None:
+    """Many times as fast as a search of all processes. None where the kernel does not list them."""
+    if not AVAILABLE or not os.path.exists("/proc/thread-self/children"):
+        return None
+    with contextlib.suppress(OSError):
+        return [
+            int(each)
+            for task in os.listdir(f"/proc/{pid}/task")
+            for each in _read(f"/proc/{pid}/task/{task}/children").split()
+        ]
+    return []

@@ -104,3 +104,12 @@ def raise_descriptor_limit() -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 65536)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def descendants(pid: int) -> list[int]:
+    import psutil
+
+    children = linux.children(pid)
+    if children is None:
+        return [each.pid for each in psutil.Process(pid).children(recursive=True)]
+    return [each for child in children for each in (child, *descendants(child))]

@@ -74,7 +74,7 @@ class ReaperClient:
             if startup.snapshot is None:
                 nowhere: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
                 self._process = subprocess.Popen(
-                    line, env=variables, pass_fds=passed, stderr=subprocess.PIPE, **nowhere
+                    line, env=variables, cwd=startup.folder, pass_fds=passed, stderr=subprocess.PIPE, **nowhere
                 )
             else:
                 prepare = functools.partial(self._in_snapshot, startup.snapshot)
@@ -85,6 +85,10 @@ class ReaperClient:
             self._thread.start()
             undo.pop_all()
         self.signal = self._control.socket
+
+    @property
+    def alive(self) -> bool:
+        return self._control.open
 
     def _in_snapshot(self, prepare: Callable[[], None]) -> None:
         self._control.socket.close()  # or the reaper would not see the caller go

@@ -11,10 +11,12 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
-from envherd._runtime.system.interface import WorkerEnds
+from envherd._runtime.system import inspection
+from envherd._runtime.system.interface import STACK_WAIT, WorkerEnds
 from envherd._runtime.system.posix import job_signals, linux
 from envherd._runtime.system.posix.memory import MemoryFile
 
@@ -22,6 +24,7 @@ assert sys.platform != "win32"
 
 # Ignored by default, so it is harmless to a worker that has not yet set its handler.
 STACK_SIGNAL = signal.SIGURG
+_TOP_SIGNAL, _TOP_FILE = signal.SIGWINCH, "envherd-stack"  # likewise, for `envherd top`
 _STACK_THREAD, _STACK_SIZE = "envherd-stack", 1 << 17
 _MAP_FIXED = 0x10
 _held = ctypes.create_string_buffer(128)  # a mutex
@@ -35,6 +38,8 @@ def attach(ticket: str) -> WorkerEnds:
         os.set_inheritable(descriptor, False)
     linux.die_with_parent()
     report_stacks(stack)
+    if (file := inspection.create(_TOP_FILE)) is not None:
+        faulthandler.register(_TOP_SIGNAL, file)
     _start_stack_thread()
     return WorkerEnds(MemoryFile(memory), offset, size, ring_size, socket.socket(fileno=wakeup), log)
 
@@ -58,7 +63,7 @@ def _start_stack_thread() -> None:
     libc.pthread_attr_init(attributes)
     libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(_STACK_SIZE))
     libc.pthread_mutex_trylock(_held)
-    mask = signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {STACK_SIGNAL})
+    mask = signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {STACK_SIGNAL, _TOP_SIGNAL})
     if not libc.pthread_create(ctypes.byref(thread), attributes, libc.pthread_mutex_lock, _held):
         with contextlib.suppress(OSError, ValueError):
             newest = max(map(int, os.listdir("/proc/self/task")), key=lambda each: (each != os.getpid(), each))
@@ -66,10 +71,26 @@ def _start_stack_thread() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def ask_for_stack(pid: int) -> None:
+def ask_for_stack(pid: int, number: int = STACK_SIGNAL) -> None:
     """A main thread that is running is signalled itself, since its frames would change under another's eyes."""
     with contextlib.suppress(ProcessLookupError):
-        os.kill(linux.thread_named(pid, _STACK_THREAD) or pid, STACK_SIGNAL)
+        os.kill(linux.thread_named(pid, _STACK_THREAD) or pid, number)
+
+
+def read_stack(pid: int) -> str:
+    """From any of this user's processes: a worker's stack, in `faulthandler`'s format."""
+    for _, descriptor in inspection.find(_TOP_FILE, pid):
+        with contextlib.suppress(OSError), inspection.open_descriptor(pid, descriptor, "r+b") as file:
+            file.truncate(0)
+            ask_for_stack(pid, _TOP_SIGNAL)
+            text, end = b"", time.monotonic() + STACK_WAIT
+            while time.monotonic() < end:
+                time.sleep(0.02)
+                if not (more := file.read()) and text:
+                    break
+                text += more
+            return text.decode(errors="replace")
+    return ""
 
 
 def follow_caller(closing: Callable[[], bool]) -> None:

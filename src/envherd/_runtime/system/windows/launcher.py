@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import queue
 import socket
 import sys
@@ -76,6 +75,8 @@ class _Output:
 
 class JobLauncher:
     """See `Launcher`."""
+
+    alive = True
 
     def __init__(self, spec: child.ProcessSpec, sink: OutputSink) -> None:
         self._spec = spec
@@ -193,4 +194,4 @@ def launch(
     sink: OutputSink,
 ) -> Launcher:
     """Prepare to start workers. Each is a new interpreter, so nothing can be preloaded."""
-    return JobLauncher(child.ProcessSpec(command, variables, os.getcwd(), shared.name), sink)
+    return JobLauncher(child.ProcessSpec(command, variables, startup.folder, shared.name), sink)

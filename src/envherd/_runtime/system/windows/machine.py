@@ -54,3 +54,9 @@ def resource_limits(kind: str) -> list[Limit]:
     (total, available), committed = status.physical, status.commit_limit - status.commit_left
     commit = Limit(kind, "Windows' commit limit", status.commit_limit, committed, "a larger paging file")
     return [commit, Limit(kind, "the machine's memory", total, total - available, "")] if kind == "memory" else [commit]
+
+
+def descendants(pid: int) -> list[int]:
+    import psutil
+
+    return [each.pid for each in psutil.Process(pid).children(recursive=True)]

@@ -71,3 +71,8 @@ def on_fork(action: Callable[[], None]) -> None:
 
 def make_private(memory: object) -> None:
     """Likewise."""
+
+
+def read_stack(pid: int) -> str:
+    """`envherd top` does not run here."""
+    return ""

@@ -5,14 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
+from envherd._runtime.diagnostics.messages import spans
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.serialization import pickling, sharing
-from envherd._runtime.worker import imports
+from envherd._runtime.worker import identity, imports
 from envherd._runtime.worker.context import program_seeds
 from envherd._runtime.worker.serving import current_status
 from envherd._vector.buffers.layout import RESET, Adapt, Description, InterruptedEpisode, Layout
+from envherd._vector.replay.episodes import Episode, Setting
+from envherd._vector.replay.player import Player, apply_settings
+from envherd._vector.worker import bookkeeping
 from envherd._vector.worker.building import Builder
 from envherd._vector.worker.endpoint import Endpoint
 from envherd._vector.worker.runner import EnvRunner
@@ -27,49 +31,75 @@ class EnvService:
 
     handle: Callable[[Payload], Payload]  # from `attach` on
 
-    def __init__(self, first: int, factories: list[bytes], adapt: Adapt, cautious: bool) -> None:
-        self._status = current_status()
-        self._status.noun = "env"
+    def __init__(self, first: int, factories: list[bytes], adapt: Adapt, beside_policy: bool, cautious: bool) -> None:
+        self._beside_policy = beside_policy
+        self.status = current_status()
+        self.status.noun = "env"
+        self.isolated: dict[int, Any] = {}
+        self.replays: dict[int, str | None] = {}
+        self.features: dict[str, Any] = {}
         self._builder = Builder(adapt, program_seeds())
         self._envs, self.slots = self._builder.envs, dict[int, EnvSlot]()
         try:
             self.build(first, factories, cautious)
         except BaseException:
-            item = self._status.item
+            item = self.status.item
             for close in self.closers():
                 with contextlib.suppress(Exception):  # the first error is the one to report
                     close()
-            self._status.item = item
+            self.status.item = item
             raise
 
     @classmethod
-    def restarted(
+    def successor(
         cls,
-        first: int,
-        factories: list[bytes],
-        adapt: Adapt,
+        start: tuple[int, list[bytes], Adapt, bool],
         layout: Layout,
-        interrupted: dict[int, InterruptedEpisode],
-        settings: list[tuple[int, bytes]],
+        number: int,
+        lost: dict[int, tuple[InterruptedEpisode, list[Setting]]],
+        features: list[Operation],
     ) -> EnvService:
-        """The successor of a service that was lost."""
-        service = cls(first, factories, adapt, cautious=False)
+        """The service of a worker's process `number`. It is given each env's settings and interrupted episode."""
+        bookkeeping.before_successors()
+        service = cls(*start, cautious=False)
         service.attach(layout)
-        service.apply("set_attr", settings)
-        for index, episode in interrupted.items():
-            service.slots[index].interrupt(episode)
+        for index, (episode, settings) in lost.items():
+            bookkeeping.after_successor(service._envs[index], number)
+            service._take_over(service.slots[index], episode, settings)
+        for feature in features:
+            service.extend(*feature)
         return service
+
+    def _take_over(self, slot: EnvSlot, episode: InterruptedEpisode, settings: list[Setting]) -> None:
+        reason = episode.record
+        if isinstance(episode.record, dict):
+            reason = self.players[slot.index].play(cast(Episode, episode.record))
+        else:
+            self.status.item, self.status.stage = slot.index, "the making of its settings"
+            apply_settings(slot, self.layout.setters, settings)
+        if episode.generators is not None:
+            slot.enter()
+            self.players[slot.index].generators.restore(episode.generators)
+            slot.await_reset()
+            return
+        if episode.record is not None and episode.running:
+            self.replays[slot.index] = reason
+        if episode.record is None or reason is not None:
+            slot.interrupt(episode)
 
     def build(self, first: int, factories: list[bytes], cautious: bool) -> None:
         """Build envs. If `cautious`, stop after one that is not known to share a process safely."""
-        self._status.stage = "the building of its env"
+        self.status.stage = "the building of its env"
         imports.listeners.append(self._builder.isolation.sparing_imports)
         try:
             for index, factory in enumerate(factories, first):
-                self._status.item = index
+                self.status.item = index
                 make, captured = pickling.loads(factory)
                 description = self._builder.build(
-                    index, make, captured, len(factories) == 1 and not cautious and not sharing.inherited
+                    index,
+                    make,
+                    captured,
+                    len(factories) == 1 and not cautious and not sharing.inherited and not self._beside_policy,
                 )
                 if cautious and not description.packable:
                     break
@@ -81,31 +111,39 @@ class EnvService:
 
     def attach(self, layout: Layout, in_caller: bool = False) -> None:
         self._builder.descriptions.clear()
-        self._isolated = isolated = self._builder.isolated(always=in_caller)
+        self.isolated = isolated = self._builder.isolated(always=in_caller or self._beside_policy)
         self.slots = {
-            index: EnvSlot(index, env, layout.autoreset, self._status, isolated.get(index))
+            index: EnvSlot(index, env, layout.autoreset, self.status, isolated.get(index))
             for index, env in self._envs.items()
         }
-        self.endpoint = Endpoint(EnvRunner(list(self.slots.values()), self._status), layout, self._status)
-        self.handle = self.endpoint.handle
+        self.endpoint = Endpoint(EnvRunner(list(self.slots.values()), self.status), layout, self.status)
+        self.handle, self.layout = self.endpoint.handle, layout
+        attach = self.endpoint.infos.attach
+        self.players = {
+            index: Player(slot, layout, self.status, attach) for index, slot in self.slots.items() if layout.logged
+        }
+        if not in_caller:
+            identity.set_title(f"env{'s' * (len(self.slots) > 1)} {spans(self.slots)}")
 
     def is_self_contained(self, request: Payload | None) -> bool:
         """Whether a request, or with None a lockstep step, leaves the process's own state alone."""
-        return not self._isolated and (request is None or request[0] >> 1 != RESET)
+        return not self.isolated and (request is None or request[0] >> 1 != RESET)
 
     def pause(self) -> None:
-        self._builder.isolation.leave()
+        if self.isolated or not self._beside_policy:
+            self._builder.isolation.leave()
 
     def extend(self, feature: Callable[..., object], *arguments: object) -> object:
         """Let a feature that lives in a module of its own act on this service."""
+        self.endpoint.stage = ""
         return feature(self, *arguments)
 
     def apply(self, stage: str, operations: list[tuple[int, bytes]]) -> list[bytes]:
         """Do a pickled `Operation` to each of some envs. Each result is pickled before the next env runs."""
-        self._status.stage, self.endpoint.stage = stage, ""
+        self.status.stage, self.endpoint.stage = stage, ""
         results = []
         for index, operation in operations:
-            self._status.item = index
+            self.status.item = index
             results.append(pickling.dumps(self.slots[index].call(*pickling.loads(operation)), f"the result of {stage}"))
         return results
 
@@ -113,7 +151,7 @@ class EnvService:
         return [functools.partial(self._close, index) for index in self._envs]
 
     def _close(self, index: int) -> None:
-        self._status.item = index
+        self.status.item = index
         if index in self.slots:
             self.slots.pop(index).enter()
         self._envs.pop(index).close()

@@ -1,0 +1,1 @@
+"""`envherd top`."""

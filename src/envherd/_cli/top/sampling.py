@@ -1,0 +1,181 @@
+"""Watches other processes' workers by sampling their status, which costs them nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import statistics
+import time
+from collections import Counter, deque
+from typing import Any
+
+import psutil
+
+from envherd._runtime import system
+from envherd._runtime.backends.local.directory import Group, find_groups
+from envherd._runtime.ipc.status import BEGAN_AT_NS, DONE_AT_NS, ITEM, RECENT, STEPS, WAITING, Status
+
+_MB = 1 << 20
+# A worker is stuck after so many seconds in one step, if that is far longer than its steps take.
+_STUCK, _STUCK_RATIO = 2.0, 10
+_SLOW_RATIO, _LEAK = 2.0, _MB / 2
+_WINDOW = 30.0
+
+
+@dataclasses.dataclass
+class WorkerView:
+    """One worker. Times are in seconds, and memory in bytes.
+
+    Attributes:
+        slowest_env: the env on which it was seen to spend most of its time, if one stands out.
+        memory_trend: bytes a second.
+        flags: some of "stuck", "slow" and "leaking".
+    """
+
+    index: int
+    envs: str
+    pid: int
+    state: str
+    seconds_in_state: float
+    steps_per_second: float
+    step_median: float | None
+    step_worst: float | None
+    reset_median: float | None
+    reset_worst: float | None
+    slowest_env: int | None
+    memory: int | None
+    memory_trend: float | None
+    restarts: int
+    last_failure: str | None
+    flags: list[str]
+
+
+@dataclasses.dataclass
+class JobView:
+    """One group of workers. `share_in_envs` is the share of the time in which any of them was at work."""
+
+    pid: int
+    command: str
+    share_in_envs: float
+    verdict: str
+    workers: list[WorkerView]
+
+
+def _is_working(status: Status) -> bool:
+    return (
+        status.words[BEGAN_AT_NS] >= status.words[DONE_AT_NS]
+        and not status.words[WAITING]
+        and bool(status.words[BEGAN_AT_NS])
+    )
+
+
+def _memory(pid: int) -> int | None:
+    with contextlib.suppress(psutil.Error):
+        return sum(psutil.Process(each).memory_info().rss for each in (pid, *system.machine.descendants(pid)))
+    return None
+
+
+class _History:
+    """Of one worker's process."""
+
+    def __init__(self, status: Status) -> None:
+        self.items: Counter[int] = Counter()
+        self.steps = deque([(time.perf_counter(), status.words[STEPS])], maxlen=4)
+        self.memory: deque[tuple[float, int]] = deque()
+
+    def note_memory(self, pid: int) -> None:
+        now = time.perf_counter()
+        if (size := _memory(pid)) is not None:
+            self.memory.append((now, size))
+        while self.memory and self.memory[0][0] < now - _WINDOW:
+            self.memory.popleft()
+
+    def trend(self) -> float | None:
+        """The lesser growth of the window's two halves, so that one jump is no trend."""
+        if len(self.memory) < 3:
+            return None
+        first, middle, last = self.memory[0], self.memory[len(self.memory) // 2], self.memory[-1]
+        return min(((b[1] - a[1]) / (b[0] - a[0]) for a, b in ((first, middle), (middle, last))), key=abs)
+
+    def view(self, facts: dict[str, Any], status: Status) -> WorkerView:
+        now, words, working = time.perf_counter(), status.words, _is_working(status)
+        self.steps.append((now, words[STEPS]))
+        rate = (words[STEPS] - self.steps[0][1]) / max(now - self.steps[0][0], 1e-9)
+        began = max(words[BEGAN_AT_NS], max(status.recent[: 3 * RECENT : 3])) if working else words[DONE_AT_NS]
+        seconds = max(0.0, now - began / 1e9) if began else 0.0
+        state = " ".join(filter(None, (status.stage, status.place().subject))) if working or not began else "idle"
+        ranked, self.items = self.items.most_common(2), Counter()
+        stands_out = len(ranked) == 1 or (len(ranked) == 2 and ranked[0][1] > _SLOW_RATIO * ranked[1][1] + 10)
+        recent, trend = status.recent_figures(), self.trend()
+        stuck = working and seconds > max(_STUCK, _STUCK_RATIO * (recent.step_median or 0))
+        flags = ["stuck"] * stuck + ["leaking"] * ((trend or 0) > _LEAK)
+        slowest = ranked[0][0] - 1 if stands_out and ranked[0][0] and status.noun == "env" else None
+        memory = self.memory[-1][1] if self.memory else None
+        known = facts["index"], facts.get("label", ""), facts["pid"], state if memory else "gone", seconds, rate
+        return WorkerView(
+            *known, *recent[1:], slowest, memory, trend, facts.get("restarts", 0), facts.get("failure"), flags
+        )
+
+
+def _name(worker: WorkerView) -> str:
+    return f"worker {worker.index}" + f" ({worker.envs})" * bool(worker.envs)
+
+
+def _verdict(workers: list[WorkerView], share: float) -> str:
+    times = [worker.step_median for worker in workers if worker.step_median]
+    usual = statistics.median_low(times) if times else 0.0
+    findings = []
+    for worker in workers:
+        if "stuck" in worker.flags:
+            findings.append((0, f"{_name(worker)} has been in {worker.state} for {worker.seconds_in_state:.0f} s"))
+        if worker.step_median and worker.step_median > _SLOW_RATIO * usual + 20e-6:
+            worker.flags.append("slow")
+            most = f", mostly in env {worker.slowest_env}" * (worker.slowest_env is not None and "-" in worker.envs)
+            findings.append(
+                (1, f"{_name(worker)} steps {worker.step_median / usual:,.0f}x as slowly as the rest{most}")
+            )
+        if "leaking" in worker.flags:
+            findings.append((2, f"{_name(worker)} grows by {(worker.memory_trend or 0) / _MB:,.1f} MB/s"))
+    if findings:
+        firsts = dict(sorted(findings, reverse=True, key=lambda each: each[0]))
+        more = len(findings) - len(firsts)
+        return "; ".join(firsts[kind] for kind in sorted(firsts)) + f"; and {more} more" * bool(more)
+    if share < 0.5:
+        return "the caller: the workers mostly wait for it"
+    return "the envs, evenly: more cores or a faster env would help"
+
+
+class Sampler:
+    """Each call of `look` reports on the time since the last."""
+
+    def __init__(self, pid: int | None) -> None:
+        self._pid = pid
+        self._histories: dict[int, _History] = {}
+
+    def look(self, seconds: float) -> list[JobView]:
+        groups = find_groups(self._pid)
+        known = [(facts["pid"], status) for group in groups for facts, status in group.workers]
+        self._histories = {pid: self._histories.get(pid) or _History(status) for pid, status in known}
+        busy, samples, began = Counter[int](), 0, time.perf_counter()
+        for half in (0.0, 0.5, 1.0) if groups else ():
+            while time.perf_counter() < began + half * seconds:
+                samples += 1
+                busy.update(place for place, group in enumerate(groups) if self._sample(group))
+                time.sleep(0.002 + 20e-6 * len(known))
+            for pid, history in self._histories.items():
+                if half or not history.memory:
+                    history.note_memory(pid)
+        return [self._view(group, busy[place] / max(1, samples)) for place, group in enumerate(groups)]
+
+    def _sample(self, group: Group) -> bool:
+        working = [(facts["pid"], status.words[ITEM]) for facts, status in group.workers if _is_working(status)]
+        for pid, item in working:
+            self._histories[pid].items[item] += 1
+        return bool(working)
+
+    def _view(self, group: Group, share: float) -> JobView:
+        workers = [self._histories[facts["pid"]].view(facts, status) for facts, status in group.workers]
+        command = ""
+        with contextlib.suppress(psutil.Error):
+            command = " ".join(psutil.Process(group.pid).cmdline()[1:])
+        return JobView(group.pid, command, share, _verdict(workers, share), workers)

@@ -1,0 +1,60 @@
+"""The caller's end of a worker's debugger. One worker has the terminal at a time."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Collection
+from typing import Any
+
+from envherd._runtime.backends.interface import Backend, Process
+from envherd._runtime.ipc.channel import RAW
+from envherd._runtime.ipc.status import DONE
+from envherd._runtime.worker.debugger import ANSWER
+
+
+def _has_terminal() -> bool:
+    shell: Any = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if hasattr(shell, "kernel"):
+        return bool(getattr(shell.kernel, "_allow_stdin", True))
+    return sys.stdin is not None and not sys.stdin.closed and sys.stdin.isatty()
+
+
+class DebugConsole:
+    """`waiting` has the workers' notices that have not been served: see `debugger`."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.waiting: list[tuple[Process, Any]] = []
+        self._owner: tuple[Process, int] | None = None
+
+    def serve(self, live: Collection[Process]) -> None:
+        """A worker keeps the terminal until it continues, finishes its request or is lost."""
+        self.waiting = [each for each in self.waiting if each[0] in live]
+        while self.waiting:
+            owner, done = self._owner or (None, 0)
+            own = [each for each in self.waiting if each[0] is owner]
+            if not own and owner in live and owner is not None and owner.status.words[DONE] == done:
+                return
+            process, notice = (own or self.waiting)[0]
+            self.waiting.remove((process, notice))
+            self._owner = process, process.status.words[DONE]
+            self._serve(process, pickle.loads(notice))
+
+    def _serve(self, process: Process, notice: tuple[str, str | None] | None) -> None:
+        if notice is None:
+            self._owner = self._owner if _has_terminal() else None
+            process.send(RAW, ANSWER, pickle.dumps(self._owner is not None))
+            return
+        self._backend.flush_output()
+        print(notice[0], end="", flush=True)
+        if notice[1] is None:
+            self._owner = None
+            return
+        line = None
+        try:
+            line = input(notice[1])
+        except EOFError:
+            pass
+        finally:  # after Ctrl-C too, for the worker must not wait for ever
+            process.send(RAW, ANSWER, pickle.dumps(line))

@@ -1,0 +1,67 @@
+"""Tells the user's `on_restart` of each restart, once the new process is ready or has failed too."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections import deque
+from collections.abc import Callable
+
+from envherd._runtime.diagnostics import messages
+from envherd._runtime.supervision.handle import WorkerHandle
+
+log = logging.getLogger("envherd")
+
+
+@dataclasses.dataclass(frozen=True)
+class Restart:
+    """What `on_restart` is given.
+
+    Attributes:
+        worker: the worker's index.
+        envs: the envs that it holds.
+        error: the exception that would have been raised; None if the worker was replaced after Ctrl-C.
+        restarts: how often this worker has now been restarted.
+        recovered: the envs that replay brought back. The others' episodes were cut.
+    """
+
+    worker: int
+    envs: tuple[int, ...]
+    error: BaseException | None
+    restarts: int
+    recovered: tuple[int, ...] = ()
+
+
+class RestartNotices:
+    """One group's notices.
+
+    Attributes:
+        due: those that `deliver` has yet to pass on.
+        deferred: the front end calls `deliver` itself, when its call is over, so that the callback may use it.
+    """
+
+    def __init__(self, callback: Callable[[Restart], object] | None) -> None:
+        self._callback, self.deferred = callback, False
+        self._open: dict[WorkerHandle, Restart] = {}
+        self.due: deque[Restart] = deque()
+
+    def begin(self, worker: WorkerHandle) -> None:
+        self.finish(worker, {})
+        if self._callback is not None:
+            error = messages.as_error(worker.last_failure) if worker.last_failure else None
+            self._open[worker] = Restart(worker.index, tuple(worker.envs), error, worker.restarts)
+
+    def finish(self, worker: WorkerHandle, replays: dict[int, str | None]) -> None:
+        """`replays` has, for each env whose episode was to be replayed, why it was not."""
+        for env, reason in replays.items():
+            if reason is not None:
+                log.warning("envherd: env %d was not replayed, so its episode ends in a truncation: %s.", env, reason)
+        if worker in self._open:
+            recovered = tuple(env for env, reason in replays.items() if reason is None)
+            self.due.append(dataclasses.replace(self._open.pop(worker), recovered=recovered))
+
+    def deliver(self, closing: bool = False) -> None:
+        for worker in list(self._open) if closing else ():
+            self.finish(worker, {})
+        while self.due and self._callback is not None:
+            self._callback(self.due.popleft())
