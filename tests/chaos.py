@@ -117,6 +117,7 @@ class Round:
             timeout=TIMEOUT,
             start_timeout=START_TIMEOUT,
             max_restarts=10**6,
+            recover="replay" if number % 4 >= 2 else "truncate",
         )
         self.replays = [Replay() for _ in range(NUM_ENVS)]
         self.actions = np.zeros(NUM_ENVS, int)

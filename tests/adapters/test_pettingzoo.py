@@ -182,8 +182,8 @@ def test_without_autoreset_the_caller_resets_some_envs():
         assert [mask.tolist() for mask in envs.agent_mask.values()] == [[False, True], [True, True], [True, False]]
         for _ in range(2):
             envs.step(sample(envs))
-        with pytest.raises(ResetNeeded, match="reset_mask"):
-            envs.step(sample(envs))
+        envs.step(sample(envs))  # a finished env is stepped on, as Gymnasium's vector envs do
+        assert envs.stats()[0].steps == 12
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])

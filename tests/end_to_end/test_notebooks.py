@@ -108,3 +108,26 @@ def test_spyder_runs_a_file_twice_with_a_helper_edited_between(tmp_path, script)
             assert f"rewards [{version}. {version}.]" in shown
             assert "ZeroDivisionError" in shown
             assert "worker 0 (env 0" in shown
+
+
+def test_pdb_in_a_worker_talks_through_the_notebook(tmp_path):
+    cell = """
+import envherd
+from gymnasium.envs.classic_control import CartPoleEnv
+class Stopping(CartPoleEnv):
+    def step(self, action):
+        secret = 6 * 7
+        breakpoint()
+        return super().step(action)
+with envherd.VectorEnv([Stopping]) as envs:
+    envs.reset(seed=0)
+    print("rewards", envs.step([0])[1])
+"""
+    with kernel("ipykernel_launcher", tmp_path) as notebook:
+        request = notebook.client.execute(cell, allow_stdin=True)
+        for line in ("p secret + 1", "c"):
+            assert notebook.client.get_stdin_msg(timeout=60)["content"]["prompt"] == "(Pdb worker 0, env 0) "
+            notebook.client.input(line)
+        shown = notebook.finish(request)
+    assert "43" in shown
+    assert "rewards [1.]" in shown

@@ -28,13 +28,17 @@ class DebugConsole:
         self.waiting: list[tuple[Process, Any]] = []
         self._owner: tuple[Process, int] | None = None
 
-    def serve(self, live: Collection[Process]) -> None:
+    def is_held(self, live: Collection[Process]) -> bool:
         """A worker keeps the terminal until it continues, finishes its request or is lost."""
+        return (
+            self._owner is not None and self._owner[0] in live and self._owner[0].status.words[DONE] == self._owner[1]
+        )
+
+    def serve(self, live: Collection[Process]) -> None:
         self.waiting = [each for each in self.waiting if each[0] in live]
         while self.waiting:
-            owner, done = self._owner or (None, 0)
-            own = [each for each in self.waiting if each[0] is owner]
-            if not own and owner in live and owner is not None and owner.status.words[DONE] == done:
+            own = [each for each in self.waiting if self._owner and each[0] is self._owner[0]]
+            if not own and self.is_held(live):
                 return
             process, notice = (own or self.waiting)[0]
             self.waiting.remove((process, notice))

@@ -35,6 +35,7 @@ class Supervisor:
         self.requests = PendingRequests(self.workers)
         self.notices = RestartNotices(options.on_restart)
         self._console = DebugConsole(backend)
+        self._debugged_at: float | None = None
         self._pinned = False
         self._next_look = self._paused = 0.0
         self._warned: dict[Any, Any] = {}
@@ -122,19 +123,22 @@ class Supervisor:
                     worker.ready, worker.start_failures = True, 0
                     self._pin(worker)
                     self.notices.finish(worker, pickle.loads(body) if body else {})
-        if self._console.waiting:
+        if self._console.waiting or self._debugged_at is not None:
             self._debug()
         if self.notices.due and not self.notices.deferred:
             self.notices.deliver()
 
     def _debug(self) -> None:
-        """Time limits pause while the user is at a worker's debugger."""
-        began = monotonic()
+        """Time limits pause while a worker's debugger has the terminal, at its prompt and in its commands."""
+        began = self._debugged_at or monotonic()
+        live = [worker.process for worker in self.workers if worker.failure is None]
         try:
-            self._console.serve([worker.process for worker in self.workers if worker.failure is None])
+            self._console.serve(live)
         finally:
-            self._paused += monotonic() - began
-            self._watchdog.pause(self.workers, monotonic() - began)
+            now = monotonic()
+            self._debugged_at = now if self._console.is_held(live) else None
+            self._paused += now - began
+            self._watchdog.pause(self.workers, now - began)
 
     def pin(self) -> None:
         """Give each worker a core of its own, now and after restarts, if there is exactly one for each."""

@@ -8,6 +8,7 @@ import faulthandler
 import json
 import mmap
 import os
+import resource
 import signal
 import socket
 import sys
@@ -26,6 +27,7 @@ assert sys.platform != "win32"
 STACK_SIGNAL = signal.SIGURG
 _TOP_SIGNAL, _TOP_FILE = signal.SIGWINCH, "envherd-stack"  # likewise, for `envherd top`
 _STACK_THREAD, _STACK_SIZE = "envherd-stack", 1 << 17
+_FEW_PROCESSES = 1024  # under a lower `ulimit -u`, that thread could take the place of a worker
 _MAP_FIXED = 0x10
 _held = ctypes.create_string_buffer(128)  # a mutex
 
@@ -57,7 +59,7 @@ def on_interrupt(handler: Callable[[], None]) -> None:
 
 def _start_stack_thread() -> None:
     """A native thread that only takes STACK_SIGNAL, which would end a `poll` or a `sleep` in the main thread early."""
-    if not linux.AVAILABLE:
+    if not linux.AVAILABLE or 0 <= resource.getrlimit(resource.RLIMIT_NPROC)[0] < _FEW_PROCESSES:
         return
     libc, thread, attributes = ctypes.CDLL(None), ctypes.c_void_p(), ctypes.create_string_buffer(128)
     libc.pthread_attr_init(attributes)

@@ -1,0 +1,247 @@
+"""With `recover="replay"` a crash changes nothing, and a state can be saved and loaded."""
+
+import functools
+import os
+import pathlib
+import pickle
+import random
+import stat
+import subprocess
+import sys
+import time
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
+from gymnasium.vector import AutoresetMode
+from marks import linux_only, posix_only
+from support import assert_same, kill, segfault
+
+import envherd
+
+STORED = pathlib.Path(__file__).parent / "stored"
+
+
+def actions_for(envs, steps):
+    envs.action_space.seed(5)
+    return [envs.action_space.sample() for _ in range(steps)]
+
+
+def play(envs, actions, kills=()):
+    results = []
+    for step, action in enumerate(actions):
+        if step in kills:
+            kill(envs.stats()[step % envs.num_workers].pid)
+        results.append(envs.step(action))
+        if (
+            envs.metadata["autoreset_mode"] is AutoresetMode.DISABLED
+            and (ended := results[-1][2] | results[-1][3]).any()
+        ):
+            envs.reset(options={"reset_mask": ended})
+    return [each[:4] for each in results]
+
+
+def run_twice(make, steps, kills, **options):
+    """The results without the kills, and with them."""
+    results = []
+    for each in ((), kills):
+        with envherd.VectorEnv([make] * 4, num_workers=2, max_restarts=len(kills), recover="replay", **options) as envs:
+            envs.reset(seed=3)
+            results.append(play(envs, actions_for(envs, steps), each))
+            assert sum(row.restarts for row in envs.stats()) == len(each)
+    return results
+
+
+class Windy(CartPoleEnv):
+    def step(self, action):
+        self.state = np.array(self.state) + (random.random() + np.random.random()) / 1000
+        return super().step(action)
+
+
+class Clocked(CartPoleEnv):
+    """Only its first step of an episode depends on the time, so a check of the end alone would pass."""
+
+    def reset(self, **arguments):
+        self.first = True
+        return super().reset(**arguments)
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        reward, self.first = time.time() if self.first else reward, False
+        return observation, reward, *rest
+
+
+class Fragile(CartPoleEnv):
+    def reset(self, **arguments):
+        self.age = 0
+        return super().reset(**arguments)
+
+    def step(self, action):
+        self.age += 1
+        if self.age == 4:
+            segfault()
+        return super().step(action)
+
+
+class Leaky(CartPoleEnv):
+    def step(self, action):
+        vars(self).setdefault("kept", []).append(b"x" * (2 << 20))
+        return super().step(action)
+
+
+class Levelled(CartPoleEnv):
+    def set_level(self, level):
+        self.force_mag = level
+
+
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+def test_kills_change_no_result(mode):
+    make = functools.partial(gym.make, "CartPole-v1")
+    assert_same(*run_twice(make, 80, {0, 7, 8, 22, 37, 61}, autoreset_mode=mode))
+
+
+def test_the_global_generators_are_replayed_too():
+    assert_same(*run_twice(Windy, 60, {5, 30, 41}))
+
+
+@pytest.mark.parametrize(("package", "name"), [("mujoco", "Hopper-v5"), ("ale_py", "ale_py:ALE/Pong-v5")])
+def test_simulators_replay(package, name):
+    pytest.importorskip(package)
+    assert_same(*run_twice(functools.partial(gym.make, name), 70, {20, 45}))
+
+
+def test_an_env_with_a_clock_is_truncated_and_the_log_says_why(caplog):
+    with envherd.VectorEnv([Clocked], max_restarts=1, recover="replay") as envs:
+        envs.reset(seed=0)
+        truncations = [each[3][0] for each in play(envs, [[0], [1], [0], [1]], {3})]
+    assert truncations == [False, False, False, True]
+    assert "step 1" in caplog.text
+
+
+def test_a_crash_that_comes_back_is_not_retried_for_ever(caplog):
+    with envherd.VectorEnv([Fragile], max_restarts=5, recover="replay") as envs:
+        envs.reset(seed=0)
+        assert play(envs, [[0], [1], [0], [1]])[-1][3][0]
+        assert envs.stats()[0].restarts == 2
+    assert "twice at the same step" in caplog.text
+
+
+def test_configure_is_done_again_and_other_calls_are_named(caplog):
+    seen = []
+    with envherd.VectorEnv([Levelled] * 2, num_workers=2, max_restarts=2, on_restart=seen.append) as envs:
+        envs.reset(seed=0)
+        envs.call("set_level", 3.0)
+        play(envs, [[0, 0]], {0})
+        assert envs.get_attr("force_mag") == (10.0, 3.0)
+        assert "set_level" in caplog.text
+        envs.configure("set_level", 4.0)
+        play(envs, [[0, 0]], {0})
+        assert envs.get_attr("force_mag") == (4.0, 4.0)
+    assert [(each.worker, each.envs, each.restarts) for each in seen] == [(0, (0,), 1), (0, (0,), 2)]
+    assert isinstance(seen[0].error, envherd.WorkerCrashed)
+
+
+@linux_only
+def test_a_leaking_env_stays_under_max_worker_memory_with_no_episode_cut():
+    steps = 10_000 if "ENVHERD_SOAK" in os.environ else 700
+    plain = gym.vector.SyncVectorEnv([CartPoleEnv])
+    with envherd.VectorEnv([Leaky], max_worker_memory=400e6) as envs:
+        envs.reset(seed=0), plain.reset(seed=0)
+        first = envs.stats()[0].pid
+        for action in actions_for(envs, steps):
+            assert_same(envs.step(action)[:4], plain.step(action)[:4])
+            assert envs.stats()[0].memory < 700e6
+        assert envs.stats()[0].pid != first
+
+
+def test_a_loaded_state_goes_on_as_the_saved_one_did():
+    with envherd.VectorEnv([Levelled] * 3, num_workers=2, recover="replay") as envs:
+        envs.reset(seed=1)
+        envs.configure("set_level", 5.0)
+        actions = actions_for(envs, 90)
+        last = play(envs, actions[:47])[-1][0]
+        state, expected = pickle.loads(pickle.dumps(envs.state_dict())), play(envs, actions[47:])
+    with envherd.VectorEnv([Levelled] * 3, num_workers=1, recover="replay") as envs:
+        observations, infos = envs.load_state_dict(state)
+        assert_same(observations, last)
+        assert infos["restored"].all()
+        assert_same(play(envs, actions[47:]), expected)
+
+
+def test_a_state_that_does_not_fit_is_refused_and_the_envs_stay_usable():
+    with (
+        envherd.make_vec("CartPole-v1", 2, recover="replay") as envs,
+        envherd.make_vec("Acrobot-v1", 2, recover="replay") as others,
+    ):
+        envs.reset(seed=0), others.reset(seed=0)
+        state = envs.state_dict()
+        for wrong, words in [
+            (others.state_dict(), "other envs"),
+            ({**state, "envs": state["envs"][:1]}, "num_envs"),
+            ({**state, "format": 99}, "Upgrade"),
+        ]:
+            with pytest.raises(ValueError, match=words):
+                envs.load_state_dict(wrong)
+        assert envs.step([0, 1])[1].tolist() == [1, 1]
+
+
+def test_the_stored_state_of_format_1_opens():
+    """It holds two CartPoles, reset with seed 0, after these actions."""
+    plain = gym.make_vec("CartPole-v1", 2, "sync")
+    plain.reset(seed=0)
+    expected = [plain.step(np.array([step % 2, 1]))[0] for step in range(25)]
+    with envherd.make_vec("CartPole-v1", 2, recover="replay") as envs:
+        observations, infos = envs.load_state_dict(pickle.loads((STORED / "state-1.pickle").read_bytes()))
+    assert_same(observations, expected[-1])
+    assert infos["restored"].all()
+
+
+def replay(path):
+    return subprocess.run([sys.executable, "-m", "envherd", "replay", path], capture_output=True, text=True, timeout=90)
+
+
+@posix_only
+def test_a_recorded_crash_comes_back(tmp_path):
+    with envherd.VectorEnv([CartPoleEnv, Fragile], record=tmp_path) as envs:
+        envs.reset(seed=0)
+        with pytest.raises(envherd.WorkerCrashed, match="envherd replay") as caught:
+            play(envs, [[0, 0]] * 4)
+    (path,) = tmp_path.iterdir()
+    assert str(path) in str(caught.value)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    done = replay(path)
+    assert (done.returncode, "SIGSEGV" in done.stdout, "came back" in done.stdout) == (1, True, True), done
+    path.write_bytes(path.read_bytes()[:-5])
+    done = replay(path)
+    assert (done.returncode, "damaged" in done.stdout) == (2, True), done
+
+
+def test_the_stored_record_of_format_1_opens():
+    """It holds a CartPole that is given the action 7 in its third step."""
+    done = replay(STORED / "record-1.envherd")
+    assert (done.returncode, "came back" in done.stdout, "AssertionError" in done.stdout) == (1, True, True), done
+
+
+@pytest.mark.parametrize(("algorithm", "name"), [("PPO", "CartPole-v1"), ("SAC", "Hopper-v5")])
+def test_sb3_learns_the_same_weights_through_kills(algorithm, name):
+    sb3 = pytest.importorskip("stable_baselines3")
+    pytest.importorskip("mujoco")
+    from envherd.sb3 import VecEnv
+
+    def train(kills):
+        envs = VecEnv([functools.partial(gym.make, name)] * 2, num_workers=2, max_restarts=50, recover="replay")
+        sizes = {"n_steps": 64, "n_epochs": 1} if algorithm == "PPO" else {"train_freq": 8, "buffer_size": 1000}
+        model = getattr(sb3, algorithm)("MlpPolicy", envs, seed=0, device="cpu", batch_size=32, **sizes)
+
+        def strike(*_):
+            if model.num_timesteps // 2 in kills:
+                kill(envs.stats()[model.num_timesteps // 2 % 2].pid)
+            return True
+
+        model.learn(512, callback=strike)
+        restarts = sum(row.restarts for row in envs.stats())
+        envs.close()
+        return restarts, b"".join(each.detach().numpy().tobytes() for each in model.policy.parameters())
+
+    assert train(random.Random(0).sample(range(1, 250), 50)) == (50, train([])[1])
