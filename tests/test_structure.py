@@ -18,7 +18,7 @@ LAYERS = {
         "_vector _pool _actors",
         "_collector",
         "__init__ _sb3 _pettingzoo _unity",
-        "sb3 pettingzoo unity",
+        "sb3 pettingzoo tianshou unity",
         "_cli",
         "__main__",
     ],
@@ -71,7 +71,7 @@ def test_the_public_names():
         *("WorkerCrashed", "WorkerError", "WorkerTimeout", "make_vec", "worker_info"),
     ]
     modules = {path.stem for path in SOURCE.iterdir() if re.match(r"[a-z0-9]+(\.py)?$", path.name)}
-    assert modules == {"errors", "pettingzoo", "sb3", "unity"}
+    assert modules == {"errors", "pettingzoo", "sb3", "tianshou", "unity"}
     assert {name for name in dir(envherd) if not name.startswith("_")} - modules == set(envherd.__all__)
 
 
@@ -80,6 +80,7 @@ def test_the_public_names():
     [
         ("sb3", "stable_baselines3", "VecEnv"),
         ("pettingzoo", "pettingzoo", "ParallelVectorEnv"),
+        ("tianshou", "tianshou", "VectorEnv"),
         ("unity", "mlagents_envs", "UnityEnvs"),
     ],
 )
