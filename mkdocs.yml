@@ -49,6 +49,8 @@ validation:
   anchors: warn
 
 markdown_extensions:
+  - pymdownx.snippets:
+      check_paths: true
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:
