@@ -4,6 +4,8 @@ import gc
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import tracemalloc
 
 import gymnasium as gym
@@ -375,3 +377,32 @@ def test_memory_does_not_grow_over_1000_batches():
         finally:
             tracemalloc.stop()
     assert caller < 100_000 and workers < 1_000_000
+
+
+def test_a_worker_that_is_replaced_for_its_size_changes_nothing():
+    class Growing(gym.Wrapper):
+        def step(self, action):
+            self.kept = np.ones(150_000_000, np.uint8) if "kept" not in vars(self) else self.kept
+            return super().step(action)
+
+    def policy_fn(weights):
+        return lambda seen: (noisy(weights)(seen)[0], {"pid": np.full(len(seen), os.getpid())})
+
+    batches = collected(
+        [lambda: Growing(cartpole()), *[cartpole] * (ENVS - 1)], policy_fn, max_worker_memory=140_000_000
+    )
+    assert len({batch.extras["pid"][0, 0] for batch in batches}) > 1
+    for batch, other in zip(batches, expected(), strict=True):
+        assert exactly({**vars(batch), "extras": {}}) == exactly({**vars(other), "extras": {}})
+
+
+def test_a_recorded_failure_comes_back(tmp_path):
+    def policy_fn(weights):
+        return raises if weights["w"][0] == 2 else noisy(weights)
+
+    with pytest.raises(ZeroDivisionError):
+        collected(policy_fn=policy_fn, num_workers=1, record=tmp_path)
+    (record,) = tmp_path.iterdir()
+    command = [sys.executable, "-m", "envherd", "replay", record]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=os.path.dirname(__file__))
+    assert done.returncode == 1 and "no luck" in done.stdout + done.stderr
