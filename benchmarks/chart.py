@@ -1,13 +1,14 @@
-"""Draws the README's chart from the tables of `vector`."""
+"""Draws the README's chart from the tables of `policy`."""
 
 from matplotlib.figure import Figure
+from vector import LIMIT
 
 
 def draw(tables, path):
     figure = Figure(figsize=(11, 3.1), layout="constrained")
     for axes, table in zip(figure.subplots(1, len(tables), sharey=True), tables, strict=True):
-        names = [name for name in table.samples if not name.startswith(table.baseline)]
-        shares = [100 * table.ratio(name, table.baseline) for name in names]
+        names = [name for name in table.samples if not name.startswith(LIMIT)]
+        shares = [100 * table.ratio(name, LIMIT) for name in names]
         colours = ["#1b6ca8" if "envherd" in name else "#dddddd" if "C++" in name else "#999999" for name in names]
         axes.bar_label(axes.barh(names, shares, color=colours), fmt="%.0f%%", padding=2, fontsize=9)
         axes.axvline(100, color="black", linewidth=0.8, linestyle=":")
@@ -15,6 +16,6 @@ def draw(tables, path):
         axes.spines[["top", "right", "bottom"]].set_visible(False)
         axes.tick_params(left=False)
     figure.supxlabel(
-        "Env steps a second, as a share of the limit (dotted): one process a core, no communication", fontsize=10
+        "Env steps a second, as a share of the limit (dotted): a loop and a policy on each core", fontsize=10
     )
     figure.savefig(path, dpi=110)

@@ -17,6 +17,7 @@ NAMES = [
     "training",
     "scaling",
     "recovery",
+    "replay",
     "population",
     "actors",
     "multi_agent",

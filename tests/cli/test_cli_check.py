@@ -123,3 +123,19 @@ def test_well_known_envs_get_no_fault(env, package):
     assert "fault" not in complaints(result["findings"]).values()
     assert (result["safe_to_pack"], result["waits"]) == (True, False)
     assert result["code"].endswith(f'make_vec("{env}", num_envs=16)')
+
+
+def test_a_crash_leaves_a_file_that_replays_it(tmp_path):
+    source = """
+import faulthandler
+from gymnasium.envs.classic_control import CartPoleEnv
+class Brittle(CartPoleEnv):
+    def step(self, action):
+        if abs(self.state[2]) > 0.15:
+            faulthandler._sigsegv()
+        return super().step(action)
+"""
+    (tmp_path / "brittle.py").write_text(source)
+    envherd("check", "brittle:Brittle", "--steps", "500", code=1, cwd=tmp_path)
+    (record,) = tmp_path.glob("*.envherd")
+    assert "It came back" in envherd("replay", record.name, code=1, cwd=tmp_path).stdout

@@ -16,7 +16,7 @@ import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.vector import AutoresetMode
 from marks import linux_only, posix_only
-from support import assert_same, kill, segfault
+from support import assert_same, kill, note, segfault
 
 import envherd
 
@@ -245,3 +245,62 @@ def test_sb3_learns_the_same_weights_through_kills(algorithm, name):
         return restarts, b"".join(each.detach().numpy().tobytes() for each in model.policy.parameters())
 
     assert train(random.Random(0).sample(range(1, 250), 50)) == (50, train([])[1])
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_pettingzoo_envs_replay(mode):
+    pytest.importorskip("mpe2")
+    from mpe2 import simple_spread_v4 as spread
+
+    from envherd.pettingzoo import ParallelVectorEnv
+
+    results = []
+    for kills in ((), {4, 25, 33}):
+        options = {"num_workers": 2, "max_restarts": 3, "recover": "replay", "autoreset_mode": mode}
+        with ParallelVectorEnv([spread.parallel_env] * 2, **options) as envs:
+            envs.reset(seed=0)
+            results.append([])
+            for step in range(40):
+                if step in kills:
+                    kill(envs.stats()[step % 2].pid)
+                results[-1].append(envs.step({agent: np.array([step % 5, 1]) for agent in envs.possible_agents})[:4])
+    assert_same(*results)
+
+
+def test_a_monitor_file_has_each_episode_once_through_replays(tmp_path):
+    monitor = pytest.importorskip("stable_baselines3.common.monitor")
+    from envherd.sb3 import VecEnv
+
+    envs = VecEnv([lambda: monitor.Monitor(CartPoleEnv(), str(tmp_path))], max_restarts=3, recover="replay")
+    envs.reset()
+    lengths = []
+    for step in range(80):
+        if step in (15, 33, 60):
+            kill(envs.stats()[0].pid)
+        lengths += [info["episode"]["l"] for info in envs.step(np.array([0]))[3] if "episode" in info]
+    envs.close()
+    assert len(lengths) > 5
+    assert monitor.load_results(str(tmp_path))["l"].tolist() == lengths
+
+
+def test_a_successor_waits_until_it_can_start(tmp_path):
+    def make():
+        note(tmp_path, time.monotonic_ns())
+        if 2 <= len(os.listdir(tmp_path)) <= 4:
+            raise ConnectionError("no licence")
+        return CartPoleEnv()
+
+    with envherd.VectorEnv([make], max_restarts=10, recover="replay") as envs:
+        envs.reset(seed=0)
+        assert not play(envs, [[0], [1]], {1})[-1][3][0]
+    assert np.diff(sorted(map(int, os.listdir(tmp_path))))[-1] > 0.9e9
+
+
+def test_a_step_before_reset_costs_no_restart():
+    with envherd.make_vec("CartPole-v1", 2, max_restarts=3) as envs:
+        with pytest.raises(gym.error.ResetNeeded):
+            envs.step([0, 0])
+        envs.reset(seed=0)
+        with pytest.raises(AssertionError, match="invalid"):
+            envs.step([0, 7])
+        assert not any(row.restarts for row in envs.stats())

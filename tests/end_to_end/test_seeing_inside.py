@@ -9,7 +9,7 @@ import psutil
 import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 from marks import linux_only, posix_only
-from support import wait_until
+from support import kill, wait_until
 
 import envherd
 
@@ -34,7 +34,7 @@ class Troubled(CartPoleEnv):
         self.index, self.kept = index, []
     def step(self, action):
         time.sleep(0.03 if self.index == 5 else 0.001)
-        self.kept.append(b"x" * 300_000 * (self.index == 9))
+        self.kept.append(b"x" * 600_000 * (self.index == 9))
         if self.index == 14 and os.path.exists(sys.argv[1]):
             time.sleep(1000)
         return super().step(action)
@@ -85,8 +85,10 @@ def test_top_points_to_the_slow_the_leaking_and_the_stuck(script, tmp_path):
             assert "slow" in view["workers"][1]["flags"]
             assert view["workers"][1]["slowest_env"] == 5
             assert "leaking" in view["workers"][2]["flags"]
+            wait_until(lambda: psutil.Process(view["workers"][2]["pid"]).memory_info().rss > 200e6, 90)
             (tmp_path / "stick").touch()
             wait_until(lambda: "worker 3 (envs 12-15) has been in step env 14" in look()["verdict"])
+            assert "large" in look()["workers"][2]["flags"]
         finally:
             job.kill()
 
@@ -112,3 +114,13 @@ def test_recent_figures_keep_steps_and_resets_apart():
             envs.step([0])
         figures = envs.stats().as_dict()
     assert figures["envherd/worker0/reset_median"] >= 0.04 > figures["envherd/worker0/step_median"] > 0
+
+
+def test_a_replays_reset_is_not_taken_out_of_the_next_step():
+    with envherd.VectorEnv([SlowToReset], recover="replay", max_restarts=1) as envs:
+        envs.reset(seed=0)
+        envs.step([0])
+        assert envs.stats()[0].step_median > 0
+        kill(envs.stats()[0].pid)
+        envs.step([1])
+        assert envs.stats()[0].step_median > 0

@@ -36,7 +36,9 @@ class Evaluation:
 
     Attributes:
         fitness: each candidate's mean return, of shape (population,).
-        returns, lengths, seeds: of each episode, of shape (population, episodes).
+        returns: of each episode, of shape (population, episodes).
+        lengths: of each episode, in that shape.
+        seeds: of each episode, in that shape.
         infos: for each candidate, a list of each episode's last info.
     """
 

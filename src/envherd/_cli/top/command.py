@@ -19,7 +19,7 @@ from envherd._runtime import system
 from envherd._runtime.diagnostics.messages import stack_lines
 
 _WIDE = 150
-_STYLES = {"stuck": "bold red", "slow": "yellow", "leaking": "magenta"}
+_STYLES = {"stuck": "bold red", "slow": "yellow", "leaking": "magenta", "large": "magenta"}
 _KEYS = {"j": 1, "\x1b[B": 1, "k": -1, "\x1b[A": -1}
 
 
@@ -58,7 +58,10 @@ def _cells(worker: WorkerView, wide: bool) -> dict[str, str]:
 
 def _ranked(job: JobView) -> list[WorkerView]:
     """Those that need a look come first, so that they show however many there are."""
-    return sorted(job.workers, key=lambda worker: (not worker.flags, not worker.restarts, worker.index))
+    return sorted(
+        job.workers,
+        key=lambda worker: ("stuck" not in worker.flags, not worker.flags, not worker.restarts, worker.index),
+    )
 
 
 def _render(jobs: list[JobView], console: Console, rows: int, chosen: WorkerView | None = None) -> list[RenderableType]:
@@ -66,7 +69,7 @@ def _render(jobs: list[JobView], console: Console, rows: int, chosen: WorkerView
     for job in (job for job in jobs if job.workers):
         split = f"envs {job.share_in_envs:.0%} of the time, caller {1 - job.share_in_envs:.0%}"
         parts.append(_text(f"pid {job.pid}  {job.command[: max(10, console.width - 55)]}  {split}", "bold"))
-        parts.append(_text(f"Held back by {job.verdict}."))
+        parts.append(_text(f"Bottleneck: {job.verdict}."))
         ranked, table = _ranked(job), Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="dim")
         first = max(0, ranked.index(chosen) - rows + 1) if chosen is not None and chosen in ranked else 0
         for name in _cells(ranked[0], console.width >= _WIDE):

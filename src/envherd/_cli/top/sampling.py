@@ -18,7 +18,7 @@ from envherd._runtime.ipc.status import BEGAN_AT_NS, DONE_AT_NS, ITEM, RECENT, S
 _MB = 1 << 20
 # A worker is stuck after so many seconds in one step, if that is far longer than its steps take.
 _STUCK, _STUCK_RATIO = 2.0, 10
-_SLOW_RATIO, _LEAK = 2.0, _MB / 2
+_SLOW_RATIO, _LEAK, _LARGE = 2.0, _MB / 2, 50 * _MB
 _WINDOW = 30.0
 
 
@@ -29,7 +29,7 @@ class WorkerView:
     Attributes:
         slowest_env: the env on which it was seen to spend most of its time, if one stands out.
         memory_trend: bytes a second.
-        flags: some of "stuck", "slow" and "leaking".
+        flags: some of "stuck", "slow", "leaking" and "large".
     """
 
     index: int
@@ -79,14 +79,21 @@ class _History:
     """Of one worker's process."""
 
     def __init__(self, status: Status) -> None:
+        self._status, self._steps_then = status, -1
         self.items: Counter[int] = Counter()
         self.steps = deque([(time.perf_counter(), status.words[STEPS])], maxlen=4)
         self.memory: deque[tuple[float, int]] = deque()
 
     def note_memory(self, pid: int) -> None:
-        now = time.perf_counter()
-        if (size := _memory(pid)) is not None:
+        """While a worker neither steps nor grows, as when another holds up the job, its trend stays as it was."""
+        now, size = time.perf_counter(), _memory(pid)
+        if size is None:
+            self.memory.clear()
+        elif self.memory and size == self.memory[-1][1] and self._status.words[STEPS] == self._steps_then:
+            return
+        else:
             self.memory.append((now, size))
+        self._steps_then = self._status.words[STEPS]
         while self.memory and self.memory[0][0] < now - _WINDOW:
             self.memory.popleft()
 
@@ -124,6 +131,7 @@ def _name(worker: WorkerView) -> str:
 def _verdict(workers: list[WorkerView], share: float) -> str:
     times = [worker.step_median for worker in workers if worker.step_median]
     usual = statistics.median_low(times) if times else 0.0
+    usual_memory = statistics.median_low([worker.memory or 0 for worker in workers] or [0])
     findings = []
     for worker in workers:
         if "stuck" in worker.flags:
@@ -136,13 +144,16 @@ def _verdict(workers: list[WorkerView], share: float) -> str:
             )
         if "leaking" in worker.flags:
             findings.append((2, f"{_name(worker)} grows by {(worker.memory_trend or 0) / _MB:,.1f} MB/s"))
+        elif (extra := (worker.memory or 0) - usual_memory) > max(usual_memory, _LARGE):
+            worker.flags.append("large")
+            findings.append((2, f"{_name(worker)} holds {extra / _MB:,.0f} MB more than the rest"))
     if findings:
         firsts = dict(sorted(findings, reverse=True, key=lambda each: each[0]))
         more = len(findings) - len(firsts)
         return "; ".join(firsts[kind] for kind in sorted(firsts)) + f"; and {more} more" * bool(more)
     if share < 0.5:
-        return "the caller: the workers mostly wait for it"
-    return "the envs, evenly: more cores or a faster env would help"
+        return "the caller, for which the workers mostly wait"
+    return "the envs, evenly, so more cores or a faster env would help"
 
 
 class Sampler:

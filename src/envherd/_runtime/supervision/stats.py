@@ -18,9 +18,11 @@ class WorkerStats:
         step_time: mean seconds at work for each step; None before the first.
         memory: resident bytes; None if it has no process.
         state: "idle", "starting", "failed", "closed", or what it is doing and for how long it has stalled.
-        steps_per_second, step_median, reset_median: over its last 32 requests and resets; None where there was none.
-            A step's time is in seconds for one env, without resets.
-        step_worst, reset_worst: the longest of those times in about the last ten seconds of work.
+        steps_per_second: over its last 32 requests. This and the next four are None until there is a figure.
+        step_median: seconds for one env's step, without resets, over those requests.
+        step_worst: the longest such time in about the last ten seconds of work.
+        reset_median: seconds for a reset, over the last 32.
+        reset_worst: the longest reset in about the last ten seconds of work.
     """
 
     index: int

@@ -50,6 +50,7 @@ from envherd._runtime.ipc.status import (
     DONE,
     DONE_AT_NS,
     NO_RESTART,
+    RESET_NS,
     Status,
 )
 from envherd._runtime.serialization import pickling
@@ -275,6 +276,8 @@ class Session:
                 words[DONE_AT_NS] = now
                 if kind == RAW:
                     note_step(now - began, now)
+                else:
+                    words[RESET_NS] = 0
                 if quiet and not reply and not self._warned:
                     if WEAK_ORDER:
                         fence()

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from envherd._runtime.ipc.status import BEAT, NO_RESTART, PART, STEPS, Status
+from envherd._runtime.ipc.status import BEAT, NO_RESTART, PART, RESET_NS, STEPS, Status
 from envherd._runtime.serialization import pickling
 from envherd._vector.buffers.layout import RESTORE, Layout, Setters
 from envherd._vector.buffers.step_buffer import StepBuffer
@@ -82,7 +82,8 @@ class Player:
         finally:
             self._playing = False
         apply_settings(self._slot, self._setters, [setting for _, setting in changes])
-        words[STEPS], words[PART], words[NO_RESTART], self._status.stage = steps, 0, 0, stage
+        words[STEPS], self._status.stage = steps, stage
+        words[PART] = words[NO_RESTART] = words[RESET_NS] = 0
         return difference
 
     def _play(self, episode: Episode, changes: list[tuple[int, Setting]], strict: bool) -> str | None:
