@@ -35,7 +35,7 @@ class UnityEnvs(FrontEnd):
         base_port: env `i` uses `base_port + i`. By default each gets a free port.
         side_channels: a list that all envs share, or a function from an env's index to its own list.
             The channels stay in this process.
-        no_graphics, no_graphics_monitor, timeout_wait, additional_args, log_folder, num_areas:
+        no_graphics: this, `no_graphics_monitor`, `timeout_wait`, `additional_args`, `log_folder` and `num_areas` are
             as for `UnityEnvironment`.
         **options: `timeout`, `max_restarts` and the other options in docs/reference.md.
     """
