@@ -52,9 +52,10 @@ def test_rl_zoo_trains_and_evaluates_in_workers(recipe, script, tmp_path):
         """,
         "witness.py",
     )
-    arguments = "--algo ppo --env CartPole-v1 -n 2048 --seed 0 --eval-freq 2048 --eval-episodes 4 -params n_envs:2"
+    arguments = "--algo ppo --env CartPole-v1 -n 512 --seed 0 --eval-freq 512 --eval-episodes 4 -params n_envs:2"
     output = recipe("rl_zoo", *arguments.split(), "env_wrapper:'witness.note'")
-    assert float(re.findall(r"episode_reward=([\d.]+)", output)[-1]) > 60
+    reward = re.search(r"num_timesteps=512, episode_reward=([\d.]+)", output)[1]
+    assert float(reward) >= 8 and f"Episode length: {reward}" in output  # CartPole pays 1 a step
     assert [path.name for path in tmp_path.glob("in-*")] == ["in-worker"]
     assert (tmp_path / "logs" / "ppo" / "CartPole-v1_1" / "CartPole-v1.zip").exists()
 

@@ -20,7 +20,7 @@ from tianshou.env import DummyVectorEnv, VectorEnvNormObs
 
 from envherd.tianshou import VectorEnv
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = pytest.mark.timeout(300)  # the first replay buffer has Numba compile its code
 cartpole = functools.partial(gym.make, "CartPole-v1")
 
 
@@ -145,7 +145,8 @@ def test_collectors_gather_whole_episodes(kind, wait_num):
         envs.seed(0)
         collector = kind(Left(envs.action_space[0]), envs, VectorReplayBuffer(4000, 4))
         for _ in range(2):
-            stats = collector.collect(n_episode=9, reset_before_collect=True)
+            collector.reset()
+            stats = collector.collect(n_episode=9)
             assert stats.n_collected_episodes >= 9
             assert stats.returns.tolist() == stats.lens.tolist()
             assert 8 <= stats.lens.min() <= stats.lens.max() <= 11
