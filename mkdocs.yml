@@ -74,7 +74,3 @@ plugins:
             inherited_members: true
             filters: ["!^_"]
             docstring_section_style: list
-            docstring_options:
-              # Some entries describe several arguments at once.
-              warn_unknown_params: false
-              warn_missing_types: false

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import faulthandler
 import os
+import pathlib
 import re
 import signal
 import subprocess
@@ -14,6 +15,13 @@ import time
 
 import numpy as np
 import psutil
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+def samples_of(page):
+    """The Python samples of a page of the manual, by its path in the repository."""
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.S | re.M)
 
 
 def is_alive(pid):

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from envs import Random, scripted, zeros
 from gymnasium import spaces
-from support import assert_same, is_alive, wait_until, wait_until_gone
+from support import assert_same, is_alive, samples_of, wait_until, wait_until_gone
 
 import envherd
 from cluster import lab
@@ -25,6 +25,11 @@ def ray():
     ray = pytest.importorskip("ray")
     with ray.init():
         yield ray
+
+
+@pytest.mark.parametrize("sample", samples_of("docs/cluster.md"), ids=lambda _: "sample")
+def test_the_manuals_samples_run(sample, run):
+    assert "Traceback" not in run(sample).stderr
 
 
 def test_trajectories_are_identical_on_both_back_ends():

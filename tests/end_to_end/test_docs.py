@@ -1,13 +1,12 @@
 """Each ```python block of the manual runs as a script by itself, and each link leads somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
+from support import ROOT, samples_of
 
 import envherd
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OPTIONAL = {
     "stable_baselines3": "stable_baselines3|envherd.sb3",
@@ -16,10 +15,13 @@ OPTIONAL = {
     "cma": r"\bcma\b",
     "pettingzoo": "pettingzoo",
 }
+# The tests of Ray and of Unity run these pages' samples.
+ELSEWHERE = {"cluster.md", "unity.md"}
 SAMPLES = [
     pytest.param(sample, id=f"{page.name}-{number}")
     for page in PAGES
-    for number, sample in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M), 1)
+    if page.name not in ELSEWHERE
+    for number, sample in enumerate(samples_of(page), 1)
 ]
 
 
@@ -40,6 +42,13 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w\- ]", "", text).lower().replace(" ", "-") for text in headings], target
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_sample_escapes_the_tests(page):
+    """A `py` block only shows a file of examples/trainers, each of which `make test-trainers` runs."""
+    for block in re.findall(r"^```py\n(.*?)^```", page.read_text("utf-8"), re.S | re.M):
+        assert re.fullmatch(r'--8<-- "examples/trainers/\w+.py"\n', block)
 
 
 def test_the_readme_lists_every_page():

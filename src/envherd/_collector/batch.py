@@ -21,12 +21,16 @@ class Batch:
 
     Attributes:
         observations: what the policy saw at each step.
-        actions, extras: what it returned.
-        rewards, terminations, truncations: what those actions led to. Envs reset in the same step.
+        actions: what it chose.
+        extras: by name, the other arrays that it returned.
+        rewards: what those actions earned.
+        terminations: whether they ended the episode. An env resets in that same step.
+        truncations: whether the episode was cut there.
         valid: false for a transition that a restart made up.
         last_observations: `[num_envs, ...]`, what the next batch begins with.
         final_observations: a row for each episode's end, in the order of `np.nonzero(terminations | truncations)`.
-        episode_returns, episode_lengths: in that order too, over whole episodes.
+        episode_returns: in that order too, over whole episodes.
+        episode_lengths: likewise.
         weights_version: 0 for the first weights, and 1 more for each `publish`.
     """
 

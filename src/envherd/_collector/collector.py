@@ -63,8 +63,11 @@ class Collector(FrontEnd):
         **options: the common options, and `recover`, `record` and `max_worker_memory`.
 
     Attributes:
-        num_envs, num_workers, groups: how many there are.
-        single_observation_space, single_action_space: those of one env.
+        num_envs: how many envs there are.
+        num_workers: how many processes hold them.
+        groups: how many groups they make.
+        single_observation_space: that of one env.
+        single_action_space: that of one env.
     """
 
     __module__ = "envherd"

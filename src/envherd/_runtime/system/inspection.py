@@ -31,6 +31,8 @@ def find(name: str, pid: int | None = None) -> Iterator[tuple[int, int]]:
             with contextlib.suppress(OSError):
                 if pid or os.stat(f"/proc/{each}").st_uid == os.geteuid():
                     yield from ((each, int(fd)) for fd in os.listdir(f"/proc/{each}/fd") if _is_named(each, fd, name))
+    else:
+        yield from ()
 
 
 def _is_named(pid: int, descriptor: str, name: str) -> bool:
