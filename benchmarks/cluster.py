@@ -18,22 +18,14 @@ import gymnasium as gym
 import harness
 import numpy as np
 import psutil
+from frameworks import ISOLATE
 
 import envherd
-
-ISOLATE = Path(__file__).parents[1] / "tests" / "cluster" / "isolate.sh"
 
 
 def rate(work: Callable[[], float], seconds: float) -> Callable[[], float]:
     """A contender that repeats `work`, which returns how much it did."""
-
-    def measure() -> float:
-        done, began = 0.0, time.perf_counter()
-        while not done or time.perf_counter() < began + seconds:
-            done += work()
-        return done / (time.perf_counter() - began)
-
-    return measure
+    return lambda: harness.rate_of(work, seconds)
 
 
 class OneEnv:

@@ -9,17 +9,17 @@ import contextlib
 import functools
 import importlib.util
 import statistics
-import time
 from collections.abc import Iterator
 
+import frameworks
 import harness
 import workloads
+from policy import in_sandbox
 from vector import LIMIT, WORKLOADS
 
 import envherd
 from envherd._cli.policy import PlainLoop, PolicyMeter, make_policy
 from envherd._cli.rates import Limit
-from envherd._cli.sandbox import Sandbox
 from envherd._runtime.system import machine
 
 OURS, LOCKSTEP, TORCHRL = "envherd Collector", "envherd in lockstep", "TorchRL's best collector"
@@ -35,11 +35,11 @@ class BatchMeter:
         collect()
 
     def rate(self, seconds):
-        batches, began = 0, time.perf_counter()
-        while not batches or time.perf_counter() - began < seconds:
-            self._collect()
-            batches += 1
-        return batches * self._size / (time.perf_counter() - began)
+        return harness.rate_of(self._one, seconds)
+
+    def _one(self):
+        self._collect()
+        return self._size
 
 
 def spaces_of(make):
@@ -105,10 +105,17 @@ def torchrl(make, count, steps):
     return best
 
 
-def in_sandbox(stack, build, *arguments):
-    sandbox = stack.enter_context(contextlib.closing(Sandbox(None)))
-    sandbox.keep(build, *arguments)
-    return lambda seconds: harness.then_quiet(sandbox.use("rate", seconds)[0])
+def growth(count, steps, rounds):
+    shapes = {
+        f"{envs} envs, {length:,} steps": (envs, length)
+        for envs, length in [(count, steps), (10 * count, steps), (count, 10 * steps)]
+    }
+    with contextlib.ExitStack() as stack:
+        contenders = {}
+        for name, (envs, length) in shapes.items():
+            rate = in_sandbox(stack, ours, workloads.cartpole, envs, length)
+            contenders[name] = lambda rate=rate, size=envs * length: 1e3 * size / rate(0.3)
+        return harness.Table("A batch of CartPole", "ms", harness.in_turns(contenders, rounds), next(iter(shapes)))
 
 
 def run(quick: bool = False, titles=TITLES, rounds=9, peers=True) -> Iterator[harness.Table]:
@@ -125,15 +132,22 @@ def run(quick: bool = False, titles=TITLES, rounds=9, peers=True) -> Iterator[ha
                 rates[LIMIT] = stack.enter_context(contextlib.closing(Limit(make, num_envs=count, loop=PlainLoop))).rate
             if peers and not slow and importlib.util.find_spec("torchrl"):
                 rates[TORCHRL] = in_sandbox(stack, torchrl, make, count, steps)
+            for label, name in frameworks.installed().items() if peers and not slow and not quick else ():
+                program = frameworks.Framework(name, make.__name__, count, steps)
+                rates[label] = stack.enter_context(contextlib.closing(program)).rate
             samples = harness.in_turns({name: functools.partial(rate, seconds) for name, rate in rates.items()}, turns)
             yield harness.Table(f"{title}, in rollouts", "env steps a second", samples, LOCKSTEP if slow else LIMIT)
+    if titles is TITLES:
+        yield growth(2 if quick else 16, 4 if quick else STEPS, 1 if quick else rounds)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=[title.split()[0] for title in TITLES], help="workloads")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--no-peers", action="store_true", help="leave out TorchRL, which is slow to start")
+    parser.add_argument(
+        "--no-peers", action="store_true", help="leave out the other libraries, which are slow to start"
+    )
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that they run")
     given = parser.parse_args()
     chosen = [title for title in TITLES if not given.only or title.split()[0] in given.only]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import statistics
+import time
 from collections.abc import Callable, Mapping
 
 import psutil
@@ -43,6 +44,14 @@ def in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             samples[name].append(contenders[name]())
     return samples
+
+
+def rate_of(work: Callable[[], float], seconds: float) -> float:
+    """Repeats `work`, which returns how much it did, at least once."""
+    done, began = 0.0, time.perf_counter()
+    while not done or time.perf_counter() - began < seconds:
+        done += work()
+    return done / (time.perf_counter() - began)
 
 
 def then_quiet(result: float) -> float:

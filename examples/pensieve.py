@@ -25,6 +25,8 @@ MBPS = np.array([0.3, 0.75, 1.2, 1.85, 2.85, 4.3])
 CHUNKS, CHUNK_SECONDS, BUFFER_SECONDS = 48, 4.0, 60.0
 ROUND_TRIP, PAYLOAD_SHARE = 0.08, 0.95
 FIRST_LEVEL, STALL_PENALTY, DISCOUNT = 1, 4.3, 0.99
+# Chosen on training traces alone, by benchmarks/tune_pensieve.py.
+POLICY_RATE, LAST_ENTROPY_WEIGHT, ROUGHNESS = 1e-4, 0.1, 0.3
 # The video: megabits for each chunk at each bitrate. Some scenes compress better than others.
 SIZES = MBPS * CHUNK_SECONDS * np.random.default_rng(0).uniform(0.85, 1.15, (CHUNKS, 1))
 
@@ -56,11 +58,17 @@ def cells_of(line):
     return re.findall(r'[^\s,;|"\x1a]+', content)
 
 
+def is_title(cells):
+    """It has a word, and no two numbers side by side, which would be data with a remark."""
+    has_word = any(re.match(r"(?!(n/?a|nan|null|inf)$)[^\W\d]", cell, re.I) for cell in cells)
+    return has_word and not re.search(r"(^| )[\d.]+ [\d.]+( |$)", " ".join(cells))
+
+
 def data_lines(text):
     """Each line's number, text and cells, without the titles, headers and row numbers that programs add."""
     lines = [(number, line, cells) for number, line in enumerate(text.splitlines(), 1) if (cells := cells_of(line))]
-    while lines and any(re.match(r"(?!(n/?a|nan|null|inf)$)[^\W\d]", cell, re.I) for cell in lines[0][2]):
-        del lines[0]  # it has a word
+    while lines and is_title(lines[0][2]):
+        del lines[0]
     if len(lines) > 1 and lines[0][2] == ["0", "1"]:
         # pandas names its columns 0 and 1. As data, they would not be followed by time 0, or by times with a point.
         following = lines[1][2]
@@ -191,7 +199,7 @@ def act(actor, traces, epochs):
         choose = chooser(actor.weights(wait=True), rng)
         durations, mbps = traces[rng.integers(len(traces))]
         # Scaled and roughened anew each time, so that a few traces cannot be learned by heart.
-        mbps = (rng.lognormal(0, 0.3) * rng.lognormal(0, 0.3, len(mbps)) * mbps).tolist()
+        mbps = (rng.lognormal(0, ROUGHNESS) * rng.lognormal(0, ROUGHNESS, len(mbps)) * mbps).tolist()
         states, levels, rewards = play(choose, (durations, mbps), int(rng.integers(len(mbps))))
         actor.send(([torch.from_numpy(state) for state in states], levels, rewards))
 
@@ -224,7 +232,7 @@ def train(traces, test_traces, epochs, num_actors, seed):
     torch.manual_seed(seed)
     policy, critic = network(len(MBPS)), network(1)
     optimizer = torch.optim.RMSprop(
-        [{"params": policy.parameters(), "lr": 1e-4}, {"params": critic.parameters(), "lr": 1e-3}]
+        [{"params": policy.parameters(), "lr": POLICY_RATE}, {"params": critic.parameters(), "lr": 1e-3}]
     )
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, epochs)
     curve = [(0, score(chooser(policy.state_dict()), test_traces))]
@@ -233,7 +241,7 @@ def train(traces, test_traces, epochs, num_actors, seed):
     with envherd.Actors(job, num_actors, weights=policy.state_dict(), seed=seed) as actors:
         while messages := actors.gather():  # empty once the actors have returned
             epoch, consumed = epoch + 1, consumed + len(messages)
-            entropy_weight = 0.1 ** (epoch / epochs)  # from 1 down to 0.1
+            entropy_weight = LAST_ENTROPY_WEIGHT ** (epoch / epochs)  # it begins at 1
             update(policy, critic, optimizer, [message.data for message in messages], entropy_weight)
             schedule.step()
             actors.publish(policy.state_dict())

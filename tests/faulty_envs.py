@@ -103,6 +103,15 @@ class Remembers(Sound):
         return np.full(2, 1 / self.steps if self.time > 5 else 0, np.float32)
 
 
+class CountsEpisodes(Sound):
+    def reset(self, *, seed=None, options=None):
+        self.episodes = 1 if seed is not None else getattr(self, "episodes", 0) + 1
+        return super().reset(seed=seed)
+
+    def observe(self):
+        return np.full(2, 1 / self.episodes, np.float32)
+
+
 class GlobalGenerators(Sound):
     def observe(self):
         return np.array([random.random(), np.random.random()], np.float32) if self.time > 5 else super().observe()

@@ -139,3 +139,9 @@ class Brittle(CartPoleEnv):
     envherd("check", "brittle:Brittle", "--steps", "500", code=1, cwd=tmp_path)
     (record,) = tmp_path.glob("*.envherd")
     assert "It came back" in envherd("replay", record.name, code=1, cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize(("name", "replays"), [("Sound", True), ("CountsEpisodes", False)])
+def test_it_says_whether_an_env_replays(name, replays):
+    result = envherd_json("check", f"{FAULTY}:{name}", "--minutes", 0.02)
+    assert result["replays"] is replays

@@ -87,6 +87,8 @@ def test_traces_as_people_save_them(pensieve, tmp_path, data):
         ("0 1\n5 2 3\n", "line 2: expected"),
         ("0;1\n5;2,500\n", "line 2: expected"),
         ("n/a 1\n5 2\n6 2\n", "line 1: expected"),
+        ("about 0.0 1.5\n5 2\n6 2\n", "line 1: expected"),
+        ("time,rate,place\n0,1,bus\n5,2,bus\n", "line 2: expected"),
         ("0 1\n#N/A 2\n6 2\n", "line 2: expected"),
         ("0 1\n5 nan\n", "line 2: numbers must be finite"),
         ("5 1\n4 1\n", "line 2: time must not go back"),
