@@ -14,12 +14,12 @@ import os
 import selectors
 import sys
 
+assert sys.platform != "win32"
+
 from envherd._runtime.system.interface import WORKER_MODULE
 from envherd._runtime.system.posix import job_signals, linux
 from envherd._runtime.system.posix.children import Signals
 from envherd._runtime.system.posix.link import Link
-
-assert sys.platform != "win32"
 
 
 def prepare(link: Link, preload: list[str]) -> None:

@@ -7,11 +7,11 @@ import os
 import selectors
 import sys
 
+assert sys.platform != "win32"
+
 from envherd._runtime.system.interface import LOG, STACK, STDERR, STDOUT
 from envherd._runtime.system.posix.link import Link
 from envherd._runtime.system.streams import Overflow, Tails
-
-assert sys.platform != "win32"
 
 
 class Pipes:

@@ -19,12 +19,12 @@ import sys
 import time
 from typing import Any
 
+assert sys.platform != "win32"
+
 from envherd._runtime.system.interface import STACK_WAIT, WORKER_MODULE, Ended, StackDump, Started, closing_times
 from envherd._runtime.system.posix import children, descendants, fork_server, job_signals, linux, machine, worker
 from envherd._runtime.system.posix.link import Link
 from envherd._runtime.system.posix.pipes import Pipes
-
-assert sys.platform != "win32"
 
 _FORK_SERVER = -1
 _FORKS_AT_ONCE = 4

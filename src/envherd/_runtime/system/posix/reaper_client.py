@@ -19,6 +19,8 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+assert sys.platform != "win32"
+
 from envherd._runtime.system import streams
 from envherd._runtime.system.interface import Ended, OutputSink, StackDump, Started, Startup
 from envherd._runtime.system.posix import linux
@@ -26,8 +28,6 @@ from envherd._runtime.system.posix.link import Link
 from envherd._runtime.system.posix.machine import describe_exit
 from envherd._runtime.system.posix.memory import MemoryFile
 from envherd._runtime.system.posix.snapshot import ForkedReaper
-
-assert sys.platform != "win32"
 
 _log = logging.getLogger("envherd")
 

@@ -19,11 +19,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+assert sys.platform != "win32"
+
 from envherd._runtime.system.interface import CALLER_VARIABLE, WORKER_MODULE
 from envherd._runtime.system.posix import fork_server, linux, machine
 from envherd._runtime.system.posix.link import Link
-
-assert sys.platform != "win32"
 
 
 class ForkedReaper:

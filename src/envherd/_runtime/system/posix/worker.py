@@ -16,12 +16,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+assert sys.platform != "win32"
+
 from envherd._runtime.system import inspection
 from envherd._runtime.system.interface import STACK_WAIT, WorkerEnds
 from envherd._runtime.system.posix import job_signals, linux
 from envherd._runtime.system.posix.memory import MemoryFile
-
-assert sys.platform != "win32"
 
 # Ignored by default, so it is harmless to a worker that has not yet set its handler.
 STACK_SIGNAL = signal.SIGURG
