@@ -1,5 +1,6 @@
 """Whether envs share a process does not show in their results."""
 
+import gc
 import os
 import random
 import sys
@@ -90,3 +91,18 @@ def test_packed_mujoco_envs_draw_in_their_own_contexts():
 
     apart = frames(2)
     assert apart.std() > 10 and np.array_equal(frames(1), apart)
+
+
+class Inspected(gym.Wrapper):
+    def slowed(self):
+        """The attributes that have moved into a `__dict__`."""
+        parts = [part for layer in (self, self.env, self.unwrapped) for part in gc.get_referents(layer)]
+        return [list(part) for part in parts if type(part) is dict and {"env", "state"} & part.keys()]
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="other Pythons store attributes in other ways")
+@pytest.mark.parametrize("recover", ["truncate", "replay"])
+def test_looking_into_an_env_does_not_make_it_slower(recover):
+    with envherd.VectorEnv([lambda: Inspected(gym.make("CartPole-v1"))] * 2, num_workers=1, recover=recover) as envs:
+        envs.reset(seed=0)
+        assert envs.call("slowed") == ([], [])

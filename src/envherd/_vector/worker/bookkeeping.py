@@ -16,7 +16,7 @@ from gymnasium.wrappers import NormalizeReward, RecordEpisodeStatistics, RecordV
 
 from envherd._runtime.serialization import standalone
 from envherd._runtime.worker import imports
-from envherd._vector.worker.packing import layers
+from envherd._vector.worker.layers import attribute, layers
 
 _MONITOR = "stable_baselines3.common.monitor"
 
@@ -30,7 +30,8 @@ def _recorder(env: Any) -> Any:
     for layer in layers(env):
         if isinstance(layer, RecordEpisodeStatistics) or _is_monitor(layer):
             return layer
-        if isinstance(layer, gymnasium.RewardWrapper | NormalizeReward) or "was_real_done" in vars(layer):
+        ends_at_a_lost_life = attribute(layer, "was_real_done") is not None
+        if isinstance(layer, gymnasium.RewardWrapper | NormalizeReward) or ends_at_a_lost_life:
             return None
     return None
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from envherd._runtime.worker.seeding import generator_states, set_generator_states
+from envherd._vector.worker.layers import attribute
 
 
 @dataclasses.dataclass(eq=False)
@@ -93,7 +94,7 @@ class Isolation:
 def gl_renderer(env: Any) -> Any:
     """The renderer of a MuJoCo env that renders."""
     base = getattr(env, "unwrapped", None)
-    return vars(base).get("mujoco_renderer") if getattr(base, "render_mode", None) else None
+    return attribute(base, "mujoco_renderer") if getattr(base, "render_mode", None) else None
 
 
 class Isolated:

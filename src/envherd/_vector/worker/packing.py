@@ -16,9 +16,9 @@ import numpy as np
 
 from envherd._runtime.serialization.importable import is_installed
 from envherd._runtime.serialization.preload import home_of
-from envherd._runtime.worker.inherit.nodes import own_attributes
 from envherd._runtime.worker.inherit.ownership import MUTATORS
 from envherd._runtime.worker.inherit.reach import nested, parts_of
+from envherd._vector.worker.layers import attribute_values, layers
 
 # Packages whose envs keep all their state in the instance.
 _PACKABLE = ("gymnasium.envs.", "ale_py.", "minigrid.", "pettingzoo.", "mpe2.")
@@ -75,14 +75,6 @@ def is_packable(env: Any, found: Hazards | None = None) -> bool:
         return is_known(env)
     found = found or hazards(env)
     return not (found.draws or found.other)
-
-
-def layers(env: Any) -> Iterator[Any]:
-    """An env's wrappers, outermost first, and then the env."""
-    while env is not None:
-        yield env
-        attributes = getattr(env, "__dict__", {})
-        env = attributes.get("env", attributes.get("aec_env"))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -211,7 +203,7 @@ def hazards(env: Any, factory: Any = None, sharing_closures: bool = False) -> Ha
     reader = _Reader(sharing_closures)
     for layer in layers(env):
         reader.read(type(layer), shared=True)
-        for value in (own_attributes(layer) or {}).values():
+        for value in attribute_values(layer):
             if callable(value) and not isinstance(value, type) and getattr(value, "__self__", None) is not layer:
                 reader.read(value, shared=False)
     while isinstance(factory, functools.partial):

@@ -1,0 +1,42 @@
+"""Looks into an env and its wrappers without making them slower.
+
+Once an object's `__dict__` has been asked for, CPython 3.11 takes a slower way to each of its attributes, which costs
+CartPole a tenth of its speed. So nothing here asks for it.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+
+def attribute(holder: Any, name: str) -> Any:
+    """A stored attribute, or None. Neither a property nor `__getattr__` is run."""
+    if isinstance(getattr(type(holder), name, None), property):
+        return None
+    try:
+        return object.__getattribute__(holder, name)
+    except AttributeError:
+        return None
+
+
+def existing_dict(holder: Any) -> dict[str, Any] | None:
+    """An object's `__dict__`, if it seems to have been made already."""
+    for each in gc.get_referents(holder):
+        name = next(iter(each), None) if type(each) is dict else None
+        if type(name) is str and attribute(holder, name) is each[name]:
+            return getattr(holder, "__dict__", None)
+    return None
+
+
+def attribute_values(holder: Any) -> list[Any]:
+    return [*gc.get_referents(holder), *(existing_dict(holder) or {}).values()]
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """An env's wrappers, outermost first, and then the env."""
+    while env is not None:
+        yield env
+        inner = attribute(env, "env")
+        env = attribute(env, "aec_env") if inner is None else inner
