@@ -11,6 +11,11 @@ from envherd._cli.target import Target
 from envherd._runtime.system import machine
 
 
+@pytest.fixture(autouse=True)
+def records_go_to_a_temporary_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+
 def examine(name, steps=120, timeout=60):
     result = Examination(Target.parse(f"{FAULTY}:{name}"), steps, 1000, timeout)
     result.run(lambda *_: None)

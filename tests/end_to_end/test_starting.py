@@ -384,3 +384,23 @@ def test_importing_envherd_imports_nothing_heavy_and_starts_nothing(run):
         print(heavy, psutil.Process().children(), threading.active_count())
     """)
     assert done.stdout == "set() [] 1\n"
+
+
+@linux_only
+def test_a_worker_imports_nothing_that_its_fork_server_could(run):
+    """Whatever is imported after the fork costs time and memory once for each worker."""
+    done = run(
+        """
+        import sys, gymnasium, envherd
+
+        def imported_in_the_worker():
+            names = [name for name in sys.modules if name.startswith(("envherd", "setproctitle"))]
+            return [name for name in names if list(sys.modules).index(name) > list(sys.modules).index(LAST)]
+
+        LAST = "gymnasium.envs.classic_control"
+        with envherd.make_vec("CartPole-v1", 1) as envs:
+            envs.set_attr("late", imported_in_the_worker)
+            print(envs.call("late"))
+        """
+    )
+    assert done.stdout == "([],)\n"

@@ -74,7 +74,7 @@ class Actors(FrontEnd):
         self._lock, self._priority = threading.RLock(), threading.RLock()
         self._lock_wanted = False
         self._held: dict[int, Message] = {}  # by actor: taken, and not yet returned
-        self._group = group = WorkerGroup(checked, [pickled], _RING_SIZE)
+        self._group = group = WorkerGroup(checked, [pickled], _RING_SIZE, service=ActorService)
         given = weights is not None
 
         def spec(*_: object) -> bytes:

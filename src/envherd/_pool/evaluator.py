@@ -122,7 +122,7 @@ class Evaluator(FrontEnd):
             else Options.parse(options, EvaluatorArgs)
         )
         code = inheritance.pack(env_fn, "env_fn", checked), inheritance.pack(policy_fn, "policy_fn", checked)
-        self._group = WorkerGroup(checked, code, likely=[EpisodeService])
+        self._group = WorkerGroup(checked, code, service=EpisodeService)
 
         def spec(*_: object) -> bytes:
             return service_spec(EpisodeService, *(each.for_worker() for each in code))

@@ -64,7 +64,7 @@ class Pool(Executor):
         if isinstance(initargs, str) or not isinstance(initargs, Iterable):
             raise TypeError(f"initargs must be a tuple of arguments, such as (x,), got {initargs!r}")
         checked = Options.parse(options, PoolArgs, max_restarts=10, initargs=tuple(initargs))
-        group = WorkerGroup(checked, [], _RING_SIZE, _likely_code())
+        group = WorkerGroup(checked, [], _RING_SIZE, _likely_code(), TaskService)
         with group.closed_on_error():
             self.num_workers = count or group.cores()
             group.start([service_spec(TaskService)] * self.num_workers)

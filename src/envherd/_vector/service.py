@@ -13,6 +13,7 @@ from envherd._runtime.serialization import pickling, sharing
 from envherd._runtime.worker import identity, imports
 from envherd._runtime.worker.context import program_seeds
 from envherd._runtime.worker.serving import current_status
+from envherd._vector import flavours  # noqa: F401 - every layout needs it, so the fork server is to import it
 from envherd._vector.buffers.layout import RESET, Adapt, Description, InterruptedEpisode, Layout
 from envherd._vector.replay.episodes import Episode, Setting
 from envherd._vector.replay.player import Player, apply_settings

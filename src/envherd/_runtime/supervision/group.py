@@ -61,9 +61,13 @@ class WorkerGroup(Supervisor):
         code: Iterable[pickling.PickledCode],
         ring_size: int = RING_SIZE,
         likely: Sequence[Any] = (),
+        service: type | None = None,
     ) -> None:
-        """`code` is what the workers start with, from `inheritance.pack`. `likely` is what they may be sent later."""
-        self._inheritance = Inheritance(options, code, ring_size, likely)
+        """`code` is what the workers start with, from `inheritance.pack`. `likely` is what they may be sent later.
+
+        The module of `service` is imported once, before the workers are forked.
+        """
+        self._inheritance = Inheritance(options, code, ring_size, likely, service)
         super().__init__(open_backend(options, self._inheritance.startup), options)
         self.shares_memory, self.cores = self._backend.shares_memory, self._backend.cores
         self.share_cores = self._backend.share_cores

@@ -34,6 +34,7 @@ from envherd._runtime.worker.seeding import ProgramSeeds
 
 # Threads that hold no lock which a worker could need.
 _HARMLESS_THREADS = ("envherd", "QueueFeederThread", "TMonitor", "resource_sharer", "_serve")
+_ALWAYS_IMPORTED = "gymnasium", "setproctitle", "envherd._runtime.worker.registry"
 
 
 def pack(value: object, what: str, options: Options, track: type | None = None) -> PickledCode:
@@ -50,7 +51,7 @@ class Inheritance:
     """
 
     def __init__(
-        self, options: Options, code: Iterable[PickledCode], ring_size: int, likely: Sequence[Any] = ()
+        self, options: Options, code: Iterable[PickledCode], ring_size: int, likely: Sequence[Any], service: type | None
     ) -> None:
         """`code` is what the workers load as they start, and `likely` what they may be sent later."""
         self._options, self._local = options, options.backend == "local"
@@ -88,7 +89,8 @@ class Inheritance:
             each.check(self._advice())
         # The initializer comes before the user's imports, because it may prepare for them.
         guessed = PickledCode(None, "", Sharing(False), code=list(likely))
-        modules = ["gymnasium", *([] if options.initializer else preload.modules_for([*self._code, guessed]))]
+        modules = [*_ALWAYS_IMPORTED, *([service.__module__] if service else [])]
+        modules += [] if options.initializer else preload.modules_for([*self._code, guessed])
         self.settings = None if settings is None else pickle.dumps(settings, 5)
         reference = self.settings and self._store(self.settings, modules)
         self.startup, self.context = Startup(modules, ring_size), self._context(reference, sources)

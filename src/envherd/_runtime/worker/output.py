@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import pickle
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,6 +16,8 @@ from envherd._runtime.serialization.exceptions import is_ours
 from envherd._runtime.system.interface import LOG, STDERR, STDOUT
 from envherd._runtime.worker import imports, logs
 
+# Compiled as `filterwarnings` does, so that a fork server's workers find it in the cache of `re`.
+_FORK_WITH_THREADS = re.compile("This process .* is multi-threaded", re.IGNORECASE)
 _importing: list[object] = []
 
 
@@ -52,7 +55,7 @@ def forward(send_warning: Callable[[bytes], bool]) -> None:
     warnings.resetwarnings()
     warnings.simplefilter("default")
     warnings.simplefilter("ignore", ResourceWarning)  # they come from finalizers, at any moment
-    warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)  # ours holds no lock
+    warnings.filterwarnings("ignore", _FORK_WITH_THREADS.pattern, DeprecationWarning)  # ours holds no lock
     warnings.showwarning = show
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import re
 import warnings
 from typing import Any
 
@@ -11,6 +12,8 @@ from gymnasium.envs.registration import EnvSpec, registry
 from envherd._runtime.serialization import pickling
 
 _NAMES = ("id", "namespace", "name", "version")
+# Compiled as `filterwarnings` does, so that a fork server's workers find it in the cache of `re`.
+_REGISTERED_AGAIN = re.compile(".*Overriding environment .* already in registry", re.IGNORECASE)
 Shipped = list[tuple[tuple[Any, ...], bytes | str]]
 
 
@@ -52,4 +55,4 @@ def install(shipped: Shipped) -> None:
         object.__getattribute__(spec, "__dict__").update(zip(_NAMES, names, strict=True), packed=packed)
         registry[names[0]] = spec
     # A package that registers envs does so again when the worker imports it.
-    warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
+    warnings.filterwarnings("ignore", _REGISTERED_AGAIN.pattern)

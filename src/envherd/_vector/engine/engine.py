@@ -81,7 +81,8 @@ class Engine:
         options = options.without_processes() if count == 0 else options
         factories = pack_factories(env_fns, options)
         self.num_envs = len(factories)
-        self.group = WorkerGroup(options, [*{id(factory): factory for factory in factories}.values(), *policy])
+        code = [*{id(factory): factory for factory in factories}.values(), *policy]
+        self.group = WorkerGroup(options, code, service=EnvService)
         with self.group.closed_on_error():
             self.placement = Placement(
                 self.group, factories, flavour.adapt, 1 if count == 0 else count, groups, bool(policy)

@@ -89,6 +89,7 @@ class Carrier:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._compared: set[str] = set()
+        self._modules_seen = 0
         self._pending: list[tuple[Change, bool]] = []
         self._steps: list[bytes] = []
         self._additions: dict[Change, set[str]] = {}
@@ -98,8 +99,11 @@ class Carrier:
 
     def compare_loaded(self) -> None:
         """This imports and changes nothing, so a fork server can do it once for all its workers."""
+        if self._modules_seen == len(sys.modules):  # to look at them again would copy the fork server's pages
+            return
         for name in [name for name in sys.modules if name in self._settings.modules or name in self._settings.steps]:
             self._compare(name, sys.modules[name])
+        self._modules_seen = len(sys.modules)
 
     def install(self) -> None:
         script.install(self._settings.script)
