@@ -6,7 +6,6 @@ Each setting is trained on two thirds of the training traces, and scored on the 
 import contextlib
 import io
 import itertools
-import statistics
 import sys
 from pathlib import Path
 
@@ -15,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import pensieve
 
 GRID = {"POLICY_RATE": (1e-4, 3e-4), "LAST_ENTROPY_WEIGHT": (0.1, 0.01), "ROUGHNESS": (0.0, 0.3, 0.6)}
-SEEDS = 100, 101
+SEED = 100  # not one of those that the manual reports
 
 traces = pensieve.read_traces(Path(sys.argv[1]))
 held_out = traces[::3]
@@ -24,5 +23,5 @@ print(f"buffer-based: {pensieve.score(pensieve.buffer_based, held_out):.3f}")
 for values in itertools.product(*GRID.values()):
     vars(pensieve).update(settings := dict(zip(GRID, values, strict=True)))  # the actors inherit these
     with contextlib.redirect_stdout(io.StringIO()):
-        scores = [pensieve.train(traces, held_out, 2000, 4, seed)[-1][1] for seed in SEEDS]
-    print(f"{settings}: {statistics.mean(scores):.3f}", flush=True)
+        score = pensieve.train(traces, held_out, 2000, 4, SEED)[-1][1]
+    print(f"{settings}: {score:.3f}", flush=True)

@@ -143,6 +143,8 @@ def test_configure_is_done_again_and_other_calls_are_named(caplog):
 
 
 @linux_only
+@pytest.mark.soak
+@pytest.mark.timeout(600)
 def test_a_leaking_env_stays_under_max_worker_memory_with_no_episode_cut():
     steps = 10_000 if "ENVHERD_SOAK" in os.environ else 700
     plain = gym.vector.SyncVectorEnv([CartPoleEnv])
