@@ -26,7 +26,7 @@ CHUNKS, CHUNK_SECONDS, BUFFER_SECONDS = 48, 4.0, 60.0
 ROUND_TRIP, PAYLOAD_SHARE = 0.08, 0.95
 FIRST_LEVEL, STALL_PENALTY, DISCOUNT = 1, 4.3, 0.99
 # Chosen on training traces alone, by benchmarks/tune_pensieve.py.
-POLICY_RATE, LAST_ENTROPY_WEIGHT, ROUGHNESS = 1e-4, 0.1, 0.3
+POLICY_RATE, LAST_ENTROPY_WEIGHT, ROUGHNESS = 3e-4, 0.1, 0.0
 # The video: megabits for each chunk at each bitrate. Some scenes compress better than others.
 SIZES = MBPS * CHUNK_SECONDS * np.random.default_rng(0).uniform(0.85, 1.15, (CHUNKS, 1))
 
@@ -198,7 +198,7 @@ def act(actor, traces, epochs):
     for _ in range(epochs):
         choose = chooser(actor.weights(wait=True), rng)
         durations, mbps = traces[rng.integers(len(traces))]
-        # Scaled and roughened anew each time, so that a few traces cannot be learned by heart.
+        # A ROUGHNESS above 0 scales and roughens the trace anew each time, so that it cannot be learned by heart.
         mbps = (rng.lognormal(0, ROUGHNESS) * rng.lognormal(0, ROUGHNESS, len(mbps)) * mbps).tolist()
         states, levels, rewards = play(choose, (durations, mbps), int(rng.integers(len(mbps))))
         actor.send(([torch.from_numpy(state) for state in states], levels, rewards))

@@ -10,6 +10,7 @@ from typing import Any
 from envherd._runtime.backends.interface import Backend, Process
 from envherd._runtime.ipc.channel import RAW
 from envherd._runtime.ipc.status import DONE
+from envherd._runtime.system import keyboard
 from envherd._runtime.worker.debugger import ANSWER
 
 
@@ -17,7 +18,7 @@ def _has_terminal() -> bool:
     shell: Any = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if hasattr(shell, "kernel"):
         return bool(getattr(shell.kernel, "_allow_stdin", True))
-    return sys.stdin is not None and not sys.stdin.closed and sys.stdin.isatty()
+    return keyboard.is_attached()
 
 
 class DebugConsole:

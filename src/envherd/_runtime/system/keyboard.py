@@ -1,12 +1,22 @@
-"""Single key presses from the terminal."""
+"""The terminal's keyboard."""
 
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import select
 import sys
 from collections.abc import Callable, Iterator
+
+
+def is_attached() -> bool:
+    """Whether stdin is a terminal."""
+    if sys.stdin is None or sys.stdin.closed or not sys.stdin.isatty():
+        return False
+    # Windows calls NUL a terminal too, but Python opens a real console with a class of its own.
+    raw = getattr(getattr(sys.stdin, "buffer", None), "raw", None)
+    return os.name != "nt" or not isinstance(raw, io.FileIO)
 
 
 @contextlib.contextmanager
