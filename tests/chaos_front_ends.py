@@ -46,7 +46,7 @@ def draw():
 
 
 def maybe_fail(exceptions=False):
-    if draw() < 0.01 and envherd.worker_info():
+    if draw() < 0.025 and envherd.worker_info():
         weights, faults = zip(
             *(each for name, each in FAULTS.items() if exceptions or name != "exception"), strict=True
         )

@@ -84,6 +84,27 @@ class Fragile(CartPoleEnv):
         return super().step(action)
 
 
+class Scripted(CartPoleEnv):
+    """Calls `before_step` with the number of restarts and of its steps so far. It never falls."""
+
+    def __init__(self, before_step):
+        super().__init__()
+        self.before_step, self.steps, self.theta_threshold_radians = before_step, 0, 1e9
+
+    def step(self, action):
+        self.steps += 1
+        self.before_step(envherd.worker_info().restarts, self.steps)
+        return super().step(action)
+
+
+def killed_at_step_12(before_step, **options):
+    """Whether that step is truncated, and the number of restarts."""
+    make = functools.partial(Scripted, before_step)
+    with envherd.VectorEnv([make], max_restarts=20, recover="replay", **options) as envs:
+        envs.reset(seed=0)
+        return play(envs, [[0], [1]] * 6, {11})[-1][3][0], envs.stats()[0].restarts
+
+
 class Leaky(CartPoleEnv):
     def step(self, action):
         vars(self).setdefault("kept", []).append(b"x" * (2 << 20))
@@ -125,6 +146,23 @@ def test_a_crash_that_comes_back_is_not_retried_for_ever(caplog):
         assert play(envs, [[0], [1], [0], [1]])[-1][3][0]
         assert envs.stats()[0].restarts == 2
     assert "twice at the same step" in caplog.text
+
+
+def test_a_step_that_hangs_in_a_replay_is_held_to_timeout(caplog):
+    def hang_once(restarts, steps):
+        time.sleep(999 * ((restarts, steps) == (1, 3)))
+
+    assert killed_at_step_12(hang_once, timeout=2) == (False, 2)
+    assert "after timeout=2 seconds without an answer during the replay" in caplog.text
+
+
+def test_a_replay_may_take_longer_than_start_timeout():
+    assert killed_at_step_12(lambda restarts, _: time.sleep(restarts * 1.0), start_timeout=10) == (False, 1)
+
+
+def test_a_replay_that_keeps_failing_at_other_steps_ends_as_a_truncation(caplog):
+    assert killed_at_step_12(lambda restarts, steps: restarts == steps and segfault()) == (True, 6)
+    assert "replay has failed 5 times in a row" in caplog.text
 
 
 def test_configure_is_done_again_and_other_calls_are_named(caplog):

@@ -5,7 +5,7 @@ from fakes import FakeBackend, ready_worker
 
 from envherd._runtime.diagnostics import messages
 from envherd._runtime.diagnostics.failure import Kind
-from envherd._runtime.ipc.status import BEAT, ITEM, STEPS
+from envherd._runtime.ipc.status import BEAT, ITEM, PART, STEPS
 from envherd._runtime.options import Options
 from envherd._runtime.supervision.watchdog import Watchdog
 
@@ -51,4 +51,17 @@ def test_a_start_is_timed_from_the_spawn_against_its_own_limit():
     look(59)
     assert worker.failure is None
     look(60.1)
+    assert "start_timeout=10" in messages.headline(worker.failure)
+
+
+def test_each_step_of_a_replay_is_timed_as_a_step_and_the_rest_of_the_start_anew():
+    _, worker, look = watched(timeout=5, start_timeout=10)
+    worker.ready, words = False, worker.process.status.words
+    for now in range(0, 40, 4):
+        words[PART], words[BEAT] = words[PART] + 1, words[BEAT] + 1
+        look(now)
+    words[PART] = 0
+    look(40), look(49.9)
+    assert worker.failure is None
+    look(50.1)
     assert "start_timeout=10" in messages.headline(worker.failure)

@@ -58,3 +58,8 @@ class Failure:
     limit: float | None = None
     warn_after: float | None = None
     note: str = ""
+
+    @property
+    def building(self) -> bool:
+        """Whether it happened in the start proper, and not in a step that the new worker was replaying."""
+        return self.starting and not self.place.part

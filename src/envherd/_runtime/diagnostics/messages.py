@@ -42,7 +42,7 @@ def who(failure: Failure) -> str:
 
 
 def _option(failure: Failure) -> str:
-    return "start_timeout" if failure.starting else "timeout"
+    return "start_timeout" if failure.building else "timeout"
 
 
 def what(failure: Failure) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from envherd._runtime.backends.interface import Backend
 from envherd._runtime.diagnostics.failure import Death, Failure, Kind
-from envherd._runtime.ipc.status import BEAT, DONE, ITEM, STEPS
+from envherd._runtime.ipc.status import BEAT, DONE, ITEM, PART, STEPS
 from envherd._runtime.options import Options
 from envherd._runtime.supervision.handle import WorkerHandle
 
@@ -20,10 +20,9 @@ class _Stall:
 
 
 def _progress(worker: WorkerHandle) -> tuple[object, ...]:
-    process = worker.process
+    process, words = worker.process, worker.process.status.words
     if worker.starting:
-        return (process,)
-    words = process.status.words
+        return process, words[PART], words[BEAT]
     return process, words[DONE], words[ITEM], words[STEPS], words[BEAT], process.fed
 
 
@@ -51,6 +50,11 @@ class Watchdog:
         for worker in workers:
             worker.spawned += seconds
 
+    def _limit(self, worker: WorkerHandle) -> float | None:
+        """A replay is part of a start, but may be of any length, so each of its steps is timed as a step."""
+        building = worker.starting and not worker.process.status.words[PART]
+        return self._options.start_timeout if building else self._options.timeout
+
     def look(self, workers: Sequence[WorkerHandle], now: float) -> list[Failure]:
         """Kill the workers that are past their time limit, and set their `failure`. Returns those to warn of."""
         overdue: list[tuple[WorkerHandle, _Stall, bool]] = []
@@ -60,8 +64,9 @@ class Watchdog:
                 continue
             stall, progress = self._stalls.get(worker), _progress(worker)
             if stall is None or stall.progress != progress:
-                stall = self._stalls[worker] = _Stall(progress, worker.spawned if worker.starting else now)
-            limit = self._options.start_timeout if worker.starting else self._options.timeout
+                untouched = worker.starting and not any(progress[1:])
+                stall = self._stalls[worker] = _Stall(progress, worker.spawned if untouched else now)
+            limit = self._limit(worker)
             if limit is not None and now - stall.since > limit:
                 overdue.append((worker, stall, True))
             elif not stall.warned and now - stall.since > (self._options.warn_after or float("inf")):
@@ -73,8 +78,7 @@ class Watchdog:
         for (worker, stall, fatal), dump in zip(overdue, stack_dumps, strict=True):
             if not worker.busy or _progress(worker) != stall.progress:
                 continue
-            limit = self._options.start_timeout if worker.starting else self._options.timeout
-            details = {"death": Death(dump=dump), "limit": limit, "warn_after": self._options.warn_after}
+            details = {"death": Death(dump=dump), "limit": self._limit(worker), "warn_after": self._options.warn_after}
             if fatal:
                 worker.failure = worker.failure_now(Kind.TIMED_OUT, **details)
                 self._backend.stop(worker.process, 0)

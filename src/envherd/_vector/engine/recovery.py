@@ -24,6 +24,9 @@ from envherd._vector.replay.episodes import START, Episode, Setting, unplayed
 from envherd._vector.replay.log import EpisodeLog
 from envherd._vector.service import EnvService, Operation
 
+# Fewer than the failed starts after which the restart policy gives a worker up.
+_MAX_FAILED_REPLAYS = 5
+
 
 class _Packed:
     """A setting's value as it was when it was made. It pickles, and copies, as that value."""
@@ -104,12 +107,11 @@ class Recovery:
         if self.log is None or not (self._options.recover == "replay" or self.handed_over is not None):
             return None
         episode, failure = self.log.episode(env), worker.last_failure if self.handed_over is None else None
-        if (
-            not isinstance(episode, str)
-            and failure
-            and failure.place.item == env
-            and (failure.place.part or not failure.starting)
-        ):
+        if isinstance(episode, str) or failure is None or failure.building:
+            return episode
+        if failure.starting and worker.start_failures >= _MAX_FAILED_REPLAYS:
+            self.log.forget(env, episode := f"its worker's replay has failed {worker.start_failures} times in a row")
+        elif failure.place.item == env:
             moment = id(episode), len(episode["actions"]), failure.starting, failure.place.part
             if self._failed_at.get(env) == moment:
                 self.log.forget(env, episode := "it has failed twice at the same step")
