@@ -102,6 +102,93 @@ def test_settings_of_every_shape_are_carried(program):
     )
 
 
+def test_deleted_attributes_attributes_of_functions_and_new_bases_are_carried(program):
+    program(
+        """
+        import rules
+        class Slippery:
+            def friction(self):
+                return 0.1
+        del rules.LIMIT, rules.OPTIONS.cap, rules.Hard.reward
+        rules.bonus.weight = [3]
+        rules.penalty.weight = 4
+        rules.Hard.__bases__ = (Slippery, rules.Easy)
+        agree(lambda: (hasattr(rules, "LIMIT"), vars(rules.OPTIONS), rules.Hard().reward()))
+        agree(lambda: (rules.bonus.weight, rules.penalty.weight, rules.Hard().friction()))
+        """,
+        rules="""
+        import types
+        LIMIT, OPTIONS = 5, types.SimpleNamespace(cap=1, floor=0)
+        def bonus(): pass
+        def penalty(): pass
+        penalty.weight = 1
+        class Easy:
+            def reward(self): return 1
+            def friction(self): return 1.0
+        class Hard(Easy):
+            def reward(self): return -1
+        """,
+    )
+
+
+ATTRIBUTE_DICTS = """
+import gymnasium as gym
+
+class Strict(dict):
+    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+class Lenient(dict):
+    __getattr__, __setattr__ = dict.get, dict.__setitem__
+
+class Growing(dict):
+    __setattr__ = dict.__setitem__
+    def __getattr__(self, name):
+        return self.setdefault(name, Growing())
+
+class Unready:
+    def __getattr__(self, name):
+        raise RuntimeError("not configured yet")
+    def __call__(self):
+        pass
+
+class Shaping(Strict):
+    def __call__(self, reward):
+        return reward * self.scale
+
+STRICT, LENIENT, GROWING, UNREADY = Strict(scale=1), Lenient(scale=1), Growing(scale=1), Unready()
+
+class Scaled(gym.RewardWrapper):
+    def __init__(self):
+        super().__init__(gym.make("CartPole-v1"))
+        self.shaping, self.hook = Shaping(scale=7), UNREADY
+    def reward(self, reward):
+        assert UNREADY is not None and list(GROWING) == ["scale"]
+        return self.shaping(STRICT.scale * LENIENT.scale * GROWING.scale)
+"""
+
+
+def test_configs_that_answer_for_every_attribute_are_carried_and_left_as_they_are(program):
+    program(
+        """
+        import dotted
+        dotted.STRICT.scale, dotted.LENIENT.scale, dotted.GROWING.scale = 2, 3, 5
+        with envherd.VectorEnv([dotted.Scaled] * 3, recover="replay") as envs:
+            envs.reset(seed=0)
+            assert envs.step([0, 0, 0])[1].tolist() == [210] * 3
+
+        def policy_fn(weights):
+            return lambda observations: np.full(len(observations), weights.action[0])
+        for kind in dotted.Strict, dotted.Lenient, dotted.Growing:
+            weights = kind(action=np.ones(1, int))
+            with envherd.Collector([dotted.Scaled] * 2, policy_fn, weights, steps=2) as batches:
+                batch = batches.collect()
+                assert (batch.actions == 1).all() and (batch.rewards == 210).all() and list(weights) == ["action"]
+        assert list(dotted.GROWING) == ["scale"]
+        """,
+        dotted=ATTRIBUTE_DICTS,
+    )
+
+
 def test_settings_are_there_for_an_import_that_reads_them_even_mid_run(program):
     program(
         """

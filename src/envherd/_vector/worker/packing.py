@@ -9,7 +9,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Iterator
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from envherd._runtime.serialization.importable import is_installed
 from envherd._runtime.serialization.preload import home_of
 from envherd._runtime.worker.inherit.ownership import MUTATORS
 from envherd._runtime.worker.inherit.reach import nested, parts_of
-from envherd._vector.worker.layers import attribute_values, layers
+from envherd._vector.worker.layers import attribute, attribute_values, layers
 
 # Packages whose envs keep all their state in the instance.
 _PACKABLE = ("gymnasium.envs.", "ale_py.", "minigrid.", "pettingzoo.", "mpe2.")
@@ -120,12 +120,14 @@ def _package(value: Any) -> str:
     ).partition(".")[0]
 
 
+def _owner(value: Any) -> Any:
+    """What a method is bound to, or else the value. A config's `__getattr__` may raise, or make up an attribute."""
+    owner = attribute(value, "__self__") if callable(value) else None
+    return value if owner is None else owner
+
+
 def _is_global_generator(value: Any) -> bool:
-    owner = (
-        getattr(value, "__self__", value)
-        if isinstance(value, MethodType | BuiltinFunctionType) or callable(value)
-        else value
-    )
+    owner = _owner(value)
     return owner is np.random or owner is np.random.random.__self__ or owner is random.random.__self__  # type: ignore[attr-defined]
 
 
@@ -153,7 +155,7 @@ class _Reader:
                 self._read_class(value, package)
         elif isinstance(value, ModuleType | BuiltinFunctionType):
             self.found.other |= package not in _STATELESS and package != "None"
-        elif shared and (isinstance(value, _GENERATORS) or hasattr(value, "__next__")):
+        elif shared and (isinstance(value, _GENERATORS) or hasattr(type(value), "__next__")):
             self.found.other = True
         elif package not in _WRAPPERS and not isinstance(value, _GENERATORS):
             for part in parts_of(value):
@@ -204,7 +206,7 @@ def hazards(env: Any, factory: Any = None, sharing_closures: bool = False) -> Ha
     for layer in layers(env):
         reader.read(type(layer), shared=True)
         for value in attribute_values(layer):
-            if callable(value) and not isinstance(value, type) and getattr(value, "__self__", None) is not layer:
+            if callable(value) and not isinstance(value, type) and _owner(value) is not layer:
                 reader.read(value, shared=False)
     while isinstance(factory, functools.partial):
         factory = factory.func

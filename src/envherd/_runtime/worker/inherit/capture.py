@@ -66,6 +66,7 @@ class Capture:
 
     def __init__(self, reach: Reach, assigned: set[str], local: bool) -> None:
         self._reach, self._assigned, self._local = reach, assigned, local
+        self._deleted = [name.removeprefix("del ") for name in assigned if name.startswith("del ")]
         self.packed: list[pickling.PickledCode] = []
         self.inherit_only = ""
         self.modules: dict[str, bytes] = {}
@@ -102,23 +103,25 @@ class Capture:
 
     def _namespace(self, members: Any, owner: str, depth: int) -> dict[str, Node]:
         """The attributes of a module or class, without the code that is where its file put it."""
-        found = {}
+        found = self._missing_from(members)
         for name, value in list(members.items()):
             kind = type(value)
             if not isinstance(name, str) or nodes.is_ignored(value):
                 continue
             if issubclass(kind, type) and home_of(value) == self._module and value.__name__ == name:
                 if depth < 3 and not issubclass(value, enum.Enum):
-                    found[name] = Node(
-                        nodes.CODE,
-                        nodes.code_signature(value),
-                        self._namespace(vars(value), f"{owner}.{name}", depth + 1),
-                    )
+                    own = self._namespace(vars(value), f"{owner}.{name}", depth + 1)
+                    if "__bases__" in self._assigned:
+                        own["__bases__"] = self._start(value.__bases__, "__bases__", f"{owner}.{name}")
+                    found[name] = Node(nodes.CODE, nodes.code_signature(value), own)
             elif name[:2] == "__" == name[-2:] and not _is_users_code(value):
                 continue
             elif not self._is_native(value, name, depth) and not (name == "registry" and owner in _CARRIED_ELSEWHERE):
                 found[name] = self._start(value, name, owner)
         return found
+
+    def _missing_from(self, members: Any) -> dict[str, Node]:
+        return {name: Node(nodes.DELETED, None) for name in self._deleted if name not in members}
 
     def _is_native(self, value: Any, name: str, depth: int) -> bool:
         kind = type(value)
@@ -170,12 +173,14 @@ class Capture:
             elif kind == nodes.CONTAINER:
                 items = [(place, self._describe(part, depth - 1)) for place, part in enumerate(list(value))]
             own = nodes.own_attributes(value) or {}
-            attributes = {
+            attributes = self._missing_from(own) | {
                 key: self._describe(part, depth - 1) for key, part in own.items() if not nodes.is_ignored(part)
             }
         elif type(value) is FunctionType:
             defaults = {key: getattr(value, key) for key in ("__defaults__", "__kwdefaults__") if self._users}
-            attributes = {key: self._describe(part, depth - 1) for key, part in defaults.items() if part}
+            own = {key: part for key, part in defaults.items() if part}
+            own |= {key: part for key, part in vars(value).items() if key in self._assigned and key[:2] != "__"}
+            attributes = {key: self._describe(part, depth - 1) for key, part in own.items()}
             if isinstance(table := vars(value).get("registry"), MappingProxyType):  # of `singledispatch`
                 added = [(cls, each) for cls, each in table.items() if _is_users_code(cls) or _is_users_code(each)]
                 items = [(self._key(cls), self._describe(each, depth - 1)) for cls, each in added]

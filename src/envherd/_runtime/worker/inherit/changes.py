@@ -17,6 +17,7 @@ from envherd._runtime.worker.inherit import nodes
 from envherd._runtime.worker.inherit.nodes import Node
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "not set"})()
+_NOT_IN_VARS = ("__defaults__", "__kwdefaults__", "__bases__")
 # By their ids in the caller: the objects here that stand for them.
 _counterparts: dict[int, Any] = {}
 # The other way round, by their ids here.
@@ -100,7 +101,11 @@ def build(node: Node) -> Any:
 
 
 def _set_attribute(holder: Any, name: str, value: Any) -> None:
-    (type if isinstance(holder, type) else object).__setattr__(holder, name, value)  # frozen too
+    base: Any = type if isinstance(holder, type) else object  # so that a frozen holder takes it too
+    if value is MISSING:
+        base.__delattr__(holder, name)
+    else:
+        base.__setattr__(holder, name, value)
 
 
 def _set_item(holder: Any, change: Change, value: Any) -> None:
@@ -115,9 +120,12 @@ def in_attributes(holder: Any, theirs: dict[str, Node], path: str, names: tuple[
     """The differences in the attributes of a module, class, function or object."""
     ours = vars(holder) if isinstance(holder, type) else nodes.own_attributes(holder) or {}
     for name, node in theirs.items():
-        fresh = getattr(holder, name) if name in ("__defaults__", "__kwdefaults__") else ours.get(name, MISSING)
-        assign = functools.partial(_set_attribute, holder, name)
-        yield from _compare(Change(f"{path}.{name}", (*names, name), fresh, node, assign))
+        fresh = getattr(holder, name) if name in _NOT_IN_VARS else ours.get(name, MISSING)
+        change = Change(f"{path}.{name}", (*names, name), fresh, node, functools.partial(_set_attribute, holder, name))
+        if node.kind != nodes.DELETED:
+            yield from _compare(change)
+        elif fresh is not MISSING:
+            yield dataclasses.replace(change, node=None)
 
 
 def _in_dict(change: Change, items: list[tuple[Any, Node]]) -> Iterator[Change]:
@@ -208,7 +216,8 @@ def _is_same(fresh: Any, node: Node) -> bool:
         return len(fresh) == len(node.items or ()) and signatures == ours
     if node.payload is None:  # a lock or a handle, of which this process has its own
         return True
-    return getattr(fresh, "nbytes", 0) < LARGE and _pickled(fresh) == node.payload.data
+    large = hasattr(type(fresh), "nbytes") and fresh.nbytes >= LARGE
+    return not large and _pickled(fresh) == node.payload.data
 
 
 def _in_place(change: Change) -> Change:

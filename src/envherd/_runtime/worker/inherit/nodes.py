@@ -20,8 +20,8 @@ from envherd._runtime.serialization.pickling import ATOMS
 from envherd._runtime.worker.inherit.reach import parts_of
 
 # PLAIN is atoms in built-in containers, and CODE is named by its signature. OBJECT is compared by its parts, and VALUE
-# as a whole. A RESOURCE belongs to its process.
-PLAIN, CONTAINER, OBJECT, CODE, VALUE, GENERATOR, RESOURCE = range(7)
+# as a whole. A RESOURCE belongs to its process. DELETED stands for an attribute that the program may have deleted.
+PLAIN, CONTAINER, OBJECT, CODE, VALUE, GENERATOR, RESOURCE, DELETED = range(8)
 MAX_PARTS = 2000
 CONTAINERS = {kind.__name__: kind for kind in (dict, list, tuple, set, frozenset)}
 _CODE_TYPES = (

@@ -110,13 +110,19 @@ class Reach:
 
 @functools.lru_cache(maxsize=2048)
 def _assigned_in(code: CodeType) -> frozenset[str]:
-    stored = (each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR")
+    marks = {"STORE_ATTR": "", "DELETE_ATTR": "del "}
+    stored = [marks[each.opname] + each.argval for each in dis.get_instructions(code) if each.opname in marks]
+    if "delattr" in code.co_names:
+        stored += (f"del {name}" for name in _strings(code.co_consts) if name.isidentifier())
     dynamic = {"setattr", "vars", "__dict__", "exec"}.intersection(code.co_names)
     return frozenset([*stored, *(["*", *_strings(code.co_consts)] if dynamic else ())])
 
 
 def assigned_by_program() -> set[str]:
-    """The attribute names that the script, the notebook or the running functions assign; with "*" if any may be."""
+    """The attribute names that the script, the notebook or the running functions assign; with "*" if any may be.
+
+    One that they delete is there as "del name".
+    """
     main = getattr(sys.modules.get("__main__"), "__dict__", {})
     codes = [value.__code__ for value in list(main.values()) if type(value) is FunctionType]
     frame: Any = sys._getframe()
@@ -130,4 +136,6 @@ def assigned_by_program() -> set[str]:
 
 def assigned_in_text(source: str) -> set[str]:
     names = re.findall(r"\.(\w+)\s*[-+*/|]?=[^=]", source)
+    for line in re.findall(r"\bdel\s.*", source):
+        names += (f"del {name}" for name in re.findall(r"\.(\w+)", line))
     return {*names, *["*"] * bool(re.search(r"\b(setattr|vars|globals|exec)\(|__dict__", source))}
