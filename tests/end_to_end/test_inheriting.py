@@ -131,6 +131,44 @@ def test_deleted_attributes_attributes_of_functions_and_new_bases_are_carried(pr
     )
 
 
+def test_settings_behind_getters_and_contexts_and_the_order_of_a_dict_are_carried(program):
+    program(
+        """
+        import store
+        store.options().level = 4
+        store.table()["rate"] = 0.5
+        store.PHASE.set("evaluation")
+        store.LOCAL.scale = 3
+        store.TASKS["reach"] = store.TASKS.pop("reach")
+        store.QUEUE.move_to_end("last", last=False)
+        store.Terrain.cost = lambda self: 9
+        store.engine()
+        agree(lambda: (store.options().level, store.table(), store.PHASE.get(), store.LOCAL.scale))
+        agree(lambda: (list(store.TASKS), list(store.QUEUE), store.Terrain.MUD.cost()))
+        assert in_workers(lambda: store.engine.cache_info().currsize) == [0, 0]
+        """,
+        store="""
+        import collections, contextvars, dataclasses, enum, functools, os, threading
+        PHASE, LOCAL = contextvars.ContextVar("phase", default="training"), threading.local()
+        TASKS, QUEUE = {"reach": 1, "push": 2}, collections.OrderedDict(first=[], last=[])
+        @dataclasses.dataclass
+        class Options:
+            level: int = 0
+        class Engine:
+            def __init__(self): self.pid = os.getpid()
+        class Terrain(enum.Enum):
+            MUD = 1
+            def cost(self): return 1
+        @functools.lru_cache
+        def options(): return Options()
+        @functools.cache
+        def table(): return {"rate": 1}
+        @functools.cache
+        def engine(): return Engine()
+        """,
+    )
+
+
 ATTRIBUTE_DICTS = """
 import gymnasium as gym
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import pickle
 import sys
+from collections import OrderedDict
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
@@ -14,7 +15,7 @@ from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.importable import attribute, is_installed, is_users
 from envherd._runtime.serialization.preload import home_of
 from envherd._runtime.serialization.sharing import InheritOnly, Sharing, TooLarge
-from envherd._runtime.worker.inherit import nodes
+from envherd._runtime.worker.inherit import accessors, nodes
 from envherd._runtime.worker.inherit.nodes import Node, Payload
 from envherd._runtime.worker.inherit.reach import Reach, parts_of
 
@@ -109,8 +110,8 @@ class Capture:
             if not isinstance(name, str) or nodes.is_ignored(value):
                 continue
             if issubclass(kind, type) and home_of(value) == self._module and value.__name__ == name:
-                if depth < 3 and not issubclass(value, enum.Enum):
-                    own = self._namespace(vars(value), f"{owner}.{name}", depth + 1)
+                if depth < 3:
+                    own = self._namespace(self._members(value), f"{owner}.{name}", depth + 1)
                     if "__bases__" in self._assigned:
                         own["__bases__"] = self._start(value.__bases__, "__bases__", f"{owner}.{name}")
                     found[name] = Node(nodes.CODE, nodes.code_signature(value), own)
@@ -118,7 +119,17 @@ class Capture:
                 continue
             elif not self._is_native(value, name, depth) and not (name == "registry" and owner in _CARRIED_ELSEWHERE):
                 found[name] = self._start(value, name, owner)
+                if self._users and self._wanted:
+                    behind = accessors.read(value, self._assigned)
+                    if behind is not nodes.MISSING:
+                        found[name + accessors.SUFFIX] = self._start(behind, name, owner)
         return found
+
+    def _members(self, cls: type) -> Any:
+        """Of an enum, whose tables are the standard library's business, only what the program assigns."""
+        if issubclass(cls, enum.Enum):
+            return {name: value for name, value in vars(cls).items() if self._assigned & {name, f"del {name}"}}
+        return vars(cls)
 
     def _missing_from(self, members: Any) -> dict[str, Node]:
         return {name: Node(nodes.DELETED, None) for name in self._deleted if name not in members}
@@ -169,7 +180,8 @@ class Capture:
         attributes = items = None
         if kind in (nodes.CONTAINER, nodes.OBJECT):
             if isinstance(value, dict):
-                items = [(self._key(key), self._describe(part, depth - 1)) for key, part in list(dict.items(value))]
+                pairs = list(OrderedDict.items(value) if isinstance(value, OrderedDict) else dict.items(value))
+                items = [(self._key(key), self._describe(part, depth - 1)) for key, part in pairs]
             elif kind == nodes.CONTAINER:
                 items = [(place, self._describe(part, depth - 1)) for place, part in enumerate(list(value))]
             own = nodes.own_attributes(value) or {}

@@ -13,10 +13,9 @@ from typing import Any
 
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.sharing import LARGE, Sharing
-from envherd._runtime.worker.inherit import nodes
-from envherd._runtime.worker.inherit.nodes import Node
+from envherd._runtime.worker.inherit import accessors, nodes
+from envherd._runtime.worker.inherit.nodes import MISSING, Node
 
-MISSING: Any = type("Missing", (), {"__repr__": lambda _: "not set"})()
 _NOT_IN_VARS = ("__defaults__", "__kwdefaults__", "__bases__")
 # By their ids in the caller: the objects here that stand for them.
 _counterparts: dict[int, Any] = {}
@@ -108,8 +107,12 @@ def _set_attribute(holder: Any, name: str, value: Any) -> None:
         base.__setattr__(holder, name, value)
 
 
+def _dict_type(holder: Any) -> Any:
+    return next(kind for kind in type(holder).__mro__ if kind.__module__ in ("builtins", "collections"))
+
+
 def _set_item(holder: Any, change: Change, value: Any) -> None:
-    base: Any = next(kind for kind in type(holder).__mro__ if kind.__module__ in ("builtins", "collections"))
+    base = _dict_type(holder)
     if value is MISSING:
         base.pop(holder, change.key, None)
     else:
@@ -120,12 +123,31 @@ def in_attributes(holder: Any, theirs: dict[str, Node], path: str, names: tuple[
     """The differences in the attributes of a module, class, function or object."""
     ours = vars(holder) if isinstance(holder, type) else nodes.own_attributes(holder) or {}
     for name, node in theirs.items():
+        if (accessor := name.removesuffix(accessors.SUFFIX)) != name:
+            yield from _behind(ours.get(accessor), node, f"{path}.{name}", (*names, accessor))
+            continue
         fresh = getattr(holder, name) if name in _NOT_IN_VARS else ours.get(name, MISSING)
         change = Change(f"{path}.{name}", (*names, name), fresh, node, functools.partial(_set_attribute, holder, name))
         if node.kind != nodes.DELETED:
             yield from _compare(change)
         elif fresh is not MISSING:
             yield dataclasses.replace(change, node=None)
+
+
+def _behind(accessor: Any, node: Node, path: str, names: tuple[Any, ...]) -> Iterator[Change]:
+    try:
+        fresh, assign = accessors.locate(accessor)
+    except Exception:  # the getter cannot run yet, or only the caller has it
+        yield Change(path, names, None, node._replace(kind=nodes.RESOURCE, payload=None, identity=0), print)
+    else:
+        yield from _compare(Change(path, names, fresh, node, assign))
+
+
+def _reorder(holder: Any, keys: list[Any]) -> None:
+    base = _dict_type(holder)
+    for key in keys:
+        if dict.__contains__(holder, key):
+            base.__setitem__(holder, key, base.pop(holder, key))
 
 
 def _in_dict(change: Change, items: list[tuple[Any, Node]]) -> Iterator[Change]:
@@ -153,6 +175,11 @@ def _in_dict(change: Change, items: list[tuple[Any, Node]]) -> Iterator[Change]:
             unseen.pop(key, None)
         yield from _compare(entry(key, fresh, node))
     yield from (entry(key, ours[key], None) for key in unseen)
+    keys = [key for key, _ in items if not isinstance(key, Node)]
+    kept = [key for key in ours if nodes.is_plain(key) and key not in unseen]
+    if len(keys) == len(items) and keys[: len(kept)] != kept:  # new keys go to the end by themselves
+        order = Node(nodes.PLAIN, keys)
+        yield Change(f"list({change.path})", change.names, kept, order, functools.partial(_reorder, ours))
 
 
 def _pickled(value: Any) -> bytes | None:

@@ -22,6 +22,7 @@ from envherd._runtime.worker.inherit.reach import parts_of
 # PLAIN is atoms in built-in containers, and CODE is named by its signature. OBJECT is compared by its parts, and VALUE
 # as a whole. A RESOURCE belongs to its process. DELETED stands for an attribute that the program may have deleted.
 PLAIN, CONTAINER, OBJECT, CODE, VALUE, GENERATOR, RESOURCE, DELETED = range(8)
+MISSING: Any = type("Missing", (), {"__repr__": lambda _: "not set"})()
 MAX_PARTS = 2000
 CONTAINERS = {kind.__name__: kind for kind in (dict, list, tuple, set, frozenset)}
 _CODE_TYPES = (

@@ -149,7 +149,7 @@ class Carrier:
         for change in found:
             if change not in left_out:
                 chosen = not settings.assigned.isdisjoint(map(str, change.names)) or ownership.is_passed(change)
-                self._pending.append((change, chosen or (users and change.fresh is not changes.MISSING)))
+                self._pending.append((change, chosen or (users and change.fresh is not nodes.MISSING)))
                 if change.container is not None:
                     words = {each.name for each in ownership.writers(change)}
                     self._additions[change] = {*words, *(f"{part}[]" for part in change.names[:2])}
@@ -165,7 +165,7 @@ class Carrier:
     def _may_be_an_edit(self, change: Change, ownership: Ownership) -> bool:
         """Whether the file has this name, and nothing in the program or the module assigns it."""
         assigned = self._settings.assigned | self._settings.sources.assigned
-        rebound = change.key is changes.MISSING and change.container is None and change.fresh is not changes.MISSING
+        rebound = change.key is nodes.MISSING and change.container is None and change.fresh is not nodes.MISSING
         return rebound and assigned.isdisjoint(map(str, change.names)) and not ownership.writers(change)
 
     def _can_load(self, change: Change) -> bool:
