@@ -227,6 +227,45 @@ def test_configs_that_answer_for_every_attribute_are_carried_and_left_as_they_ar
     )
 
 
+def test_configs_that_the_standard_pickle_breaks_travel_there_and_back(program):
+    program(
+        """
+        class Delegating:
+            def __init__(self, values): self._values = values
+            def __getattr__(self, name): return self._values[name]
+            def __getstate__(self): return vars(self)
+        class Optional:
+            __slots__ = ("size",)
+            def __init__(self): self.size = 2
+            def __getattr__(self, name): return None
+            def __getstate__(self): return None, {"size": self.size}
+        class OwnDict(dict):
+            def __init__(self, **values):
+                super().__init__(**values)
+                self.__dict__ = self
+        def use(delegating, optional, own):
+            own["added"] = 3
+            return delegating.rate, optional.size, optional.other, own.first, own.added
+        configs = Delegating({"rate": 1}), Optional(), OwnDict(first=0)
+        assert in_workers(lambda: use(*configs), inherit="none") == [(1, 2, None, 0, 3)] * 2
+        assert use(*in_workers(lambda: configs, inherit="none")[0]) == (1, 2, None, 0, 3)
+        """
+    )
+
+
+def test_a_sentinel_of_a_module_stays_itself(program):
+    program(
+        """
+        import modes
+        from modes import FAST
+        modes.MODE, modes.FRESH = FAST, object()
+        agree(lambda: (FAST is modes.FAST, modes.MODE is modes.FAST, modes.MODE is modes.EXACT, type(modes.FRESH)))
+        assert in_workers(lambda: modes.EXACT) == [modes.EXACT] * 2
+        """,
+        modes="EXACT, FAST = object(), object()\nMODE = EXACT",
+    )
+
+
 def test_settings_are_there_for_an_import_that_reads_them_even_mid_run(program):
     program(
         """

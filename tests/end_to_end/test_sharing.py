@@ -1,6 +1,7 @@
 """What a program shares stays shared, or is refused by name. What is large is stored once."""
 
 import functools
+import mmap
 import multiprocessing as mp
 import os
 import pickle
@@ -69,6 +70,17 @@ def test_an_array_over_shared_memory_is_inherited_and_never_copied():
     assert counts.tolist() == [3, 3, 3]
     with pytest.raises(pickle.PicklingError, match=r"variable 'counts' is a ndarray .*shared memory"):
         envherd.VectorEnv(scripted(1, on={"reset": lambda: counts.fill(3)}), inherit="none")
+
+
+@linux_only
+@pytest.mark.parametrize("share", [lambda: mmap.mmap(-1, 4), lambda: mp.RawArray("B", 4)])
+def test_a_memoryview_of_shared_memory_is_inherited_and_never_copied(share):
+    view = memoryview(share()).cast("B")[::2]
+    with envherd.VectorEnv(scripted(1, on={"reset": lambda: view.__setitem__(1, 3)})) as envs:
+        envs.reset()
+    assert view.tolist() == [0, 3]
+    with pytest.raises(pickle.PicklingError, match=r"variable 'view' is a memoryview .*shared memory"):
+        envherd.VectorEnv(scripted(1, on={"reset": lambda: view[0]}), inherit="none")
 
 
 @linux_only

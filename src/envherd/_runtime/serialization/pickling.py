@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from envherd._runtime.serialization import classes, kept_globals, sharing, standalone
+from envherd._runtime.serialization import classes, instances, kept_globals, sharing, standalone
 from envherd._runtime.serialization.importable import is_importable
 from envherd._runtime.serialization.sharing import Call, Sharing, TooLarge
 from envherd._runtime.serialization.unpicklable import ADVICE, find_unpicklable
@@ -29,7 +29,7 @@ loads = pickle.loads
 # Values of these types cannot change, and need no code to be shipped.
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
-_OWN_MODULES = (__name__, standalone.__name__, classes.__name__, sharing.__name__)
+_OWN_MODULES = (__name__, standalone.__name__, classes.__name__, instances.__name__, sharing.__name__)
 _SMALL_ARRAY = 1 << 14
 _MAX_PLAIN_PARTS = 32  # with more, to look at each costs more than the slower pickler does
 _by_value_lock = threading.RLock()  # cloudpickle's list of modules to pickle by value is global
@@ -150,7 +150,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         for module, name in _SINGLETONS:
             if module in sys.modules and getattr(sys.modules[module], name, None) is obj:
                 return _member, (module, name)
-        return NotImplemented
+        if kind is object and (home := instances.home_of_sentinel(obj)):
+            self.code.append(home[0])
+            return instances.sentinel, (home[0].__name__, home[1])
+        return instances.reduce_config(obj)
 
     def _reduce_code(self, obj: Any) -> Any:
         is_module, is_class = issubclass(type(obj), ModuleType), issubclass(type(obj), type)

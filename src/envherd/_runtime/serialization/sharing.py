@@ -186,6 +186,8 @@ class Sharing:
             return self._reduce_array(obj)
         if type(obj) is getattr(sys.modules.get("torch"), "Tensor", None):
             return self._reduce_tensor(obj)
+        if type(obj) is memoryview and self._lies_in_shared_memory(np.asarray(obj)):
+            raise InheritOnly("it lies in shared memory")
         if isinstance(obj, mmap.mmap) or (isinstance(obj, _CTYPES) and self._is_shared_ctype(obj)):  # type: ignore[arg-type]
             raise InheritOnly("it lies in shared memory")
         homes = [getattr(kind, "__module__", "") for kind in type(obj).__mro__]

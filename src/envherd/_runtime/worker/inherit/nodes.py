@@ -131,7 +131,7 @@ def kind_of(value: Any) -> int:
     ):
         return RESOURCE
     custom = kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__
-    if issubclass(kind, dict) or kind is types.SimpleNamespace:
+    if issubclass(kind, dict) or kind in (types.SimpleNamespace, object):
         return OBJECT
     if custom or hasattr(kind, "__setstate__") or issubclass(kind, enum.Enum | tuple | list | set | int | float | str):
         return OBJECT if dataclasses.is_dataclass(kind) else VALUE
