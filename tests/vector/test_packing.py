@@ -1,5 +1,8 @@
 """Whether envs share a process does not show in their results."""
 
+import contextvars
+import dataclasses
+import functools
 import gc
 import os
 import random
@@ -10,7 +13,7 @@ import numpy as np
 import pytest
 
 import envherd
-from envherd._vector.worker.packing import is_packable
+from envherd._vector.worker.packing import hazards, is_packable
 
 SEEN = []
 
@@ -54,6 +57,119 @@ def rewarded(function):
 )
 def test_auto_packs_only_wrappers_that_keep_to_themselves(wrapper, packs):
     assert is_packable(wrapper(gym.make("CartPole-v1"))) is packs
+
+
+class Tally:
+    def __init__(self):
+        self.count = 0
+
+    def bump(self):
+        self.count += 1
+        return self.count
+
+
+@dataclasses.dataclass
+class Settings:
+    scale: float = 2.0
+
+    def load(self, scale):
+        self.scale = scale
+
+    def scaled(self, reward):
+        return self.scale * reward
+
+
+def counter():
+    count = 0
+
+    def bump(_):
+        nonlocal count
+        count += 1
+        return count
+
+    return bump
+
+
+TALLY, SETTINGS, BUMP, VISITS, TABLES = Tally(), Settings(), counter(), np.zeros(1), {"seen": [], "scale": 2}
+NOISE, LAST, the_tally = gym.spaces.Discrete(5), contextvars.ContextVar("last"), functools.cache(lambda: Tally())
+
+
+def with_a_default(reward, seen=[]):  # noqa: B006
+    seen.append(reward)
+
+
+def through_an_alias(reward):
+    visits = VISITS
+    visits += reward
+
+
+def note(where, reward):
+    where.append(reward)
+
+
+class WithAClassAttribute(gym.RewardWrapper):
+    tally = Tally()
+
+    def reward(self, reward):
+        return self.tally.bump()
+
+
+class WithADefault(gym.RewardWrapper):
+    def __init__(self, env, tally=Tally()):  # noqa: B008
+        super().__init__(env)
+        self.tally = tally
+
+    def reward(self, reward):
+        return self.tally.bump()
+
+
+class Holding(gym.RewardWrapper):
+    def __init__(self, env, seen):
+        super().__init__(env)
+        self.seen = seen
+
+    def reward(self, reward):
+        self.seen.append(reward)
+
+
+class OnlyReading(gym.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.tally, self.seen, self.settings = Tally(), [], SETTINGS
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        reward *= TABLES["scale"] + VISITS[0] + SETTINGS.scale
+        self.seen.append(reward)
+        info["bumps"] = self.last = self.tally.bump()
+        return observation, self.settings.scaled(reward), terminated, truncated, info
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "packs"),
+    [
+        (OnlyReading, True),
+        (lambda env: Holding(env, []), True),
+        (lambda env: Holding(env, SEEN), False),
+        (WithAClassAttribute, False),
+        (WithADefault, False),
+        (rewarded(lambda reward: TALLY.bump()), False),
+        (rewarded(lambda reward: the_tally().bump()), False),
+        (rewarded(lambda reward: BUMP(reward)), False),
+        (rewarded(with_a_default), False),
+        (rewarded(through_an_alias), False),
+        (rewarded(lambda reward: note(SEEN, reward)), False),
+        (rewarded(lambda reward: np.add(VISITS, reward, out=VISITS)), False),
+        (rewarded(lambda reward: setattr(SETTINGS, "scale", reward)), False),
+        (rewarded(lambda reward: TABLES["seen"].append(reward)), False),
+        (rewarded(lambda reward: NOISE.sample()), False),
+        (rewarded(lambda reward: LAST.set(reward)), False),
+        (lambda env: gym.wrappers.TransformReward(env, BUMP), False),
+    ],
+)
+def test_auto_does_not_pack_wrappers_that_change_an_object_which_they_share(wrapper, packs):
+    env = wrapper(gym.make("CartPole-v1"))
+    assert is_packable(env, hazards(env, wrapper)) is packs
 
 
 def test_envs_packed_on_request_keep_their_own_generators_variables_and_folder(tmp_path):

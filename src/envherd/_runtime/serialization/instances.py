@@ -22,7 +22,8 @@ def reduce_config(obj: Any) -> Any:
         return NotImplemented
     if kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__:
         return NotImplemented
-    make, arguments, state, *items = kind.__reduce_ex__(obj, 5)
+    reduced: Any = kind.__reduce_ex__(obj, 5)
+    make, arguments, state, *items = reduced
     if is_own_dict:
         return make, arguments, (), *items, _become_own_dict
     return make, arguments, state, *items, _set_state
