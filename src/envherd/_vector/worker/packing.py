@@ -197,6 +197,8 @@ class _Reader:
 
     def _read_class(self, cls: type, package: str) -> None:
         for name, member in vars(cls).items():
+            if name.startswith("__annotate"):  # Python 3.14 makes a function of a class's annotations
+                continue
             if isinstance(member, FunctionType | classmethod | staticmethod | property):
                 self.read(member, shared=True)
             elif package not in _WRAPPERS and name != "metadata" and name[:2] != "__":
