@@ -31,8 +31,8 @@ LAYERS = {
     ],
     "_runtime/backends": ["interface", "local in_process", "ray", "choice"],
     "_runtime/system": [
-        "interface interrupts signals inspection keyboard",
-        "streams",
+        "interface interrupts signals memfd keyboard",
+        "streams inspection",
         "posix windows",
         "__init__",
         "limits",

@@ -85,9 +85,10 @@ def test_a_memoryview_of_shared_memory_is_inherited_and_never_copied(share):
 
 @linux_only
 def test_a_pool_inherits_the_queues_that_exist_and_names_one_that_came_later():
-    early = mp.Queue()
+    context = mp.get_context("fork")  # the others start a resource tracker, which outlives the test
+    early = context.Queue()
     with envherd.Pool(1) as pool:
-        late = mp.Queue()
+        late = context.Queue()
         pool.submit(lambda: early.put(1)).result()
         assert early.get(timeout=20) == 1
         assert "variable 'late' is a Queue" in str(pool.submit(lambda: late.put(1)).exception())

@@ -8,14 +8,16 @@ import sys
 from collections.abc import Iterator
 from typing import BinaryIO
 
-AVAILABLE = sys.platform == "linux" and "ENVHERD_PORTABLE" not in os.environ and hasattr(os, "memfd_create")
+from envherd._runtime.system import memfd
+
+AVAILABLE = memfd.available()
 
 
 def create(name: str) -> BinaryIO | None:
     """A nameless file that `find` finds. What is written goes to its end, also after a truncation."""
     if sys.platform == "linux" and AVAILABLE:
         with contextlib.suppress(OSError):
-            descriptor = os.memfd_create(name)
+            descriptor = memfd.create(name)
             try:
                 os.fchmod(descriptor, 0o600)
                 return open(f"/proc/self/fd/{descriptor}", "ab", buffering=0)

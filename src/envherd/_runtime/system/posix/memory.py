@@ -9,6 +9,7 @@ import resource
 import sys
 import weakref
 
+from envherd._runtime.system import memfd
 from envherd._runtime.system.posix import linux
 
 assert sys.platform != "win32"
@@ -30,9 +31,8 @@ class MemoryFile:
     @classmethod
     def create(cls) -> MemoryFile:
         _fill_standard_descriptors()
-        if sys.platform == "linux" and linux.AVAILABLE and hasattr(os, "memfd_create"):
-            with contextlib.suppress(OSError):
-                return cls(os.memfd_create("envherd"))
+        with contextlib.suppress(OSError):
+            return cls(memfd.create("envherd"))
         import tempfile
 
         with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
@@ -76,14 +76,14 @@ class SharedFile:
 
     def __init__(self, size: int) -> None:
         _fill_standard_descriptors()
-        self._file = open(getattr(os, "memfd_create")("envherd-captured"), "r+b", buffering=0)  # noqa: B009, SIM115
+        self._file = open(memfd.create("envherd-captured"), "r+b", buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close).atexit = False
         self.name, self._size = f"/proc/{os.getpid()}/fd/{self._file.fileno()}", size
 
     @staticmethod
     def room() -> int:
         """How many there may be at once. 0 where workers cannot open their caller's descriptors."""
-        if not linux.AVAILABLE or not hasattr(os, "memfd_create") or os.stat("/proc/self/fd").st_uid != os.geteuid():
+        if not memfd.available() or os.stat("/proc/self/fd").st_uid != os.geteuid():
             return 0
         return min(1024, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
 
