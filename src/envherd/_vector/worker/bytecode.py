@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import dis
 import enum
 import functools
 import itertools
 from types import CodeType
 
+from envherd._runtime.worker.inherit.instructions import Instruction, instructions
 from envherd._runtime.worker.inherit.ownership import MUTATORS
 from envherd._runtime.worker.inherit.reach import nested
 
@@ -60,18 +60,15 @@ class Uses:
     changes: Change = Change.NONE
 
 
-def _is_attribute(step: dis.Instruction) -> bool:
+def _is_attribute(step: Instruction) -> bool:
     return step.opname in ("LOAD_ATTR", "LOAD_METHOD")
 
 
-def _variable(step: dis.Instruction) -> str | None:
-    """The variable that an instruction leaves on top of the stack. Since Python 3.13, one may load two."""
-    if "LOAD_FAST" not in step.opname and step.opname != "LOAD_DEREF":
-        return None
-    return str(step.argval[-1] if isinstance(step.argval, tuple) else step.argval)
+def _variable(step: Instruction) -> str | None:
+    return str(step.argval) if step.opname in ("LOAD_FAST", "LOAD_DEREF") else None
 
 
-def _changes(part: CodeType, steps: list[dis.Instruction]) -> Change:
+def _changes(part: CodeType, steps: list[Instruction]) -> Change:
     found, on_self = Change.ATTRIBUTE if "setattr" in part.co_names else Change.NONE, False
     if any(isinstance(constant, tuple) and "out" in constant for constant in part.co_consts):
         found |= Change.CONTENTS
@@ -93,7 +90,7 @@ def _changes(part: CodeType, steps: list[dis.Instruction]) -> Change:
 def uses(code: CodeType) -> Uses:
     found = Uses()
     for part in nested(code):
-        steps = list(dis.get_instructions(part))
+        steps = instructions(part)
         changes = _changes(part, steps)
         found.changes |= changes
         found.names.update(part.co_names)
@@ -114,6 +111,6 @@ def uses(code: CodeType) -> Uses:
                 chain = [step.argval, *(each.argval for each in itertools.takewhile(_is_attribute, steps[at + 1 :]))]
                 after = steps[at + len(chain)].opname
                 found.assigns |= after == "STORE_ATTR" or (after in ("COPY", "DUP_TOP") and stores_attributes)
-                aliased = in_place and after.startswith("STORE_FAST")
+                aliased = in_place and after == "STORE_FAST"
                 found.chains.append((chain, changes | Change.CONTENTS if aliased else changes))
     return found

@@ -42,7 +42,7 @@ _WRAPPERS = frozenset(
 # What the user's own wrappers may call.
 _STATELESS = _WRAPPERS | frozenset(
     """builtins math cmath numpy cv2 PIL collections _collections itertools functools _functools operator _operator copy
-    typing abc dataclasses enum time json re warnings logging""".split()  # noqa: SIM905
+    typing abc dataclasses reprlib enum time json re warnings logging""".split()  # noqa: SIM905
 )
 _MAY_DRAW = frozenset({"random", "torch", "scipy", "skimage", "sklearn", "pandas", "networkx"})
 _PROCESS_WIDE = frozenset({"environ", "putenv", "chdir"})
@@ -119,10 +119,15 @@ def _may_change(value: Any, changes: Change) -> bool:
     return Change.ATTRIBUTE in changes and (isinstance(value, _CONTAINERS) or attribute(value, "__dict__") is not None)
 
 
+def _members(cls: type) -> Iterator[tuple[str, Any]]:
+    """Without the function that Python 3.14 makes of a class's annotations."""
+    return ((name, member) for name, member in vars(cls).items() if not name.startswith("__annotate"))
+
+
 def _methods(cls: type) -> Iterator[tuple[str, Uses]]:
     """The user's own methods of a class, apart from those that construct an instance or stand for an assignment."""
     for base in cls.__mro__:
-        for name, member in vars(base).items():
+        for name, member in _members(base):
             for each in parts_of(member) if isinstance(member, property) else (member,):
                 if isinstance(each, FunctionType) and _package(each) not in _STATELESS and name not in _SKIPPED_METHODS:
                     yield name, uses(each.__code__)
@@ -196,9 +201,7 @@ class _Reader:
             self._mutating_methods.update(name for name, does in _methods(type(value)) if does.changes)
 
     def _read_class(self, cls: type, package: str) -> None:
-        for name, member in vars(cls).items():
-            if name.startswith("__annotate"):  # Python 3.14 makes a function of a class's annotations
-                continue
+        for name, member in _members(cls):
             if isinstance(member, FunctionType | classmethod | staticmethod | property):
                 self.read(member, shared=True)
             elif package not in _WRAPPERS and name != "metadata" and name[:2] != "__":

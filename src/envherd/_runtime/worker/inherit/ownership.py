@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import dis
 import functools
 import inspect
 import re
@@ -12,6 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from types import CodeType, FunctionType, ModuleType
 
 from envherd._runtime.worker.inherit.changes import Change
+from envherd._runtime.worker.inherit.instructions import instructions
 from envherd._runtime.worker.inherit.reach import nested, parts_of
 
 MUTATORS = frozenset({"append", "add", "update", "setdefault", "extend", "insert", "pop", "clear", "remove", "popleft"})
@@ -39,7 +39,7 @@ class Effects:
 
 @functools.lru_cache(maxsize=1024)
 def effects(code: CodeType) -> Effects:
-    steps = list(dis.get_instructions(code))
+    steps = instructions(code)
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     found: dict[str, set[str]] = {"reads": set(), "stores": set(), "passed": set(), "raised": set()}
     for at, step in enumerate(steps):
@@ -52,9 +52,9 @@ def effects(code: CodeType) -> Effects:
             found["reads"].add(name)
             continue
         found["stores"].add(name)
-        if steps[source].opname.startswith("LOAD_FAST") and steps[source].argval in arguments:
+        if steps[source].opname == "LOAD_FAST" and steps[source].argval in arguments:
             found["passed"].add(name)
-        elif steps[source].opname in ("LOAD_CONST", "LOAD_SMALL_INT") and steps[source].argval:
+        elif steps[source].opname == "LOAD_CONST" and steps[source].argval:
             found["raised"].add(name)
     mutates = not MUTATORS.isdisjoint(code.co_names) or any(step.opname == "STORE_SUBSCR" for step in steps)
     calls = any(step.opname.startswith("CALL") for step in steps)

@@ -35,7 +35,7 @@ def _stamp(file: str) -> Stamp | None:
 def _compiled_from(module: object, stamp: Stamp) -> bool | None:
     """Whether the module's bytecode file was made from the source as it is now; None if there is none."""
     try:
-        with open(str(attribute(module, "__cached__")), "rb") as file:
+        with open(str(getattr(attribute(module, "__spec__"), "cached", None)), "rb") as file:
             flags, seconds, size = struct.unpack("<4xIII", file.read(16))
     except (OSError, struct.error):
         return None
