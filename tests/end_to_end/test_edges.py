@@ -169,6 +169,35 @@ def test_workers_stay_through_a_signal_that_the_caller_handles_and_only_then(inh
     assert "reaper process was sent SIGTERM" in done.stdout and "SIGKILL" not in done.stdout
 
 
+@linux_only
+@pytest.mark.parametrize("inherit", ["auto", "all"])
+@pytest.mark.parametrize("set_first", [True, False])
+def test_workers_stay_if_a_handler_has_removed_itself_before_they_see_the_signal(inherit, set_first, run):
+    """A handler that is set after the workers start is unknown to them, so then only the fork server is late."""
+    done = run(f"""
+        import signal, psutil, envherd
+        def handle(*_):
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if {set_first}:
+            signal.signal(signal.SIGTERM, handle)
+        with envherd.make_vec("CartPole-v1", 2, inherit={inherit!r}) as envs:
+            envs.reset()
+            signal.signal(signal.SIGTERM, handle)
+            fork_server = psutil.Process(envs.stats()[0].pid).parent()
+            late = psutil.Process().children(True) if {set_first} else [fork_server]
+            for process in late:
+                process.suspend()
+                while process.status() != psutil.STATUS_STOPPED: pass
+                process.terminate()
+            signal.raise_signal(signal.SIGTERM)
+            for process in late:
+                process.resume()
+            while fork_server.status() != psutil.STATUS_SLEEPING: pass
+            print(envs.get_attr("gravity"), envs.get_attr("gravity"))
+    """)
+    assert done.stdout == "(9.8, 9.8) (9.8, 9.8)\n"
+
+
 @posix_only
 def test_no_standard_streams_and_a_default_sigpipe(run, tmp_path):
     run("""

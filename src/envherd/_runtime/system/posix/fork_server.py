@@ -44,7 +44,7 @@ def run(link: Link, memory: int, marker: str) -> str:
     gc.freeze()  # or each worker's collector would write to, and so copy, every page
     gc.enable()
     signals = Signals()
-    job_signals.follow_caller()
+    job_signals.follow_caller(lambda _: None)  # its death would be the workers' too, and the reaper ends it
     selector = selectors.PollSelector()
     selector.register(link.socket, selectors.EVENT_READ)
     selector.register(signals.socket, selectors.EVENT_READ)

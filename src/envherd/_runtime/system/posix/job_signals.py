@@ -16,10 +16,12 @@ SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal
 
 
 def _caller_handles(number: int, described: str) -> bool:
-    """Linux says what the caller does now. Elsewhere, what counts is what it did when it started the workers."""
+    """Whether it did when it started the workers, or does now, which only Linux says.
+
+    What it does now is not enough: its handler may have run already, and have put the default back.
+    """
     pid, *handled = map(int, described.split() or ["0"])
-    now = linux.handled_signals(pid) if pid else None
-    return number in (handled if now is None else now)
+    return number in handled or (pid != 0 and number in (linux.handled_signals(pid) or ()))
 
 
 def die(number: int) -> None:
