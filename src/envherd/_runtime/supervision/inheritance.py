@@ -2,38 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import gc
 import multiprocessing
-import os
 import pickle
 import sys
-import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from types import ModuleType
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from envherd._runtime import system
 from envherd._runtime.options import Options
-from envherd._runtime.serialization import classes, pickling, preload, sharing
-from envherd._runtime.serialization.importable import is_users
+from envherd._runtime.serialization import pickling, preload, sharing
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.serialization.sharing import Call, InheritOnly, Sharing
 from envherd._runtime.serialization.unpicklable import ADVICE
+from envherd._runtime.supervision.snapshots import prepare_snapshot
 from envherd._runtime.system.interface import Startup
-from envherd._runtime.worker import context, output, processes
+from envherd._runtime.worker import context, output
 from envherd._runtime.worker.inherit.reach import Reach
 from envherd._runtime.worker.inherit.settings import Settings
 from envherd._runtime.worker.inherit.sources import Sources
 from envherd._runtime.worker.logs import LogSetup
 from envherd._runtime.worker.seeding import ProgramSeeds
 
-# Threads that hold no lock which a worker could need.
-_HARMLESS_THREADS = ("envherd", "QueueFeederThread", "TMonitor", "resource_sharer", "_serve")
 _ALWAYS_IMPORTED = "gymnasium", "setproctitle", "envherd._runtime.worker.registry"
 
 
@@ -82,7 +75,7 @@ class Inheritance:
                 raise pickle.PicklingError(f"{capture.inherit_only} cannot be sent to workers. {self._advice()}")
         if snapshot:
             self.inherited = {id(each): each for each in only_inherited}
-            self.startup = Startup([], ring_size, self._prepare_snapshot())
+            self.startup = Startup([], ring_size, prepare_snapshot(self._code, self.inherited, options))
             self.context = self._context(None, None)
             return
         for each in self._code:
@@ -152,68 +145,3 @@ class Inheritance:
             sources=sources,
         )
         return pickle.dumps(whole)
-
-    def _prepare_snapshot(self) -> Callable[[], None]:
-        """Returns what the snapshot does before it forks any worker."""
-        import threadpoolctl
-
-        import envherd._runtime.worker.serving  # noqa: F401 - no import is safe after the fork
-
-        _warn_of_risks()
-        for each in self._code:
-            each.inherit()
-        objects = {**self.inherited, **{id(each.loaded): each.loaded for each in self._code}}
-        by_value, threads = _classes_by_value(), self._options.threads_per_worker
-        pools = threadpoolctl.ThreadpoolController()
-
-        def prepare() -> None:
-            gc.freeze()  # the caller's garbage, such as its temporary folders, is not ours to collect
-            processes.forget_caller()
-            sharing.inherited.update(objects)
-            classes.inherit(by_value)
-            sys.stdin = open(os.devnull)  # noqa: SIM115
-            # OpenMP's threads did not survive the fork, and it would wait for them.
-            pools.limit(limits={"blas": threads, "openmp": 1})
-            if "torch" in sys.modules:
-                sys.modules["torch"].set_num_threads(1)
-            if "cv2" in sys.modules:
-                sys.modules["cv2"].setNumThreads(0)
-
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
-        return prepare
-
-
-def _classes_by_value() -> list[type]:
-    """The classes that would travel by value. Each is given its token now, so that the snapshot has it too."""
-    found, queue = {}, [object]
-    for cls in queue:
-        for subclass in type.__subclasses__(cls):
-            if id(subclass) not in found:
-                found[id(subclass)] = subclass
-                queue.append(subclass)
-    chosen = []
-    for cls in found.values():
-        home = sys.modules.get(preload.home_of(cls))
-        if (
-            isinstance(home, ModuleType)
-            and is_users(home)
-            and (pickling.goes_by_value(home) or "<" in cls.__qualname__)
-        ):
-            classes.token_of(cls)
-            chosen.append(cls)
-    return chosen
-
-
-def _warn_of_risks() -> None:
-    others = (each for each in threading.enumerate() if each is not threading.current_thread())
-    names = [each.name for each in others if not any(map(f"{each.name} {type(each)}".__contains__, _HARMLESS_THREADS))]
-    risks = [f"it has other threads ({', '.join(names[:5])}), and a lock that one holds stays held"] * bool(names)
-    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
-        risks.append("it has started CUDA, which the workers then cannot use")
-    if risks:
-        output.warn(
-            f"envherd forks your program, so that workers inherit what cannot be pickled. That is risky, for "
-            f"{'; and '.join(risks)}. Start the workers earlier, or pass inherit='none' to learn which object it is."
-        )
