@@ -11,6 +11,7 @@ from envherd._runtime.ipc.status import WAITING
 from envherd._runtime.options import check_seconds
 from envherd._runtime.supervision.group import WorkerGroup
 from envherd._runtime.supervision.handle import WorkerHandle
+from envherd._runtime.supervision.requests import WaitTimedOut
 from envherd._runtime.worker import output
 
 
@@ -40,7 +41,7 @@ class Wait:
             return [inbox.worker for inbox in inboxes]
 
         if not self._group.wait_until(awaited, self._deadline):
-            raise TimeoutError(f"nothing came from {_names(inboxes)} within {self._timeout:g} seconds")
+            raise WaitTimedOut(f"nothing came from {_names(inboxes)} within {self._timeout:g} seconds")
         return not inboxes
 
     def _warn_of_deadlock(self, inboxes: Collection[ActorInbox]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import mmap
-import multiprocessing
 import pickle
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -27,7 +26,7 @@ from envherd._runtime.serialization.unpicklable import ADVICE
 from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._runtime.supervision.inheritance import Inheritance
 from envherd._runtime.supervision.memory_limit import MemoryLimit
-from envherd._runtime.supervision.requests import Request
+from envherd._runtime.supervision.requests import Request, WaitTimedOut
 from envherd._runtime.supervision.restarts import RestartPolicy
 from envherd._runtime.supervision.supervisor import Supervisor
 from envherd._runtime.system.interrupts import uninterrupted
@@ -216,7 +215,7 @@ class WorkerGroup(Supervisor):
         """`wait`, with the error that Gymnasium raises when the method named `call` times out."""
         seconds = check_wait(timeout)
         if not self.wait(requests, count, None if seconds is None else monotonic() + seconds):
-            raise multiprocessing.TimeoutError(f"The call to `{call}` has timed out after {timeout} second(s).")
+            raise WaitTimedOut(f"The call to `{call}` has timed out after {timeout} second(s).")
 
     def _take_answer(self, request: Request) -> bool:
         if request.on_answer is None:

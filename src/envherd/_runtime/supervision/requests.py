@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import multiprocessing
 from collections.abc import Callable, Iterable, Sequence
 
 from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.ipc.channel import ERROR, RAW, REPLY, Payload
 from envherd._runtime.supervision.handle import WorkerHandle
+
+
+class WaitTimedOut(TimeoutError, multiprocessing.TimeoutError):
+    """A wait ran out, and nothing was lost. It is Python's own error and Gymnasium's, so either `except` catches it."""
 
 
 @dataclasses.dataclass(eq=False, slots=True)
