@@ -144,3 +144,28 @@ def test_actors_without_tensors_import_no_torch(run):
             print(next(actors).data[0], "torch" in sys.modules)
     """)
     assert done.stdout == "False False\n"
+
+
+@linux_only
+def test_large_weights_exist_once_and_are_still_each_actors_own():
+    def weights(value):
+        return [np.full(1 << 20, value, np.float32) for _ in range(10)]  # 40 MB
+
+    def act(actor):
+        before = psutil.Process().memory_info()
+        first = actor.weights()
+        total = sum(float(layer.sum()) for layer in first)
+        after = psutil.Process().memory_info()
+        first[0][0] = -actor.index
+        actor.send((total, (after.rss - after.shared) - (before.rss - before.shared)))
+        while actor.weights(wait=True)[0][0] != 4:
+            pass
+        actor.send((first[0][0], first[0][1], first[-1][-1]))
+
+    with Actors(act, 2, weights=weights(1)) as actors:
+        for total, private_growth in (message.data for message in actors.gather()):
+            assert total == 10 << 20
+            assert private_growth < 10e6
+        for value in (2, 3, 4):
+            actors.publish(weights(value))
+        assert [message.data for message in actors.gather()] == [(0, 1, 1), (-1, 1, 1)]

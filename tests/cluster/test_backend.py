@@ -11,11 +11,13 @@ import psutil
 import pytest
 from envs import Random, scripted, zeros
 from gymnasium import spaces
+from published_versions import check_kept_versions
 from support import assert_same, is_alive, samples_of, wait_until, wait_until_gone
 
 import envherd
 from cluster import lab
 from cluster.workloads import linear_policy, population, trajectory
+from envherd._runtime.options import Options
 
 pytestmark = lab.needs("cluster")
 
@@ -49,6 +51,10 @@ def test_fitness_is_identical_on_both_back_ends():
             results.append([vars(evaluator.evaluate(population(seed), 2, seed, "independent")) for seed in (1, 2)])
     assert_same(*results)
     assert len(set(results[0][0]["fitness"])) > 5
+
+
+def test_workers_and_the_caller_read_the_versions_that_are_kept():
+    check_kept_versions(Options(backend="ray"))
 
 
 def test_a_step_costs_one_call_for_all_the_workers_of_a_node(monkeypatch):

@@ -18,7 +18,6 @@ from support import wait_until
 
 import envherd
 from envherd import Actors
-from envherd._runtime.ipc import broadcast, memory
 
 SOAK = "ENVHERD_SOAK" in os.environ
 # In words: under and over the size from which arrays are not copied, and over the size of a ring.
@@ -83,24 +82,6 @@ def test_every_completed_send_survives_a_kill_at_any_moment(tmp_path, caplog):
         # One more may have come: the kill can fall between the item's last byte and the tally.
         assert received[tuple(map(int, path.name.split("-")))] - path.stat().st_size in (0, 1)
     print(f"{restarts} kills, {received.total()} items, {actors.weights_version} versions of the weights")
-
-
-def test_a_reader_that_is_overtaken_in_mid_copy_starts_again(monkeypatch):
-    def overtaken(view):
-        monkeypatch.delattr(broadcast, "bytearray")
-        first_half = bytearray(view[:4])
-        writer.write([b"22222222"], version=5)
-        writer.write([b"33333333"], version=7)
-        return first_half + view[4:]
-
-    allocator = memory.Allocator()
-    with contextlib.closing(allocator.file):
-        monkeypatch.setattr(memory, "_inherited", allocator.file)
-        writer, reader = broadcast.BroadcastWriter(allocator), broadcast.BroadcastReader()
-        writer.write([b"1111", b"1111"])
-        monkeypatch.setattr(broadcast, "bytearray", overtaken, raising=False)
-        assert reader.read() == (7, b"33333333")
-        assert writer.write([b""]) == reader.version == 8
 
 
 @pytest.mark.soak

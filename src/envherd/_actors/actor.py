@@ -80,7 +80,7 @@ class Actor:
             self._channel.status.stage, self._words[WAITING] = "a wait for new weights", 1
             self._wait(lambda: broadcast.version > least)
             self._channel.status.stage, self._words[WAITING] = ACTING, 0
-        if broadcast.version != self._version + 1:
+        if broadcast.version > self._version + 1:
             self._weights, self._version = decode(broadcast.read()[1])
         return self._weights
 

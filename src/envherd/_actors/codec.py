@@ -5,6 +5,7 @@ The layout is a header, the sizes of the large buffers, the pickle, then each bu
 
 from __future__ import annotations
 
+import mmap
 import pickle
 import struct
 import sys
@@ -153,7 +154,7 @@ def _with_buffers(header: bytes, data: bytes, buffers: list[pickle.PickleBuffer]
     return parts
 
 
-def decode(payload: Payload) -> tuple[Any, int]:
+def decode(payload: Payload | mmap.mmap) -> tuple[Any, int]:
     """The value and the version that were encoded. The value may keep `payload`, and write to it."""
     version, size, count = _HEADER.unpack_from(payload)
     view = memoryview(payload)
@@ -161,11 +162,13 @@ def decode(payload: Payload) -> tuple[Any, int]:
         return pickle.loads(view[_HEADER.size :]), version
     start = _HEADER.size + 8 * count
     at = start + size
+    shared = isinstance(payload, mmap.mmap)  # with every other worker, so that any copy is a waste
     buffers: list[Buffer] = []
     for length in struct.unpack_from(f"<{count}q", payload, _HEADER.size):
         at += -at % _ALIGNMENT
         piece = view[at : at + length]
         # A view saves a copy, but whoever keeps it keeps the whole payload: so only for a large share of it.
-        buffers.append(bytearray(piece) if view.readonly or 4 * length < len(view) else piece)
+        worth_a_view = shared or 4 * length >= len(view)
+        buffers.append(piece if worth_a_view and not view.readonly else bytearray(piece))
         at += length
     return pickle.loads(view[start : start + size], buffers=buffers), version

@@ -8,11 +8,12 @@ import mmap
 import os
 import pickle
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from time import perf_counter_ns
 from typing import Any
 
 from envherd._runtime.ipc import channel, status
+from envherd._runtime.ipc.broadcast import VersionGone
 from envherd._runtime.ipc.memory import Block, LocalBlock
 from envherd._runtime.serialization import pickling, sharing
 from envherd._runtime.serialization.exceptions import Raised
@@ -22,10 +23,26 @@ from envherd._runtime.worker.seeding import generator_states, set_generator_stat
 
 
 class _Broadcast:
-    version, data = 0, b""
+    """`BroadcastWriter` and `BroadcastReader` in one."""
+
+    def __init__(self) -> None:
+        self.version = 0
+        self._versions: dict[int, bytes] = {}
+
+    def write(self, parts: Sequence[channel.Buffer], keep: Collection[int]) -> int:
+        versions = {number: data for number, data in self._versions.items() if number in keep}
+        versions[self.version + 1] = b"".join(parts)
+        self._versions = versions
+        self.version += 1
+        return self.version
 
     def read(self) -> tuple[int, bytearray]:
-        return self.version, bytearray(self.data)
+        return self.version, self.read_version(self.version)
+
+    def read_version(self, version: int) -> bytearray:
+        if version not in self._versions:
+            raise VersionGone(version)
+        return bytearray(self._versions[version])
 
 
 class _Process:
@@ -195,9 +212,11 @@ class InProcessBackend:
         self._blocks.append(mmap.mmap(-1, max(1, size)))
         return LocalBlock.of(self._blocks[-1]), self._blocks[-1]
 
-    def publish(self, parts: Sequence[channel.Buffer]) -> int:
-        self.broadcast.version, self.broadcast.data = self.broadcast.version + 1, b"".join(parts)
-        return self.broadcast.version
+    def publish(self, parts: Sequence[channel.Buffer], keep: Collection[int]) -> int:
+        return self.broadcast.write(parts, keep)
+
+    def read_published(self, version: int) -> bytearray:
+        return self.broadcast.read_version(version)
 
     def close(self, grace: float) -> None:
         processes, self._processes, self._blocks = self._processes, [], []

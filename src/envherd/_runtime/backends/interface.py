@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import mmap
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from envherd._runtime.diagnostics.failure import Death
+from envherd._runtime.ipc.broadcast import Contents
 from envherd._runtime.ipc.channel import Buffer, Payload
 from envherd._runtime.ipc.lockstep import LockstepSignal
 from envherd._runtime.ipc.memory import Block
@@ -78,8 +79,11 @@ class Backend(Protocol):
     def share(self, size: int, /) -> tuple[Block, mmap.mmap]:
         """A zeroed block of memory that every worker can open, and the caller's map of it."""
 
-    def publish(self, parts: Sequence[Buffer]) -> int:
-        """Write a new version to the broadcast that every worker reads. Never waits for a worker."""
+    def publish(self, parts: Sequence[Buffer], keep: Collection[int]) -> int:
+        """Add a version to the broadcast, and drop the others that are not in `keep`. Never waits for a worker."""
+
+    def read_published(self, version: int) -> Contents:
+        """The bytes of a version that is still kept."""
 
     def pin(self, process: Process, place: int, count: int) -> None:
         """Give worker `place` of `count` a core of its own, where that is wise."""

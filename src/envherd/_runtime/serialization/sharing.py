@@ -45,12 +45,12 @@ class TooLarge(pickle.PicklingError):
     """A value has passed the size that it was allowed."""
 
 
-class _PrivateMap(mmap.mmap):
+class PrivateMap(mmap.mmap):
     """Tells a worker's own workers that these arrays are not shared."""
 
 
 def _map(name: str, size: int, token: str) -> NDArray[np.uint8]:
-    return np.frombuffer(system.SharedFile.open(name, size, _PrivateMap), np.uint8)
+    return np.frombuffer(system.SharedFile.open(name, size, PrivateMap), np.uint8)
 
 
 class StoredArray:
@@ -247,7 +247,7 @@ class Sharing:
     def _lies_in_shared_memory(self, root: NDArray[Any]) -> bool:
         owner = root.base.obj if isinstance(root.base, memoryview) else root.base
         if isinstance(owner, mmap.mmap):
-            private = isinstance(owner, _PrivateMap) or getattr(root, "mode", "") == "c"
+            private = isinstance(owner, PrivateMap) or getattr(root, "mode", "") == "c"
             return not private and not memoryview(owner).readonly
         return not isinstance(owner, bytes | bytearray) and (
             hasattr(owner, "_wrapper") or self._is_shared(root.ctypes.data)

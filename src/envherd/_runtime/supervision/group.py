@@ -15,6 +15,7 @@ from envherd._runtime.backends.choice import open_backend
 from envherd._runtime.backends.interface import CLOSE_GRACE, CLOSE_PATIENCE
 from envherd._runtime.diagnostics import messages
 from envherd._runtime.diagnostics.failure import Failure
+from envherd._runtime.ipc.broadcast import Contents
 from envherd._runtime.ipc.channel import CALL, SETUP, Buffer
 from envherd._runtime.ipc.lockstep import LockstepSignal
 from envherd._runtime.ipc.memory import Block
@@ -83,10 +84,19 @@ class WorkerGroup(Supervisor):
         """A zeroed block of memory that every worker can open, and the caller's map of it."""
         return self._backend.share(size)
 
-    def publish(self, parts: Sequence[Buffer]) -> int:
-        """Write a value once for all workers, who read it from `Session.broadcast`. Returns its version, from 1."""
+    def publish(self, parts: Sequence[Buffer], keep: Collection[int] = ()) -> int:
+        """Write a value once for all workers, who read it from `Session.broadcast`. Returns its version, from 1.
+
+        Earlier versions are dropped, except for those in `keep`.
+        """
         self.check_open()
-        return self._backend.publish(parts)
+        with uninterrupted():  # half a publication would name a version that nothing holds
+            return self._backend.publish(parts, keep)
+
+    def read_published(self, version: int) -> Contents:
+        """For the caller, the bytes of a version that is still kept, as a worker would get them."""
+        self.check_open()
+        return self._backend.read_published(version)
 
     # Starting
 

@@ -10,7 +10,7 @@ import os
 import selectors
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import psutil
@@ -21,7 +21,7 @@ from envherd._runtime.backends.local.closing import await_closing
 from envherd._runtime.backends.local.directory import Directory
 from envherd._runtime.diagnostics.failure import Death
 from envherd._runtime.ipc import channel
-from envherd._runtime.ipc.broadcast import BroadcastWriter
+from envherd._runtime.ipc.broadcast import BroadcastWriter, Contents
 from envherd._runtime.ipc.lockstep import LockstepSignal
 from envherd._runtime.ipc.memory import Allocator, Block
 from envherd._runtime.ipc.polling import Poller
@@ -215,11 +215,14 @@ class LocalBackend:
     def share(self, size: int) -> tuple[Block, mmap.mmap]:
         return self._allocator.allocate(size)
 
-    def publish(self, parts: Sequence[channel.Buffer], version: int = 0) -> int:
-        version = self._broadcast.write(parts, version)
+    def publish(self, parts: Sequence[channel.Buffer], keep: Collection[int], version: int = 0) -> int:
+        version = self._broadcast.write(parts, keep, version)
         for process in list(self._processes.values()):
             process.wake_if_asleep()
         return version
+
+    def read_published(self, version: int) -> Contents:
+        return self._broadcast.read(version)
 
     def pin(self, process: Any, place: int, count: int) -> None:
         if process.pid is not None and process.process_id in self._processes:

@@ -10,7 +10,7 @@ import os
 import queue
 import threading
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from time import monotonic
 from typing import Any, NoReturn
 
@@ -277,8 +277,11 @@ class RayBackend:
 
     # Telling nodes
 
-    def publish(self, parts: Sequence[Buffer]) -> int:
-        return self.transport.publish(b"".join(parts))
+    def publish(self, parts: Sequence[Buffer], keep: Collection[int]) -> int:
+        return self.transport.publish(b"".join(parts), keep)
+
+    def read_published(self, version: int) -> bytearray:
+        return bytearray(self.transport.published(version))
 
     def stop(self, process: Any, grace: float) -> None:
         process.tell("stop", grace)

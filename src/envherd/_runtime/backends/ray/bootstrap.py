@@ -71,8 +71,8 @@ class EnvherdNode:
         node = importlib.import_module("envherd._runtime.backends.ray.node")
         self._node = node.Node(path, packages, self._copies, *arguments)
 
-    def exchange(self, batch: bytes, broadcast: bytes | None = None) -> bytes:
-        report: bytes = self._node.exchange(batch, broadcast)
+    def exchange(self, batch: bytes, *published: bytes) -> bytes:
+        report: bytes = self._node.exchange(batch, published)
         if self._node.closed and self._copies:
             shutil.rmtree(self._copies, ignore_errors=True)
         return report

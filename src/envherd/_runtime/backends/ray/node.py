@@ -9,6 +9,7 @@ import os
 import pickle
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import ray
@@ -69,7 +70,8 @@ class Node:
         self._processes: dict[int, _Process] = {}
         self._entry_of: dict[object, _Process] = {}
         self._owed: dict[int, dict[_Process, None]] = {}
-        self._broadcast: tuple[bytes, int] | None = None
+        self._unpublished: dict[int, bytes] = {}  # by version: there is no shared memory before the first worker
+        self._kept: list[int] = []
         self._launched = self._pushing = self.closed = False
         self._closer: threading.Thread | None = None
         self._turn = threading.Condition()
@@ -104,7 +106,7 @@ class Node:
             self._output.append((source, stream, data))
             self._output_size += len(data)
 
-    def exchange(self, data: bytes, broadcast: bytes | None) -> bytes:
+    def exchange(self, data: bytes, published: Sequence[bytes]) -> bytes:
         batch = Batch(*pickle.loads(data))
         self._contact = time.monotonic()
         self._newest = max(self._newest, batch.number)
@@ -113,8 +115,9 @@ class Node:
         with self._turn:
             self._turn.wait_for(lambda: self._next == batch.number)
             try:
-                if broadcast is not None:
-                    self._broadcast = broadcast, batch.version
+                if published:
+                    self._kept = batch.kept
+                    self._unpublished.update(zip(batch.kept[-len(published) :], published, strict=True))
                     self._publish()
                 for verb, *arguments in batch.commands:
                     getattr(self, f"do_{verb}")(*arguments)
@@ -126,9 +129,12 @@ class Node:
                 self._turn.notify_all()
 
     def _publish(self) -> None:
-        if self._launched and self._broadcast is not None:
-            self._backend.publish([self._broadcast[0]], self._broadcast[1])
-            self._broadcast = None
+        waiting = {version: data for version, data in self._unpublished.items() if version in self._kept}
+        if self._launched:
+            for version, data in waiting.items():
+                self._backend.publish([data], self._kept, version)
+            waiting = {}
+        self._unpublished = waiting
 
     def _wait(self, batch: Batch) -> None:
         """Wait for something that the caller can act on. Of a id that workers share, that is the last answer."""

@@ -12,13 +12,15 @@ import pickle
 import queue
 import threading
 from collections import deque
+from collections.abc import Collection
 from concurrent.futures import Future
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
 from envherd._runtime.backends.ray.wire import Command, Report
+from envherd._runtime.ipc.broadcast import VersionGone
 from envherd._runtime.system.interrupts import uninterrupted
 from envherd._runtime.worker.output import Relay
 
@@ -27,6 +29,13 @@ MAX_CALLS = 2
 _QUIET, _MAX_DELAY = 0.001, 0.01
 _FETCH_ACTIVE, _FETCH_IDLE = 0.004, 0.25
 _BY_REFERENCE = 100_000
+
+
+class _Published(NamedTuple):
+    """A version of the broadcast. `argument` goes with a call: it is `data`, or Ray's reference to a copy."""
+
+    data: bytes
+    argument: Any
 
 
 class Link:
@@ -64,8 +73,7 @@ class RayTransport:
         self.arrived: deque[tuple[Link, Report | None]] = deque()
         self.wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.version = 0
-        self._broadcast: Any = b""  # what goes with a call: `_broadcast_data`, or Ray's reference to it
-        self._broadcast_data = b""
+        self._published: dict[int, _Published] = {}  # by version, oldest first
         self._lock, self._printing = threading.RLock(), threading.RLock()
         self._output: deque[tuple[Link, list[tuple[int, int, bytes]]]] = deque()
         self._delayed: deque[tuple[float, Link, list[Command]]] = deque()
@@ -96,13 +104,21 @@ class RayTransport:
             self._delayed.append((until, link, commands))
         return commands
 
-    def publish(self, data: bytes) -> int:
-        """Each node gets the newest version with its next batch. Ray spreads a large one from node to node."""
-        broadcast = ray.put(data) if len(data) > _BY_REFERENCE and ray.is_initialized() else data
+    def publish(self, data: bytes, keep: Collection[int]) -> int:
+        """Each node gets the versions that it lacks with its next batch. Ray spreads a large one from node to node."""
+        argument = ray.put(data) if len(data) > _BY_REFERENCE and ray.is_initialized() else data
         with uninterrupted(), self._lock:
-            self._broadcast, self._broadcast_data, self.version = broadcast, data, self.version + 1
+            self.version += 1
+            self._published = {version: each for version, each in self._published.items() if version in keep}
+            self._published[self.version] = _Published(data, argument)
             self._send_batches()
             return self.version
+
+    def published(self, version: int) -> bytes:
+        with self._lock:
+            if version not in self._published:
+                raise VersionGone(version)
+            return self._published[version].data
 
     def flush(self, awaited: set[Link] | None = None) -> None:
         """Send the batches now, and see that each of the `awaited` nodes has a call to answer."""
@@ -127,11 +143,11 @@ class RayTransport:
             self.lose(link, "ray.shutdown() was called while the workers were open.")
             return
         number, commands, link.commands = link.sent, link.commands, []
-        broadcast = (self._broadcast,) if link.version != self.version else ()
+        lacking = [each.argument for version, each in self._published.items() if version > link.version]
         link.sent, link.version = number + 1, self.version
         try:
             future = link.actor.exchange.remote(
-                pickle.dumps((number, commands, hold, self.version), 5), *broadcast
+                pickle.dumps((number, commands, hold, list(self._published)), 5), *lacking
             ).future()
         except Exception as error:
             self.lose(link, f"Ray refused a call: {error}")
@@ -162,7 +178,8 @@ class RayTransport:
         with self._lock:
             if link.lost is None:
                 link.lost, link.commands = why, []
-                self._broadcast = self._broadcast_data  # Ray might look for the shared copy on that node, and wait
+                # Ray might look for a shared copy on that node, and wait.
+                self._published = {version: _Published(data, data) for version, (data, _) in self._published.items()}
                 self.links = {node: other for node, other in self.links.items() if other is not link}
                 self.arrived.append((link, None))
                 self.wakeup.put(None)
@@ -211,7 +228,8 @@ class RayTransport:
         return pause
 
     def stop(self) -> None:
-        self._stopped, self._broadcast, self._broadcast_data = True, b"", b""
+        self._stopped = True
+        self._published = {}
         self._nudge.put(None)
         self._thread.join(1)
         self.print_output()

@@ -16,13 +16,13 @@ class Batch(NamedTuple):
 
     Attributes:
         hold: how many seconds the node may wait for something to report. A later call ends the wait.
-        version: of the broadcast that comes with this call, or 0.
+        kept: the broadcast's versions, oldest first. The bytes of those that are new to the node come with the call.
     """
 
     number: int
     commands: list[Command]
     hold: float
-    version: int
+    kept: list[int]
 
 
 class Report(NamedTuple):
