@@ -113,7 +113,8 @@ class EpisodeService:
                     f"for candidate {candidate}"
                 )
             part = _RESET
-            observation, space = self._reset(seed)
+            observation, _ = seeded_reset(env, seed)
+            space: Any = getattr(env, "action_space", None)
             low, high = (int(space.start), int(space.start + space.n)) if type(space) is spaces.Discrete else (0, 0)
             discrete, step, total = low < high, env.step, 0.0
             for length in itertools.count(1) if plan.max_steps is None else range(1, plan.max_steps + 1):
@@ -158,35 +159,35 @@ class EpisodeService:
                 f"{reward}. {why}"
             )
         status.words[STEPS] += 1
-        return total, length, _pickled(info) if info else b""
-
-    def _reset(self, seed: int) -> tuple[Any, Any]:
-        """Returns the first observation and the action space."""
-        env = self._env
-        space = getattr(env, "action_space", None)
-        # Envs and wrappers sample these. The offsets keep their streams apart from the env's own.
-        for offset, each in enumerate((space, getattr(env, "observation_space", None)), 1):
-            if isinstance(each, spaces.Space):
-                with contextlib.suppress(NotImplementedError):
-                    each.seed(seed + (offset << 31))
-        started = env.reset(seed=seed)
-        if not (isinstance(started, tuple) and len(started) == 2):
-            raise TypeError(f"env.reset must return (observation, info), as in Gymnasium, got {started!r}")
-        return started[0], space
+        return total, length, pickled_info(info) if info else b""
 
     def closers(self) -> list[Callable[[], object]]:
         self._status.item = None
         return [self._env.close] if hasattr(self._env, "close") else []
 
 
-def _pickled(info: Any) -> bytes:
+def seeded_reset(env: Any, seed: int) -> tuple[Any, Any]:
+    """Seed the env's spaces, and reset it. Returns the first observation and info."""
+    # Envs and wrappers sample these. The offsets keep their streams apart from the env's own.
+    for offset, name in enumerate(("action_space", "observation_space"), 1):
+        space = getattr(env, name, None)
+        if isinstance(space, spaces.Space):
+            with contextlib.suppress(NotImplementedError):
+                space.seed(seed + (offset << 31))
+    started = env.reset(seed=seed)
+    if not (isinstance(started, tuple) and len(started) == 2):
+        raise TypeError(f"env.reset must return (observation, info), as in Gymnasium, got {started!r}")
+    return started
+
+
+def pickled_info(info: Any) -> bytes:
     """An info that nobody may look at must not fail an episode, so a value that cannot be pickled becomes its text."""
     try:
         return pickling.dumps(info)
     except pickle.PicklingError:
         if not isinstance(info, dict):
             return pickle.dumps(repr(info))
-        return pickle.dumps({key: Call(pickle.loads, _pickled(value)) for key, value in info.items()})
+        return pickle.dumps({key: Call(pickle.loads, pickled_info(value)) for key, value in info.items()})
 
 
 class _WrongAction(Exception):
