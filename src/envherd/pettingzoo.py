@@ -15,6 +15,7 @@ from envherd._pettingzoo import joint_env
 from envherd._pettingzoo.codec import TABLE, ActionCodec, Agent, nest_infos
 from envherd._pettingzoo.registry import RegisteringAdapter
 from envherd._runtime.options import Options, VectorArgs
+from envherd._runtime.serialization.arrays import with_numpy
 from envherd._runtime.supervision.front_end import FrontEnd, single_threaded
 from envherd._vector import checks
 from envherd._vector.buffers import infos
@@ -136,6 +137,7 @@ class ParallelVectorEnv(FrontEnd):
         """
         if type(actions) is not dict or actions.keys() != self._action_spaces.keys():
             self._check_agents(actions)
+        actions = with_numpy(actions)
         rows = self._codec.encode([actions.get(agent) for agent in self._agents], self.num_envs)
         self._engine.submit(None, actions if rows is None else rows, self._split)
         return self._results(self._engine.collect())

@@ -20,6 +20,7 @@ from envherd._vector import checks, flavours
 from envherd._vector.buffers import infos
 from envherd._vector.buffers.infos import Report
 from envherd._vector.buffers.leaves import is_array
+from envherd._vector.buffers.rewards import RewardReader
 from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.engine.engine import Engine
 
@@ -101,7 +102,8 @@ class VectorEnv(FrontEnd, _Base):  # type: ignore[misc, unused-ignore]
             space = checks.single_observation_space(engine.descriptions, "different")
             if isinstance(space, gymnasium.spaces.Tuple):
                 raise TypeError(f"Tianshou takes no Tuple observation space, got {space}. Use a Dict or a Box.")
-            engine.attach(space, AutoresetMode.DISABLED)
+            engine.attach(space, AutoresetMode.DISABLED, reward_space=checks.reward_space(engine.descriptions))
+        self._rewards = RewardReader()
         self.is_async = self.wait_num != self.env_num or timeout is not None
         self._all, self._stacks = list(range(self.env_num)), is_array(space)
 
@@ -171,8 +173,6 @@ class VectorEnv(FrontEnd, _Base):  # type: ignore[misc, unused-ignore]
         engine, envs = self._engine, self._envs(id)
         if action is not None:
             self._check_ready(envs if self.is_async else self._all, "step")
-            if hasattr(action, "detach"):  # a tensor, for which the workers would import torch
-                action = action.detach().cpu().numpy()
             lockstep = not self.is_async and envs == self._all
             engine.submit(
                 None if lockstep else envs, action, lambda batch: checks.split_actions(None, batch, len(envs))
@@ -187,7 +187,7 @@ class VectorEnv(FrontEnd, _Base):  # type: ignore[misc, unused-ignore]
         buffer = engine.transport.current
         return (
             self._observations(envs),
-            buffer.rewards[envs],
+            self._rewards.read(buffer, envs),
             buffer.terminations[envs],
             buffer.truncations[envs],
             _objects([{**info, "env_id": env} for env, info in zip(envs, _infos(report, envs), strict=True)]),

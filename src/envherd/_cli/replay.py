@@ -31,6 +31,7 @@ from envherd._sb3.operations import SB3
 from envherd._vector.buffers.layout import Layout
 from envherd._vector.flavours import GYMNASIUM
 from envherd._vector.replay.player import Player
+from envherd._vector.worker.building import reward_space
 from envherd._vector.worker.slot import EnvSlot
 
 _FLAVOURS = {flavour.name: flavour for flavour in (GYMNASIUM, SB3, PETTINGZOO)}
@@ -77,7 +78,7 @@ def _run(kind: str, body: dict[str, Any], now: status.Status) -> str | None:
     now.noun, now.item, now.stage = "env", body["env"], "the building of its env"
     make = Target.parse(body["env_fn"]).resolved() if isinstance(body["env_fn"], str) else body["env_fn"]
     with contextlib.closing(flavour.adapt(make())) as env:
-        layout = Layout(env.observation_space, None, 1, mode, flavour.setters)
+        layout = Layout(env.observation_space, None, 1, mode, flavour.setters, reward_space=reward_space(env))
         return Player(EnvSlot(body["env"], env, mode, now), layout, now, lambda *_: None).play(
             body["episode"], strict=False
         )

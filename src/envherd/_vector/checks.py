@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space, iterate
 
 from envherd._runtime.options import check_count
 from envherd._vector.buffers.layout import Description
+from envherd._vector.buffers.leaves import is_array
 
 Space = spaces.Space[Any]
 
@@ -114,6 +115,12 @@ def attribute_values(values: Any, num_envs: int) -> Sequence[Any]:
 
 def split_actions(batched: Space | None, actions: Any, count: int) -> list[Any]:
     """One action an env. Without a `batched` space the batch is a sequence."""
+    # A dict can be iterated, but that gives its keys.
+    if isinstance(actions, Mapping) and (batched is None or is_array(batched) or isinstance(batched, spaces.Tuple)):
+        raise NotABatch(
+            f"actions must be a batch with one action for each of {count} envs, in their order, "
+            f"got the dict {repr(actions)[:200]}. Pass an array or a list."
+        )
     try:
         each = list(actions if batched is None else iterate(batched, actions))
     except (TypeError, KeyError, IndexError, ValueError) as error:
@@ -168,6 +175,13 @@ def batched_observation_space(descriptions: Sequence[Description], mode: Any) ->
     if mode == "same":
         return batch_space(each[0], len(each))
     return batch_differing_spaces(each) if mode == "different" else mode[0]
+
+
+def reward_space(descriptions: Sequence[Description]) -> spaces.Box | None:
+    """The first env's, if all declare one of that shape. Otherwise they must give numbers."""
+    first = descriptions[0].reward_space
+    shapes = {getattr(description.reward_space, "shape", None) for description in descriptions}
+    return first if len(shapes) == 1 else None
 
 
 def check_action_spaces(descriptions: Sequence[Description]) -> None:

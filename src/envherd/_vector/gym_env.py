@@ -21,6 +21,7 @@ from envherd._runtime.supervision.front_end import FrontEnd, single_threaded
 from envherd._vector import checks, flavours
 from envherd._vector.buffers import infos
 from envherd._vector.buffers.infos import Report
+from envherd._vector.buffers.rewards import RewardReader
 from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.engine import states
 from envherd._vector.engine.engine import Engine
@@ -118,7 +119,11 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
             checks.check_action_spaces(engine.descriptions)
             self.single_action_space = first.action_space
             self.action_space = batch_space(first.action_space, self.num_envs)
-            engine.attach(self.single_observation_space, self.autoreset_mode, shared_memory)
+            reward_space = checks.reward_space(engine.descriptions)
+            if reward_space is not None:
+                self.reward_space = reward_space  # that of one env, as in MO-Gymnasium's vector envs
+            self._rewards = RewardReader()
+            engine.attach(self.single_observation_space, self.autoreset_mode, shared_memory, reward_space)
             # After the check on shared memory: a batched space takes several times as much as a batch.
             self.observation_space = checks.batched_observation_space(engine.descriptions, observation_mode)
         if max_concurrency is not None:
@@ -220,7 +225,7 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         buffer = self._engine.transport.current
         return (
             buffer.observations(self.copy),
-            buffer.rewards.copy(),
+            buffer.rewards.copy() if buffer.reward_vectors is None else self._rewards.read(buffer),
             buffer.terminations.copy(),
             buffer.truncations.copy(),
             {} if report is None else _vector_infos(report, self.num_envs),
@@ -262,7 +267,7 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         flags = buffer.terminations[ids], buffer.truncations[ids]
         return (
             buffer.observations(envs=envs),
-            buffer.rewards[ids],
+            self._rewards.read(buffer, ids),
             *flags,
             _vector_infos(report, len(envs), places),
             ids,

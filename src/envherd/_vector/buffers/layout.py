@@ -57,6 +57,8 @@ class Description:
     name: str
     statistics_key: str | None
     """Under which key of its last info a wrapper reports each episode, if it sees the rewards that the caller does."""
+    reward_space: spaces.Box | None
+    """The one that it declares, if that has more than one entry."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,10 +75,11 @@ class Layout:
     setters: Setters
     logged: bool = False
     block: Block | None = None
+    reward_space: spaces.Box | None = None
 
     @property
     def infos_offset(self) -> int:
-        return 2 * StepBuffer.size(self.space, self.num_envs)
+        return 2 * StepBuffer.size(self.space, self.num_envs, self.reward_space)
 
     @property
     def _actions_offset(self) -> int:
@@ -88,14 +91,19 @@ class Layout:
         return self._actions_offset + actions
 
     def buffers(self, memory: mmap.mmap) -> list[StepBuffer]:
-        offsets = 0, StepBuffer.size(self.space, self.num_envs)
-        return [StepBuffer(self.space, self.num_envs, memory, offset) for offset in offsets]
+        offsets = 0, StepBuffer.size(self.space, self.num_envs, self.reward_space)
+        return [StepBuffer(self.space, self.num_envs, memory, offset, self.reward_space) for offset in offsets]
+
+    def private_buffer(self, count: int) -> StepBuffer:
+        """One like those in the block, with `count` rows, in this process's own memory."""
+        return StepBuffer(self.space, count, reward_space=self.reward_space)
 
     def actions(self, memory: mmap.mmap) -> list[Array]:
         """The room for actions, seen as each of ACTION_DTYPES: envs get their actions uncast."""
         if self.action_shape is None:
             return []
-        shape, offset = (self.num_envs, *self.action_shape), self._actions_offset
+        shape = (self.num_envs, *self.action_shape)
+        offset = self._actions_offset
         return [np.frombuffer(memory, dtype, math.prod(shape), offset).reshape(shape) for dtype in ACTION_DTYPES]
 
 

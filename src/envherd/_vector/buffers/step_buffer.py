@@ -27,6 +27,13 @@ def _columns(space: spaces.Space[Any]) -> list[tuple[tuple[int, ...], np.dtype[A
     return [((), np.dtype(np.float64)), ((), np.dtype(bool)), ((), np.dtype(bool)), *observed]
 
 
+def _reward_columns(reward_space: spaces.Box | None) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
+    if reward_space is None:
+        return []
+    dtype = np.dtype(reward_space.dtype)
+    return [(reward_space.shape, dtype if dtype.kind == "f" else np.dtype(np.float64)), ((), np.dtype(np.uint8))]
+
+
 def aligned(size: int) -> int:
     """Rounded up to whole cache lines."""
     return -(-size // _ALIGNMENT) * _ALIGNMENT
@@ -46,19 +53,32 @@ class StepBuffer:
 
     Attributes:
         arrays: rewards, terminations, truncations, then each array leaf of the space.
+        reward_vectors, reward_forms: None unless there is a `reward_space`. Read them with a `RewardReader`.
+            Beside a vector, `rewards` holds its sum.
+        all_arrays: `arrays`, and then those two if they exist.
         pickles: for each env, the pickled list of its other leaves. These travel in replies.
     """
 
-    def __init__(self, space: spaces.Space[Any], count: int, memory: mmap.mmap | None = None, offset: int = 0) -> None:
-        self.arrays: list[Array] = []
-        for shape, dtype in _columns(space):
+    def __init__(
+        self,
+        space: spaces.Space[Any],
+        count: int,
+        memory: mmap.mmap | None = None,
+        offset: int = 0,
+        reward_space: spaces.Box | None = None,
+    ) -> None:
+        self.all_arrays: list[Array] = []
+        for shape, dtype in _columns(space) + _reward_columns(reward_space):
             if memory is None:
-                self.arrays.append(np.zeros((count, *shape), dtype))
+                self.all_arrays.append(np.zeros((count, *shape), dtype))
             else:
                 # `frombuffer` pins the map, so a view that a user keeps outlives `close`.
                 flat = np.frombuffer(memory, dtype, count * int(np.prod(shape)), offset)
-                self.arrays.append(flat.reshape(count, *shape))
+                self.all_arrays.append(flat.reshape(count, *shape))
                 offset += _bytes(count, shape, dtype)
+        self.arrays = self.all_arrays if reward_space is None else self.all_arrays[:-2]
+        self.reward_vectors = None if reward_space is None else self.all_arrays[-2]
+        self.reward_forms = None if reward_space is None else self.all_arrays[-1]
         self.rewards, self.terminations, self.truncations, *self.observed = self.arrays
         self.pickles: list[bytes | None] = [None] * count
         self.space = space
@@ -67,9 +87,9 @@ class StepBuffer:
         self._only = self.observed[0] if is_array(space) else None
 
     @staticmethod
-    def size(space: spaces.Space[Any], count: int) -> int:
+    def size(space: spaces.Space[Any], count: int, reward_space: spaces.Box | None = None) -> int:
         """The bytes of memory that a buffer takes."""
-        return sum(_bytes(count, *column) for column in _columns(space))
+        return sum(_bytes(count, *column) for column in _columns(space) + _reward_columns(reward_space))
 
     def observations(self, copy: bool = True, envs: Sequence[int] | None = None) -> Any:
         """The batch of observations of `envs`, or of all."""
@@ -90,12 +110,13 @@ class StepBuffer:
 
     def observation(self, env: int) -> Any:
         """A copy of one env's observation."""
-        arrays, others = (array[env].copy() for array in self.observed), iter(self._others(self.pickles[env]))
+        arrays = (array[env].copy() for array in self.observed)
+        others = iter(self._others(self.pickles[env]))
         return nest(self.space, (next(arrays if fixed else others) for _, fixed in self._leaves))
 
     def copy_rows(self, source: StepBuffer, envs: Sequence[int]) -> None:
         """Take these envs' rows from another buffer."""
         for env in envs:
-            for ours, theirs in zip(self.arrays, source.arrays, strict=True):
+            for ours, theirs in zip(self.all_arrays, source.all_arrays, strict=True):
                 ours[env] = theirs[env]
             self.pickles[env] = source.pickles[env]

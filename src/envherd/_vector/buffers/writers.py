@@ -13,6 +13,7 @@ from envherd._runtime.serialization import pickling
 from envherd._vector.buffers.info_table import SharedInfoWriter
 from envherd._vector.buffers.infos import SCALARS, Packer
 from envherd._vector.buffers.leaves import is_array, leaves
+from envherd._vector.buffers.rewards import RewardWriter
 from envherd._vector.buffers.step_buffer import StepBuffer
 
 
@@ -102,7 +103,9 @@ class StepWriter:
         self._rows = {env: [array[env - first_env, ...] for array in buffer.observed] for env in envs}
         firsts = [rows[0].data if self.vectors else next(iter(rows), None) for rows in self._rows.values()]
         self.targets: list[tuple[int, Any]] = [(env - first_env, row) for env, row in zip(envs, firsts, strict=True)]
-        self.rewards, self._terminations, self._truncations = (array.data for array in buffer.arrays[:3])
+        self.rewards: Any = buffer.rewards.data if buffer.reward_vectors is None else RewardWriter(buffer, first_env)
+        self._terminations = buffer.terminations.data
+        self._truncations = buffer.truncations.data
         self.flagged = {at for at, _ in self.targets}
         self._array_leaves = [leaf for leaf in leaves(space) if is_array(leaf.space)]
         self._other_leaves = [leaf for leaf in leaves(space) if not is_array(leaf.space)]

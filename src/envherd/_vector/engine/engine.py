@@ -17,6 +17,7 @@ from numpy import ndarray
 
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.options import Options, check_count
+from envherd._runtime.serialization.arrays import with_numpy
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.supervision.group import WorkerGroup, log
 from envherd._runtime.supervision.requests import Request
@@ -102,7 +103,13 @@ class Engine:
         self.closed, self._sharing_cores = False, self.num_workers > 0 and options.backend == "local"
         self._weak = weakref.proxy(self)  # the group must not keep its owner from being collected
 
-    def attach(self, space: spaces.Space[Any], autoreset: AutoresetMode, shared: bool = True) -> None:
+    def attach(
+        self,
+        space: spaces.Space[Any],
+        autoreset: AutoresetMode,
+        shared: bool = True,
+        reward_space: spaces.Box | None = None,
+    ) -> None:
         """Lay out the buffers for one env's observation space."""
         options = self.options
         logged = options.recover == "replay" or options.record is not None or options.max_worker_memory is not None
@@ -114,6 +121,7 @@ class Engine:
             autoreset,
             self.flavour.setters,
             logged,
+            reward_space=reward_space,
         )
         self.transport = open_transport(self.group, self.placement, layout, shared)
         self.group.call(self.workers, "attach", self.transport.layout, not self.num_workers)
@@ -146,6 +154,8 @@ class Engine:
             self.group.share_cores()
         if self.group.memory_limit is not None and not self.closed and self._round is None:
             self.replace_large_workers()
+        if type(actions) is not ndarray or actions.dtype.isbuiltin != 1:
+            actions = with_numpy(actions)
         if envs is not None:
             self._submit_first_ready(envs, split(actions))
             return

@@ -73,7 +73,7 @@ class Transport:
             for env, data in pickles.items():
                 buffer.pickles[env] = data
             if rows is not None:
-                for array, data in zip(buffer.arrays, rows[1], strict=True):
+                for array, data in zip(buffer.all_arrays, rows[1], strict=True):
                     array[rows[0]] = np.frombuffer(data, array.dtype).reshape(len(rows[0]), *array.shape[1:])
         return report
 
@@ -126,4 +126,4 @@ class SharedMemoryTransport(Transport):
 def open_transport(group: WorkerGroup, placement: Placement, layout: Layout, shared: bool) -> Transport:
     if shared and group.shares_memory:
         return SharedMemoryTransport(group, placement, layout)
-    return Transport(group, placement, layout, [StepBuffer(layout.space, layout.num_envs) for _ in range(2)])
+    return Transport(group, placement, layout, [layout.private_buffer(layout.num_envs) for _ in range(2)])

@@ -9,7 +9,6 @@ from typing import Any
 from envherd._runtime.ipc.status import BEAT, NO_RESTART, PART, RESET_NS, STEPS, Status
 from envherd._runtime.serialization import pickling
 from envherd._vector.buffers.layout import RESTORE, Layout, Setters
-from envherd._vector.buffers.step_buffer import StepBuffer
 from envherd._vector.buffers.writers import InfoWriter, StepWriter
 from envherd._vector.replay.episodes import START, Episode, Setting, check_row
 from envherd._vector.replay.generators import Generators
@@ -39,7 +38,7 @@ class Player:
     def __init__(
         self, slot: EnvSlot, layout: Layout, status: Status, attach: Callable[[str, int, object], None]
     ) -> None:
-        self._slot, self._space, self._setters, self._status = slot, layout.space, layout.setters, status
+        self._slot, self._layout, self._setters, self._status = slot, layout, layout.setters, status
         self.attach = attach
         self.generators = Generators(
             slot.env, with_globals=not packing.is_known(slot.env) or packing.hazards(slot.env).draws
@@ -88,7 +87,7 @@ class Player:
 
     def _play(self, episode: Episode, changes: list[tuple[int, Setting]], strict: bool) -> str | None:
         slot, words, envs, difference = self._slot, self._status.words, [self._slot.index], None
-        self._buffer, self._infos = buffer, infos = StepBuffer(self._space, 1), _LastInfo()
+        self._buffer, self._infos = buffer, infos = self._layout.private_buffer(1), _LastInfo()
         runner, writer = (
             EnvRunner([slot], self._status),
             StepWriter(buffer, range(slot.index, slot.index + 1), slot.index, infos),

@@ -11,9 +11,11 @@ from envherd._runtime.serialization import sharing
 from envherd._runtime.worker.identity import worker_info
 from envherd._runtime.worker.seeding import ProgramSeeds
 from envherd._vector.buffers.layout import Adapt, Description
+from envherd._vector.buffers.rewards import vector_space
 from envherd._vector.worker import packing
 from envherd._vector.worker.bookkeeping import statistics_key
 from envherd._vector.worker.isolation import Isolated, Isolation, ProcessState, gl_renderer
+from envherd._vector.worker.layers import layers
 
 
 def require_gymnasium(env: Any) -> Any:
@@ -30,6 +32,12 @@ def check_spaces(env: Any) -> None:
     for name in ("observation_space", "action_space"):
         if not isinstance(getattr(env, name, None), gymnasium.Space):
             raise TypeError(f"{env}.{name} must be a Gymnasium space, got {getattr(env, name, None)!r}")
+
+
+def reward_space(env: Any) -> gymnasium.spaces.Box | None:
+    """The outermost that the env or a wrapper declares, if that has more than one entry."""
+    declared = (getattr(layer, "reward_space", None) for layer in layers(env))
+    return vector_space(next((space for space in declared if space is not None), None))
 
 
 def same_env_error(first: int, second: int) -> ValueError:
@@ -80,6 +88,7 @@ class Builder:
             identity,
             name,
             statistics_key(env),
+            reward_space(env),
         )
         self.descriptions[index] = Description(env.observation_space, env.action_space, *facts)
         return self.descriptions[index]

@@ -10,7 +10,6 @@ from envherd._runtime.ipc.status import Status
 from envherd._runtime.serialization import pickling
 from envherd._vector.buffers.info_table import SharedInfoWriter
 from envherd._vector.buffers.layout import RESET, STEP_ALL, Layout, first_byte
-from envherd._vector.buffers.step_buffer import StepBuffer
 from envherd._vector.buffers.writers import InfoWriter, StepWriter
 from envherd._vector.worker.runner import EnvRunner
 
@@ -31,7 +30,7 @@ class Endpoint:
         self._signals: dict[int, tuple[StepWriter, Any]] = {}
         if layout.block is None:
             self.infos = InfoWriter()
-            self._writers = [StepWriter(StepBuffer(layout.space, len(envs)), envs, envs.start, self.infos)] * 2
+            self._writers = [StepWriter(layout.private_buffer(len(envs)), envs, envs.start, self.infos)] * 2
             return
         memory = layout.block.open()
         self.infos = InfoWriter(SharedInfoWriter(memory, layout.infos_offset, layout.num_envs, envs))
@@ -74,5 +73,5 @@ class Endpoint:
         for action in self.afterwards:
             action(envs)
         if self._layout.block is None:
-            return self.infos.finish((envs, [array[rows].tobytes() for array in writer.buffer.arrays]))
+            return self.infos.finish((envs, [array[rows].tobytes() for array in writer.buffer.all_arrays]))
         return self.infos.finish()

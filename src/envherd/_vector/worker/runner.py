@@ -12,8 +12,14 @@ from numpy import ndarray
 
 from envherd._runtime.diagnostics.actions import fault
 from envherd._runtime.ipc.status import ITEM, NO_RESTART, RESETTING, STEPS, Status
+from envherd._vector.buffers.rewards import NO_REWARD, RewardWriter, as_number
 from envherd._vector.buffers.writers import StepWriter
 from envherd._vector.worker.slot import EnvSlot
+
+_VECTOR_HINT = (
+    ". For a reward with several entries, give every env a `reward_space`: a Box of that shape. "
+    "Stable-Baselines3's and PettingZoo's classes take only numbers."
+)
 
 
 class EnvRunner:
@@ -27,7 +33,7 @@ class EnvRunner:
         places = [env - self.envs.start for env in envs]
         targets = [writer.targets[place] for place in places]
         for at, _ in targets:
-            writer.rewards[at] = 0
+            writer.rewards[at] = NO_REWARD
             writer.flag(at, False, False)
         return [self.slots[place] for place in places], targets
 
@@ -70,7 +76,7 @@ class EnvRunner:
                 if terminated or truncated:
                     writer.flag(at, terminated, truncated)
             except (TypeError, ValueError):
-                observation, rewards[at], terminated, truncated, info = _checked(result, slot.index)
+                observation, rewards[at], terminated, truncated, info = _checked(result, slot.index, writer)
                 writer.flag(at, terminated, truncated)
             if terminated or truncated:
                 observation, info = slot.end_episode(observation, info, writer.infos.add_final)
@@ -90,17 +96,23 @@ class EnvRunner:
         words[STEPS] += len(slots)
 
 
-def _checked(result: Any, index: int) -> tuple[Any, ...]:
+def _checked(result: Any, index: int, writer: StepWriter) -> tuple[Any, ...]:
     """A step's result with plain scalars, or the error that says what is wrong with it."""
     if not isinstance(result, tuple | list) or len(result) != 5:
         came = f"{len(result)} values" if isinstance(result, tuple | list) else repr(result)[:200]
         raise TypeError(
             f"env {index}'s step must return (observation, reward, terminated, truncated, info), got {came}"
         ) from None
-    scalars = []
-    for name, value in zip(("reward", "terminated", "truncated"), result[1:4], strict=True):
-        array = np.asarray(value)
-        if array.size != 1 or array.dtype.kind not in "biuf":
-            raise TypeError(f"env {index}'s {name} must be one number, got {repr(value)[:200]}") from None
-        scalars.append(array.item())
-    return result[0], *scalars, result[4]
+    observation, reward, terminated, truncated, info = result
+    if not isinstance(writer.rewards, RewardWriter):  # which has its own checks
+        reward = _number(reward, f"env {index}'s reward", _VECTOR_HINT)
+    terminated = _number(terminated, f"env {index}'s terminated")
+    truncated = _number(truncated, f"env {index}'s truncated")
+    return observation, reward, terminated, truncated, info
+
+
+def _number(value: Any, name: str, hint: str = "") -> Any:
+    number = as_number(value)
+    if number is None:
+        raise TypeError(f"{name} must be one number, got {repr(value)[:200]}{hint}") from None
+    return number

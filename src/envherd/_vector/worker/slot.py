@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode
 from envherd._runtime.ipc.status import RESETTING, Status
 from envherd._runtime.worker.seeding import seed_globals
 from envherd._vector.buffers.layout import RESTORE, InterruptedEpisode
+from envherd._vector.buffers.rewards import NO_REWARD
 from envherd._vector.worker import bookkeeping
 from envherd._vector.worker.isolation import Isolated
 
@@ -99,7 +100,7 @@ class EnvSlot:
 
     def _step_after_end(self, action: Any) -> tuple[Any, ...]:
         observation, info = self._autoreset_env()
-        return observation, 0.0, False, False, info
+        return observation, NO_REWARD, False, False, info
 
     def _step_after_restart(self, action: Any) -> tuple[Any, ...]:
         episode = self._interrupted
@@ -112,7 +113,7 @@ class EnvSlot:
             **RESTARTED,
             **(bookkeeping.report_cut(self.env, *episode.totals) if episode.totals and not repeated else {}),
         }
-        return episode.observation, 0.0, False, True, self._cut_info
+        return episode.observation, NO_REWARD, False, True, self._cut_info
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call `function(env, *arguments)`. An env that was running when it was lost is reset first, for `render`."""
