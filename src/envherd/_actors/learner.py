@@ -74,13 +74,12 @@ class Actors(FrontEnd):
         self._lock, self._priority = threading.RLock(), threading.RLock()
         self._lock_wanted = False
         self._held: dict[int, Message] = {}  # by actor: taken, and not yet returned
-        self._group = group = WorkerGroup(checked, [pickled], _RING_SIZE, service=ActorService)
         given = weights is not None
 
         def spec(*_: object) -> bytes:
             return service_spec(ActorService, pickled.for_worker(), seed, given)
 
-        group.successor = spec
+        self._group = group = WorkerGroup(checked, [pickled], _RING_SIZE, service=ActorService, successor=spec)
         with group.closed_on_error():
             self.num_actors = count or group.cores()
             specs = [spec() for _ in range(self.num_actors)]

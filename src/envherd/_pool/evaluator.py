@@ -122,12 +122,12 @@ class Evaluator(FrontEnd):
             else Options.parse(options, EvaluatorArgs)
         )
         code = inheritance.pack(env_fn, "env_fn", checked), inheritance.pack(policy_fn, "policy_fn", checked)
-        self._group = WorkerGroup(checked, code, service=EpisodeService)
 
         def spec(*_: object) -> bytes:
             return service_spec(EpisodeService, *(each.for_worker() for each in code))
 
-        self._group.successor = spec
+        self._plan: Plan | None = None
+        self._group = WorkerGroup(checked, code, service=EpisodeService, successor=spec, annotate=self._annotate)
         self._functions = {"env_fn": env_fn, "policy_fn": policy_fn}
         self._lock = threading.RLock()
         self._cut_short = False
@@ -169,13 +169,17 @@ class Evaluator(FrontEnd):
         whole = Plan(packed, seeds, max_steps)
         plan = pickling.dumps(whole, "the population")
         with self._lock:
-            recording = self._group.options.record, self._group.settings, self._functions
-            self._group.annotate = functools.partial(_record, *recording, whole)
+            self._plan = whole
             generation = self._play(plan, seeds.size, ProgressBar(seeds.size) if progress else None)
         returns = generation.returns.reshape(seeds.shape)
         return Evaluation(
             returns.mean(axis=1), returns, generation.lengths.reshape(seeds.shape), seeds, generation.infos(episodes)
         )
+
+    def _annotate(self, failure: Failure) -> Failure:
+        if self._plan is None:
+            return failure
+        return _record(self._group.options.record, self._group.settings, self._functions, self._plan, failure)
 
     def _play(self, plan: bytes, count: int, bar: ProgressBar | None) -> Generation:
         group = self._group

@@ -54,7 +54,8 @@ class Players:
         self._heard: deque[tuple[int, list[Message]]] = deque()  # for the side channels, by env
         self._ready: dict[int, UnityStep] = {}
         self._unreported: set[int] = set()  # restarts that came to light in steps which a reset discarded
-        self.group = group = WorkerGroup(_quieted(options), [], _RING_SIZE)
+        group = WorkerGroup(_quieted(options), [], _RING_SIZE, successor=self._successor, annotate=self._quote_player)
+        self.group = group
         self._block: Block | None = None
         self._tails: mmap.mmap | bytes = b""
         with group.closed_on_error():
@@ -63,8 +64,6 @@ class Players:
                 self._block, self._tails = group.share(len(envs) * TAIL_SIZE)
                 group.call(group.workers, "share_output", self._block)
         self._weak = weakref.proxy(self)  # the group must not keep its owner from being collected
-        group.successor = functools.partial(Players._successor, self._weak)
-        group.annotate = functools.partial(Players._quote_player, self._weak)
 
     def _spec(self, env: int, seed: int) -> bytes:
         return service_spec(

@@ -18,9 +18,9 @@ def backend(monkeypatch):
 
 
 def asked(count, max_busy=None, **options):
-    group = module.WorkerGroup(Options(**options), [])
+    group = module.WorkerGroup(Options(**options), [], successor=lambda worker: b"")
     group.start([b""] * count)
-    group.successor, group.requests.max_busy = lambda worker: b"", max_busy
+    group.requests.max_busy = max_busy
     requests = [group.requests.submit(Request(worker, group.requests.new_id(), b"")) for worker in group.workers]
     return group, requests
 

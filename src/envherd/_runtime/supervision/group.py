@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import mmap
 import pickle
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from time import monotonic
-from typing import Any, NoReturn
+from types import MethodType
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from envherd._runtime.backends.choice import open_backend
 from envherd._runtime.backends.interface import CLOSE_GRACE, CLOSE_PATIENCE
@@ -35,6 +37,8 @@ from envherd._runtime.worker.serving import Setup
 
 log = logging.getLogger("envherd")
 
+T = TypeVar("T")
+
 RING_SIZE = 1 << 16
 # How long to wait for a worker that is still at a request which the caller has given up on.
 _PATIENCE = 3.0
@@ -47,13 +51,27 @@ def service_spec(build: Callable[..., object], *arguments: object) -> bytes:
     return pickling.dumps((build, arguments), "the worker's set-up")
 
 
-class WorkerGroup(Supervisor):
-    """Workers that are started, asked, restarted and closed together. For one thread at a time, but see `wake`.
+class Successor(Protocol):
+    """Gives the service spec for a worker's next process."""
 
-    Attributes:
-        successor: gives the service spec for a worker's next process. `wait` restarts nothing until it is set.
-        annotate: adds what only a front end knows to a failure, before it is reported.
-    """
+    def __call__(self, worker: WorkerHandle, /) -> bytes: ...
+
+
+class Annotate(Protocol):
+    """Adds what only a front end knows to a failure, before it is reported."""
+
+    def __call__(self, failure: Failure, /) -> Failure: ...
+
+
+def _weakly(function: Callable[..., T]) -> Callable[..., T]:
+    """A front end that is dropped must be collected at once, so that its workers end. A cycle would delay that."""
+    if isinstance(function, MethodType):
+        return functools.partial(function.__func__, weakref.proxy(function.__self__))
+    return function
+
+
+class WorkerGroup(Supervisor):
+    """Workers that are started, asked, restarted and closed together. For one thread at a time, but see `wake`."""
 
     def __init__(
         self,
@@ -62,18 +80,23 @@ class WorkerGroup(Supervisor):
         ring_size: int = RING_SIZE,
         likely: Sequence[Any] = (),
         service: type | None = None,
+        *,
+        successor: Successor | None = None,
+        annotate: Annotate | None = None,
     ) -> None:
         """`code` is what the workers start with, from `inheritance.pack`. `likely` is what they may be sent later.
 
-        The module of `service` is imported once, before the workers are forked.
+        The module of `service` is imported once, before the workers are forked. Without a `successor`, `wait`
+        restarts nothing. If it or `annotate` is a bound method, the group does not keep the method's object alive.
         """
         self._inheritance = Inheritance(options, code, ring_size, likely, service)
         super().__init__(open_backend(options, self._inheritance.startup), options)
         self.shares_memory, self.cores = self._backend.shares_memory, self._backend.cores
         self.share_cores = self._backend.share_cores
         self.policy = RestartPolicy(options)
-        self.successor: Callable[[WorkerHandle], bytes] | None = None
-        self.annotate: Callable[[Failure], Failure] = lambda failure: failure
+        self._successor = None if successor is None else _weakly(successor)
+        self._annotate = None if annotate is None else _weakly(annotate)
+        self._constructing = 0
         limit = options.max_worker_memory
         self.memory_limit = None if limit is None else MemoryLimit(self._backend, limit, self.workers)
         self._workers_per_core = 1.0
@@ -102,12 +125,15 @@ class WorkerGroup(Supervisor):
 
     @contextlib.contextmanager
     def closed_on_error(self) -> Iterator[None]:
-        """For the rest of a front end's constructor."""
+        """For the rest of a front end's constructor. Inside it, `wait` restarts nothing."""
+        self._constructing += 1
         try:
             yield
         except BaseException:
             self.close(1.0 if any(worker.starting for worker in self.workers) else None)
             raise
+        finally:
+            self._constructing -= 1
 
     def start(self, specs: Sequence[bytes], labels: Sequence[str] = (), remark: str = "") -> list[WorkerHandle]:
         """Add a worker for each service spec, and wait until all are ready. On any failure the group is closed."""
@@ -239,13 +265,18 @@ class WorkerGroup(Supervisor):
 
     # Failures
 
+    def annotate(self, failure: Failure) -> Failure:
+        """The failure with what the front end has to add to it."""
+        return failure if self._annotate is None or self._constructing else self._annotate(failure)
+
     def restart_or_raise(self, request: Request) -> None:
         """If a request has failed, restart its worker and send it again, or cancel it and raise."""
         worker, failure = request.worker, request.failure
         if failure is None:
             return
         remark: str | None = ""
-        if self.successor is not None and (request.restart_on_error or failure is worker.failure):
+        may_restart = self._successor is not None and not self._constructing
+        if may_restart and (request.restart_on_error or failure is worker.failure):
             remark = self.restart(worker, failure, request.restarts)
         if remark is None:
             request.restarts += 1
@@ -286,8 +317,8 @@ class WorkerGroup(Supervisor):
         with uninterrupted():
             old = worker.process
             self._backend.stop(old, self._grace if grace is None else grace)
-            if self.successor is not None:
-                worker.service_spec = self.successor(worker)
+            if self._successor is not None:
+                worker.service_spec = self._successor(worker)
             worker.restarts += restart
             self._spawn(worker, old)
             words = old.status.words

@@ -15,11 +15,13 @@ from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 from numpy import ndarray
 
+from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.options import Options, check_count
 from envherd._runtime.serialization.arrays import with_numpy
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.supervision.group import WorkerGroup, log
+from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._runtime.supervision.requests import Request
 from envherd._runtime.system import openmp
 from envherd._runtime.system.interrupts import uninterrupted
@@ -83,7 +85,7 @@ class Engine:
         factories = pack_factories(env_fns, options)
         self.num_envs = len(factories)
         code = [*{id(factory): factory for factory in factories}.values(), *policy]
-        self.group = WorkerGroup(options, code, service=EnvService)
+        self.group = WorkerGroup(options, code, service=EnvService, successor=self._successor, annotate=self._annotate)
         with self.group.closed_on_error():
             self.placement = Placement(
                 self.group, factories, flavour.adapt, 1 if count == 0 else count, groups, bool(policy)
@@ -127,8 +129,12 @@ class Engine:
         self.group.call(self.workers, "attach", self.transport.layout, not self.num_workers)
         self.recovery = Recovery(options, self.placement, self.transport, self.flavour.name, self.group.settings)
         self._log, self._followed = self.recovery.log, self.recovery.follows_steps
-        self.group.successor = functools.partial(Recovery.successor, weakref.proxy(self.recovery))
-        self.group.annotate = functools.partial(Recovery.annotate, weakref.proxy(self.recovery))
+
+    def _successor(self, worker: WorkerHandle) -> bytes:
+        return self.recovery.successor(worker)
+
+    def _annotate(self, failure: Failure) -> Failure:
+        return self.recovery.annotate(failure)
 
     def check_open(self) -> None:
         if self.closed:
