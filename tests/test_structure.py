@@ -31,7 +31,7 @@ LAYERS = {
     ],
     "_runtime/backends": ["interface", "local in_process", "ray", "choice"],
     "_runtime/system": [
-        "interface interrupts signals memfd keyboard",
+        "interface interrupts signals memfd keyboard program_thread",
         "streams inspection",
         "posix windows",
         "__init__",

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import os
 import pickle
-import sys
 import threading
-import weakref
 from collections import deque
 from concurrent.futures import BrokenExecutor, CancelledError, Future, InvalidStateError
 from typing import Any
 
 from envherd._pool.dispatch import HEADER, Dispatcher, WorkerQueue
-from envherd._runtime.backends.interface import CLOSE_PATIENCE
 from envherd._runtime.diagnostics import messages
 from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.supervision.group import WorkerGroup, log
 from envherd._runtime.supervision.stats import Stats
+from envherd._runtime.supervision.thread import SupervisingThread
 from envherd.errors import WorkerError
 
 # A task that workers die before beginning is innocent, unless it keeps happening: it may be too large to receive.
@@ -45,111 +42,67 @@ def _fail(future: Future[Any], error: BaseException) -> None:
         future.set_exception(error)
 
 
-class Manager(Dispatcher[Task]):
-    """Other threads call `add`, `stats`, `stop` and `join`. It does not refer to its pool, which can be collected."""
+class Manager(Dispatcher[Task], SupervisingThread):
+    """Other threads call `add`, `stats`, `stop` and `join`.
+
+    Attributes:
+        cancelling: set it before `stop`, to drop the tasks that have not begun.
+    """
 
     def __init__(self, group: WorkerGroup, retries: int, max_tasks: int | None) -> None:
-        super().__init__(group, max_tasks)
+        Dispatcher.__init__(self, group, max_tasks)
+        SupervisingThread.__init__(self, "envherd-pool")
+        self.cancelling = False
         self._retries = retries
         self._waiting: deque[Task] = deque()
         self._questions: deque[Future[Stats]] = deque()
         self._lock = threading.RLock()  # nothing is queued once the thread has taken its last look
-        self._listening = self._stopping = self._cancelling = self._aborting = self._over = False
+        self._over = False
         self._in_hand: Task | None = None
         self._broken: BaseException | None = None
-        self._ended = threading.Event()
-        self._owner = os.getpid()
-        self._thread = threading.Thread(target=self._run, name="envherd-pool", daemon=True)
-        self._thread.start()
-        # At exit finalizers run newest first, so this one comes before the group's.
-        self._finalizer = weakref.finalize(self, self._at_exit)
+        self.adopt(group)
+        self.launch()
 
     # For other threads
 
     def check_open(self) -> None:
-        if self._owner != os.getpid():
+        if self.is_forked_copy:
             raise WorkerError(f"this pool belongs to process {self._owner}: a forked child must start its own")
         if self._broken is not None:
             raise copy.copy(self._broken) from self._broken.__cause__
-        if self._stopping:
+        if self.stopping:
             raise RuntimeError("cannot schedule new futures after shutdown")
 
     def add(self, task: Task) -> None:
-        if self._owner != os.getpid():  # the lock may have been held at the fork
+        if self.is_forked_copy:
             self.check_open()
         with self._lock:
-            if self._stopping:
+            if self.stopping:
                 self.check_open()
             self._waiting.append(task)
-        if self._listening:
-            self._listening = False
-            self.group.wake()
+        self.nudge()
 
     def stats(self) -> Stats:
-        if self._thread is threading.current_thread() or self._owner != os.getpid():
+        if self.is_current or self.is_forked_copy:
             return self.group.stats()
         answer: Future[Stats] = Future()
         with self._lock:
             if self._over:
                 return self.group.stats()
             self._questions.append(answer)
-        self.group.wake()
+        self.nudge()
         return answer.result()
-
-    def stop(self, cancel: bool = False, abort: bool = False) -> None:
-        """Take no more tasks. `cancel` drops those that have not begun, and `abort` the rest too."""
-        if self._owner == os.getpid():
-            self._cancelling |= cancel or abort
-            self._aborting |= abort
-            self._stopping = True
-            self.group.wake()
-
-    def join(self) -> None:
-        """Wait for the end that `stop` asked for. Ctrl-C hastens it."""
-        if self._owner == os.getpid() and self._thread is not threading.current_thread():
-            try:
-                while not self._ended.wait(0.1):  # Windows does not interrupt a wait
-                    pass
-            except KeyboardInterrupt:
-                self.stop(abort=True)
-                self._ended.wait(2 * CLOSE_PATIENCE)
-                raise
-            self._thread.join()
-
-    def _at_exit(self) -> None:
-        """As with any executor, the program waits for its tasks; but not if it is ending in an error."""
-        self.stop(abort=hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
-        self.join()
 
     # The thread
 
-    def _run(self) -> None:
-        try:
-            while not self._run_to_end():
-                pass
-        except BaseException as error:
-            self._break(f"the pool has stopped, because its thread raised {error!r}", error)
-        try:
-            self._end()
-        finally:
-            self._ended.set()
-
-    def _run_to_end(self) -> bool:
-        try:
-            self.run()
-        except Warning as warning:  # a filter made it an error, and there is nobody here to raise it to
-            log.warning("%s: %s", type(warning).__name__, warning)
-            return False
-        return True
-
     def go_on(self) -> bool:
-        self._listening = True
-        if self._aborting or not self.queues:
+        self.listen()
+        if self.aborting or not self.queues:
             return False
-        if self._cancelling:
+        if self.cancelling:
             self._cancel_waiting()
         self.hand_out()
-        if self._stopping and not self.again and not any(queue.jobs for queue in self.queues):
+        if self.stopping and not self.again and not any(queue.jobs for queue in self.queues):
             with self._lock:
                 if not self._waiting:
                     return False
@@ -163,7 +116,8 @@ class Manager(Dispatcher[Task]):
     def _break(self, message: str, cause: BaseException) -> None:
         broken = BrokenPool(message)
         broken.__cause__ = cause
-        self._broken, self._stopping = broken, True
+        self._broken = broken
+        self.stopping = True
 
     def _cancel_waiting(self) -> None:
         while self._waiting:
@@ -175,9 +129,11 @@ class Manager(Dispatcher[Task]):
         while self.again:  # these count as running, so they cannot be marked as cancelled
             _fail(self.again.popleft().future, CancelledError())
 
-    def _end(self) -> None:
+    def end(self, error: BaseException | None) -> None:
+        if error is not None:
+            self._break(f"the pool has stopped, because its thread raised {error!r}", error)
         with self._lock:
-            self._stopping = True
+            self.stopping = True
         running = [task for queue in self.queues for _, task in queue.jobs]
         try:
             if self._broken is None:
@@ -198,8 +154,6 @@ class Manager(Dispatcher[Task]):
                 self._over = True
                 while self._questions:
                     self._questions.popleft().set_result(self.group.stats())
-            with contextlib.suppress(AttributeError):  # the constructor has yet to make it
-                self._finalizer.detach()
 
     # Dispatcher
 

@@ -113,7 +113,8 @@ class Pool(Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more tasks, and end the workers once the tasks in hand are done."""
-        self._manager.stop(cancel=cancel_futures)
+        self._manager.cancelling |= cancel_futures
+        self._manager.stop()
         if wait:
             self._manager.join()
 

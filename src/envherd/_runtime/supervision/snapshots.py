@@ -15,6 +15,7 @@ from envherd._runtime.options import Options
 from envherd._runtime.serialization import classes, pickling, preload, sharing
 from envherd._runtime.serialization.importable import is_users
 from envherd._runtime.serialization.pickling import PickledCode
+from envherd._runtime.system import program_thread
 from envherd._runtime.worker import output, processes
 
 # Threads that hold no lock which a worker could need.
@@ -27,7 +28,7 @@ def prepare_snapshot(code: list[PickledCode], inherited: dict[int, Any], options
 
     import envherd._runtime.worker.serving  # noqa: F401 - no import is safe after the fork
 
-    _warn_of_risks()
+    program_thread.call(_warn_of_risks)
     for each in code:
         each.inherit()
     objects = {**inherited, **{id(each.loaded): each.loaded for each in code}}

@@ -21,7 +21,7 @@ from typing import Any
 
 assert sys.platform != "win32"
 
-from envherd._runtime.system import streams
+from envherd._runtime.system import program_thread, streams
 from envherd._runtime.system.interface import Ended, OutputSink, StackDump, Started, Startup
 from envherd._runtime.system.posix import linux
 from envherd._runtime.system.posix.link import Link
@@ -78,7 +78,9 @@ class ReaperClient:
                 )
             else:
                 prepare = functools.partial(self._in_snapshot, startup.snapshot)
-                self._process = ForkedReaper(line, variables, passed, self._marker, prepare)
+                # A fork keeps only the thread that made it.
+                fork = functools.partial(ForkedReaper, line, variables, passed, self._marker, prepare)
+                self._process = program_thread.call(fork)
             undo.enter_context(self._process)
             undo.callback(self._process.kill)
             self._thread = threading.Thread(target=self._pass_output, args=(sink,), name="envherd-output", daemon=True)

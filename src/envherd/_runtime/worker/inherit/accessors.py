@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from types import FunctionType
 from typing import Any
 
+from envherd._runtime.system import program_thread
 from envherd._runtime.worker.inherit import nodes
 from envherd._runtime.worker.inherit.nodes import MISSING
 
@@ -22,9 +23,10 @@ _CACHED = type(functools.cache(id))
 def read(accessor: Any, assigned: Collection[str]) -> Any:
     """In the caller: the setting behind a value, or MISSING. A getter is called only if it has its answer cached."""
     if type(accessor) is contextvars.ContextVar:
-        return accessor.get(MISSING)
+        return program_thread.call(lambda: accessor.get(MISSING))
     if issubclass(type(accessor), threading.local):  # the rest of it is likely to be the thread's connections
-        return {name: value for name, value in vars(accessor).items() if name in assigned} or MISSING
+        own = program_thread.call(lambda: dict(vars(accessor)))
+        return {name: value for name, value in own.items() if name in assigned} or MISSING
     if not _is_filled_getter(accessor):
         return MISSING
     value = accessor()

@@ -13,6 +13,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from envherd._runtime.serialization.importable import is_installed, is_users
+from envherd._runtime.system import program_thread
 
 _MAX_ITEMS, _MAX_OBJECTS = 200, 50_000
 
@@ -125,10 +126,7 @@ def assigned_by_program() -> set[str]:
     """
     main = getattr(sys.modules.get("__main__"), "__dict__", {})
     codes = [value.__code__ for value in list(main.values()) if type(value) is FunctionType]
-    frame: Any = sys._getframe()
-    while frame is not None:
-        codes.append(frame.f_code)
-        frame = frame.f_back
+    codes += program_thread.running_code()
     own = (each for code in codes if not is_installed(code.co_filename) for each in nested(code))
     cells = "\n".join(cell for cell in main["_ih"] if type(cell) is str) if type(main.get("_ih")) is list else ""
     return assigned_in_text(cells).union(*map(_assigned_in, own))

@@ -19,6 +19,7 @@ from typing import Any
 from envherd._runtime.serialization import pickling, standalone
 from envherd._runtime.serialization.importable import is_users
 from envherd._runtime.serialization.sharing import Sharing
+from envherd._runtime.system import program_thread
 from envherd._runtime.worker import imports
 from envherd._runtime.worker.inherit import changes, libraries, nodes, script
 from envherd._runtime.worker.inherit.capture import INFRASTRUCTURE, Capture
@@ -57,7 +58,11 @@ class Settings:
             names = script.capture(reach, local, capture.packed)
         steps: dict[str, list[bytes]] = {}
         for library, adapter in libraries.ADAPTERS.items():
-            for after, *call in adapter(sys.modules[library]) if sys.modules.get(library) else ():
+            if not sys.modules.get(library):
+                continue
+            # Some libraries keep settings for each thread.
+            found: list[tuple[Any, ...]] = program_thread.call(functools.partial(list, adapter(sys.modules[library])))
+            for after, *call in found:
                 packed = pickling.pack(call, library, Sharing(local=False))
                 if packed.problem is not None:
                     text = f"envherd: a setting of {library} cannot be carried to workers ({packed.problem}). {_ADVICE}"
