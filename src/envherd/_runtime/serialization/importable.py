@@ -6,8 +6,9 @@ import functools
 import importlib.machinery
 import os
 import sys
-from pathlib import Path
 from types import ModuleType
+
+from envherd._runtime.serialization.installed import is_installed as is_installed
 
 
 def attribute(module: object, name: str) -> object:
@@ -63,20 +64,6 @@ def is_importable(module: ModuleType) -> bool:
     if package:
         return is_importable(sys.modules[package])
     return _found_at(name, file, tuple(search_path()))
-
-
-@functools.lru_cache(maxsize=16384)
-def is_installed(path: str) -> bool:
-    """Whether a path belongs to Python, to its installed packages or to envherd, and so is not the user's own code."""
-    if path.startswith("<frozen") or "site-packages" in path or "dist-packages" in path:
-        return True
-    return path.startswith(_homes())
-
-
-@functools.cache
-def _homes() -> tuple[str, ...]:
-    ours = str(Path(__file__).absolute().parents[2])
-    return tuple(os.path.join(home, "") for home in (os.path.dirname(os.__file__), ours))
 
 
 def is_users(module: object) -> bool:

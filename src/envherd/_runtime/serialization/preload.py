@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from types import FunctionType, ModuleType
 
 from envherd._runtime.serialization import standalone
+from envherd._runtime.serialization.installed import is_installed
 from envherd._runtime.serialization.pickling import PickledCode
 
 # Only packages known to keep nothing from import time that workers must not share. Any other module
@@ -70,7 +71,7 @@ def modules_for(pickles: Iterable[PickledCode]) -> list[str]:
             chosen.append(name)
         elif package not in sys.stdlib_module_names and type(sys.modules.get(name)) is ModuleType:
             members = vars(sys.modules[name])
-            installed = "-packages" in str(members.get("__file__"))
+            installed = is_installed(str(members.get("__file__")))
             homes = map(home_of, list(members.values()))
             queue += (home for home in homes if not installed or home.partition(".")[0] in (package, *_SHAREABLE))
     return chosen
