@@ -1,4 +1,5 @@
 import gc
+import shutil
 import signal
 import subprocess
 import sys
@@ -33,6 +34,20 @@ def script(tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def run_file(request, tmp_path):
+    """As `run`, for a file in the folder `programs` beside the test. It is copied, so that it is the user's script."""
+
+    def run_program(name, *arguments, launcher=(), code=0, timeout=100, **popen):
+        path = shutil.copy(request.path.parent / "programs" / name, tmp_path)
+        command = [sys.executable, *launcher, str(path), *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=timeout, **popen)
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    return run_program
 
 
 @pytest.fixture

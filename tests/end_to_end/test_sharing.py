@@ -166,3 +166,9 @@ def test_pools_and_actors_store_a_large_capture_once_and_see_later_changes():
         prices[0] = 2
         assert pool.submit(lambda: prices.sum()).result() == 2e7 + 1
         assert [each.result() for each in before] == [2e7] * 4 and private_megabytes(pool) < 80
+
+
+@linux_only
+@pytest.mark.parametrize("inherit", ["auto", "all"])
+def test_a_segment_outlives_a_worker_that_attached_to_it_by_name(inherit, run_file):
+    assert run_file("attach_by_name.py", inherit).stderr == ""

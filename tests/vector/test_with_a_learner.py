@@ -1,19 +1,22 @@
 """What serves a training loop: no workers at all, batches of one size, true advice, and quiet OpenMP threads."""
 
 import random
+import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
+import threadpoolctl
 from envs import scripted, zeros
 from marks import linux_only
 from support import assert_same, note, wait_until
 
 import envherd
-from envherd._runtime.system import openmp
+from envherd._runtime.system import omp_runtimes, openmp
 from envherd._vector.engine.first_steps import FirstSteps
 
 
@@ -108,11 +111,52 @@ def test_a_team_is_parked_only_while_workers_step_and_changes_no_number(policy, 
     assert done.stdout.split() == ["0" if policy else "1", "True"] * 2 + ["0"]
 
 
-def test_the_block_time_of_llvms_runtime_is_shortened_and_put_back(monkeypatch):
-    times = [200]
-    library = SimpleNamespace(kmp_get_blocktime=lambda: times[-1], kmp_set_blocktime=times.append)
-    monkeypatch.setattr(openmp, "_runtimes", lambda _: [SimpleNamespace(dynlib=library, filepath="libomp")])
-    openmp.hold("first", list), openmp.hold("second", list), openmp.release("first")
-    assert times[-1] == 0
+class LlvmRuntime(threading.local):
+    """Like the real one, it has a block time for each thread."""
+
+    milliseconds = 200
+
+    def kmp_get_blocktime(self):
+        return self.milliseconds
+
+    def kmp_set_blocktime(self, milliseconds):
+        self.milliseconds = milliseconds
+
+
+@pytest.fixture
+def llvm(monkeypatch):
+    library = LlvmRuntime()
+    monkeypatch.setattr(omp_runtimes, "loaded", lambda: {"libomp": library})
+    return library
+
+
+def test_the_block_time_of_llvms_runtime_is_shortened_and_put_back(llvm):
+    openmp.hold("first", list)
+    openmp.hold("second", list)
+    openmp.release("first")
+    assert llvm.milliseconds == 0
     openmp.release("second")
-    assert times[-1] == 200
+    assert llvm.milliseconds == 200
+
+
+def test_each_thread_that_steps_has_its_own_block_time_shortened_and_put_back(llvm):
+    with ThreadPoolExecutor(1) as other:
+        other.submit(llvm.kmp_set_blocktime, 50).result()
+        openmp.hold("envs", list)
+        assert openmp.is_held() and not other.submit(openmp.is_held).result()
+        other.submit(openmp.hold, "envs", list).result()
+        assert other.submit(llvm.kmp_get_blocktime).result() == 0
+        other.submit(openmp.release, "envs").result()
+        assert other.submit(llvm.kmp_get_blocktime).result() == 50
+    openmp.release("envs")
+    assert llvm.milliseconds == 200
+
+
+@linux_only
+def test_runtimes_are_found_through_what_the_oldest_threadpoolctl_has(monkeypatch):
+    pytest.importorskip("torch")
+    found = threadpoolctl.ThreadpoolController().select(user_api="openmp").info()
+    oldest = SimpleNamespace(select=lambda user_api: SimpleNamespace(info=lambda: found))
+    monkeypatch.setattr(threadpoolctl, "ThreadpoolController", lambda: oldest)
+    omp_runtimes._search.cache_clear()
+    assert found and all(library.omp_get_num_procs() for library in omp_runtimes.loaded().values())

@@ -108,7 +108,7 @@ class Actors(FrontEnd):
             with uninterrupted():
                 self._group.publish(parts)
                 self._version += 1
-            if openmp.held_at != len(sys.modules):
+            if not openmp.is_held():
                 self._group.share_cores()
             return self._version
 

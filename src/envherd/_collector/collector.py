@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import pickle
 import secrets
@@ -107,9 +106,9 @@ class Collector(FrontEnd):
         if code is not None and self._encoder.saw_torch:
             code.code.append(sys.modules["torch"])
         copy_of_policy: Callable[[], Any] = functools.partial(copy.copy, policy_fn)
-        if code is not None and code.problem is None:
-            kept = dataclasses.replace(code)  # as it is before a snapshot inherits it
-            copy_of_policy = lambda: pickle.loads(kept.check().for_worker())  # noqa: E731
+        if code is not None:
+            code.always_copied = True  # each group has a policy of its own
+            copy_of_policy = lambda: pickle.loads(code.for_worker())  # noqa: E731
         self._engine = engine = Engine(env_fns, num_workers, checked, groups=groups, policy=[code] if code else [])
         self._adopt(engine.group)
         self._policy_fn, self._pending, self._error = policy_fn, list[Pending](), ""

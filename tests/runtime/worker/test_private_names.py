@@ -1,6 +1,7 @@
 """The private names of the standard library and of cloudpickle that the runtime relies on."""
 
 import atexit
+import multiprocessing.resource_tracker
 import multiprocessing.util
 import threading
 import weakref
@@ -16,6 +17,7 @@ import pytest
         (threading, "_shutdown _threading_atexits"),
         (weakref.finalize, "_registry _registered_with_atexit"),
         (multiprocessing.util, "_run_after_forkers _finalizer_registry _exit_function"),
+        (multiprocessing.resource_tracker._resource_tracker, "_fd"),
         (multiprocessing.process, "_children"),
         (multiprocessing.current_process(), "_identity"),
         (cloudpickle.Pickler, "_dynamic_function_reduce"),

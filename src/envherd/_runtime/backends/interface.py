@@ -89,7 +89,7 @@ class Backend(Protocol):
         """Give worker `place` of `count` a core of its own, where that is wise."""
 
     def share_cores(self, wanted: bool = True) -> None:
-        """Keep the caller's idle threads off the workers' cores, until these rest: see `openmp.held_at`."""
+        """Keep the caller's idle threads off the workers' cores, until these rest: see `openmp.is_held`."""
 
     def stop(self, process: Process, grace: float) -> None:
         """Tell a worker to close, and kill it after `grace` seconds. Never blocks."""

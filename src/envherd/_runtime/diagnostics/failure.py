@@ -25,6 +25,7 @@ class Death:
         code: its exit code, or minus the signal; None if it has none, and `problem` says why.
         cause: what the back end knows of the reason.
         node: the Ray node that it ran on, if that is another machine.
+        final: no worker of its group can be started any more.
     """
 
     code: int | None = None
@@ -33,6 +34,7 @@ class Death:
     dump: StackDump = dataclasses.field(default_factory=StackDump)
     out_of_memory: bool = False
     node: str = ""
+    final: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

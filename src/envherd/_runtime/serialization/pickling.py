@@ -201,6 +201,25 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return make, (code, Call(vars, home), *rest), (attributes, {**slots, "__globals__": {}}), *others
 
 
+class _LendingPickler(_Pickler):
+    """Refers to each part that cannot be pickled, for a process that has those very objects."""
+
+    def __init__(self, rules: Sharing) -> None:
+        super().__init__(rules)
+        self.lent: list[object] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        try:
+            reduced = super().reducer_override(obj)
+            if reduced is NotImplemented and not isinstance(obj, type | FunctionType):
+                reducer = self.dispatch_table.get(type(obj))
+                return reducer(obj) if reducer else obj.__reduce_ex__(5)
+        except Exception:
+            self.lent.append(obj)
+            return sharing.reduce_lent(obj)
+        return reduced
+
+
 def _is_plain(value: Any, depth: int = 2) -> bool:
     """Whether a value is an atom, or a shallow nest of them."""
     kind = type(value)
@@ -231,6 +250,7 @@ class PickledCode:
         loaded: what a worker gets from it.
         code: the functions, classes and modules that it mentions.
         problem: why it has no `data`, and so can only be inherited.
+        always_copied: each load gives a copy of its own, also where the object itself could be inherited.
     """
 
     loaded: object
@@ -239,6 +259,7 @@ class PickledCode:
     data: bytes = b""
     code: list[Any] = dataclasses.field(default_factory=list)
     problem: Exception | None = None
+    always_copied: bool = False
 
     def check(self, advice: str = ADVICE) -> PickledCode:
         """Raise if it could not be pickled. Otherwise store its large arrays."""
@@ -254,7 +275,26 @@ class PickledCode:
 
     def inherit(self) -> None:
         """From now on it loads as the object itself, in the workers of a snapshot or in this process."""
-        self.data, self.sharing = sharing.inherited_reference(id(self.loaded)), Sharing(local=True)
+        if self.always_copied and self._lend_unpicklable_parts():
+            return
+        self.data = sharing.inherited_reference(id(self.loaded))
+        self.sharing = Sharing(local=True)
+
+    def _lend_unpicklable_parts(self) -> bool:
+        """Have the copies share what cannot be copied, such as a lock. False if even so there can be no copy."""
+        if self.problem is not None:
+            rules = Sharing(local=True)
+            pickler = _LendingPickler(rules)
+            try:
+                self.data = pickler.run(self.loaded)
+            except Exception:
+                return False
+            self.sharing = rules
+            self.problem = None
+            for part in pickler.lent:
+                sharing.lend(part, self)
+        self.check()
+        return True
 
     def for_worker(self) -> bytes:
         """A pickle for one worker to load once."""

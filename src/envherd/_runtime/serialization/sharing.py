@@ -35,6 +35,8 @@ _stored: weakref.WeakValueDictionary[object, StoredArray] = weakref.WeakValueDic
 # In a worker: by their ids in the caller, the objects that came with a snapshot, and those of the pickle being loaded.
 inherited: dict[int, Any] = {}
 _connected: dict[int, Any] = {}
+# By id: what pickles refer to that only this process and its snapshots load. Each entry lasts as long as a pickle does.
+_lent: weakref.WeakKeyDictionary[object, dict[int, Any]] = weakref.WeakKeyDictionary()
 
 
 class InheritOnly(pickle.PicklingError):
@@ -153,6 +155,19 @@ def with_connected(connected: dict[int, Any], data: bytes) -> bytes:
 
 def inherited_reference(key: int) -> bytes:
     return pickle.dumps(Call(_find, key))
+
+
+def lend(obj: object, owner: object) -> None:
+    """For as long as `owner` lives, `reduce_lent(obj)` loads as `obj`."""
+    _lent.setdefault(owner, {})[id(obj)] = obj
+
+
+def _find_lent(key: int) -> Any:
+    return next(objects[key] for objects in list(_lent.values()) if key in objects)
+
+
+def reduce_lent(obj: object) -> tuple[Any, ...]:
+    return _find_lent, (id(obj),)
 
 
 class Sharing:

@@ -196,6 +196,8 @@ class WorkerGroup(Supervisor):
 
     def pack(self, value: object, what: str) -> pickling.PickledCode:
         """Pickle something for running workers. What is shared stays shared, or the error names it. Any thread may."""
+        if (snapshot := self._inheritance.startup.snapshot) is not None:
+            snapshot.check_sent(value, what)
         rules = Sharing(self.options.backend == "local", self._inheritance.inherited)
         advice = f"{ADVICE} Workers can inherit such an object only as they start, from a factory or `initializer`."
         return pickling.pack(value, what, rules).check(advice)

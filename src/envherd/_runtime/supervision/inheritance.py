@@ -75,7 +75,7 @@ class Inheritance:
                 raise pickle.PicklingError(f"{capture.inherit_only} cannot be sent to workers. {self._advice()}")
         if snapshot:
             self.inherited = {id(each): each for each in only_inherited}
-            self.startup = Startup([], ring_size, prepare_snapshot(self._code, self.inherited, options))
+            self.startup = Startup([], ring_size, prepare_snapshot(self._code, self.inherited, options, likely))
             self.context = self._context(None, None)
             return
         for each in self._code:

@@ -26,6 +26,8 @@ class RestartPolicy:
         times, window = worker.restart_times, self._window
         while window is not None and times and times[0] < now - window:
             times.popleft()
+        if failure.death.final:
+            return "No restart can help. Close these workers, and make new ones."
         if not failure.place.restart_helps:
             return ""
         if not self._allowed:

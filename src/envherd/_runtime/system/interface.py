@@ -40,6 +40,7 @@ class Ended:
         code: its exit code, or minus the signal; None if there is none, and `problem` says why.
         stack: what `faulthandler` wrote as it died.
         output: the end of its stderr.
+        final: no other worker of its group can be started either.
     """
 
     process_id: int
@@ -47,6 +48,7 @@ class Ended:
     stack: str = ""
     output: str = ""
     problem: str = ""
+    final: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,18 +61,54 @@ class StackDump:
 
 
 @dataclasses.dataclass(frozen=True)
+class OpenFile:
+    """A descriptor, with what it led to when it was seen."""
+
+    number: int
+    device: int
+    inode: int
+
+    @classmethod
+    def at(cls, number: int) -> OpenFile:
+        facts = os.fstat(number)
+        return cls(number, facts.st_dev, facts.st_ino)
+
+
+@dataclasses.dataclass(eq=False)
+class Snapshot:
+    """A copy of the caller that serves as a group's fork server. It is taken once, by the group's first launcher.
+
+    Attributes:
+        prepare: what the copy calls before it forks any worker.
+        unused: the program's descriptors that it lets go of.
+        check_sent: takes a value for running workers, and what to call it. Raises if it cannot work in a fork.
+        lifeline: once it is taken, a socket to it, over which a later launcher finds it.
+    """
+
+    prepare: Callable[[], None]
+    unused: list[OpenFile]
+    check_sent: Callable[[object, str], None]
+    lifeline: socket.socket | None = None
+
+    def close(self) -> None:
+        """Let it end, if it has outlived its launcher."""
+        if self.lifeline is not None:
+            self.lifeline.close()
+
+
+@dataclasses.dataclass(frozen=True)
 class Startup:
     """How a group's workers come to be.
 
     Attributes:
         preload: the modules that a fork server imports; None for a new interpreter each. "module:argument" also
             calls that module's `prepare(argument)`.
-        snapshot: if it is given, the fork server is a copy of the caller, and calls this first.
+        snapshot: if it is given, the fork server is a copy of the caller.
     """
 
     preload: list[str] | None
     ring_size: int
-    snapshot: Callable[[], None] | None = None
+    snapshot: Snapshot | None = None
     folder: str = dataclasses.field(default_factory=os.getcwd)
 
 

@@ -12,6 +12,8 @@ import threading
 import weakref
 from typing import Any
 
+from envherd._runtime.worker import imports, segments
+
 _process: Any = multiprocessing.process
 _kept: list[object] = []  # from being collected, which would run what was to be forgotten
 
@@ -22,6 +24,14 @@ def become_worker(index: int, authkey: bytes) -> None:
     me.name, me.authkey, me.daemon, me._identity = f"EnvherdWorker-{index}", authkey, False, (index + 1,)
     if util := sys.modules.get("multiprocessing.util"):
         util._run_after_forkers()  # inherited queues and locks start afresh
+    if not _has_callers_tracker():
+        imports.when_imported("multiprocessing.shared_memory", segments.track_only_own)
+
+
+def _has_callers_tracker() -> bool:
+    """It does in a snapshot of a program that had started its resource tracker."""
+    module = sys.modules.get("multiprocessing.resource_tracker")
+    return module is not None and module._resource_tracker._fd is not None
 
 
 def forget_caller() -> None:

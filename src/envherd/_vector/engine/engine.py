@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -156,7 +155,7 @@ class Engine:
 
     def submit(self, envs: Sequence[int] | None, actions: Any, split: Callable[[Any], Sequence[Any]]) -> None:
         """Begin a step of `envs`, or with None a lockstep step of all. `split` makes a batch into one action an env."""
-        if self._sharing_cores and openmp.held_at != len(sys.modules):
+        if self._sharing_cores and not openmp.is_held():
             self.group.share_cores()
         if self.group.memory_limit is not None and not self.closed and self._round is None:
             self.replace_large_workers()

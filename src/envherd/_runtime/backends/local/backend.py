@@ -109,6 +109,8 @@ class LocalBackend:
             self._directory = undo.enter_context(contextlib.closing(Directory(self._allocator.file)))
             self._selector.register(self._woken, selectors.EVENT_READ)
             self._first_variables = variables
+            if self._startup.snapshot is not None:
+                undo.callback(self._startup.snapshot.close)
             launcher = self._start_launcher()
             self._resources = undo.pop_all()
         _backends.add(self)
@@ -194,7 +196,7 @@ class LocalBackend:
         dump = StackDump(event.stack, event.output)
         out_of_memory = event.code == -9 and system.machine.out_of_memory_kills() > self._oom_kills
         self._oom_kills += out_of_memory
-        return Death(event.code, event.problem, dump=dump, out_of_memory=out_of_memory)
+        return Death(event.code, event.problem, dump=dump, out_of_memory=out_of_memory, final=event.final)
 
     def refresh(self) -> None:
         if self._launcher is None:

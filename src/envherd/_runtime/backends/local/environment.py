@@ -10,6 +10,7 @@ import sys
 from envherd._runtime.backends.local import boot
 from envherd._runtime.serialization import importable
 from envherd._runtime.system.interface import CALLER_VARIABLE
+from envherd._runtime.system.omp_runtimes import BINDING_VARIABLES
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -32,6 +33,8 @@ _LAUNCHER_PREFIXES = ("OMPI_", "PMI_", "PMIX_")
 def variables(threads: int, chosen: dict[str, str]) -> dict[str, str]:
     """The caller's present variables, the user's `chosen` ones, and thread caps where neither has one."""
     result = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER_PREFIXES)}
+    for name in BINDING_VARIABLES:  # each worker would bind itself to the same first core
+        result.pop(name, None)
     result.update(chosen)
     user_set_omp = "OMP_NUM_THREADS" in result
     for name in THREAD_VARIABLES:

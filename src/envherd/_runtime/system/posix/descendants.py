@@ -58,9 +58,9 @@ def is_running(pid: int) -> bool:
         return False
 
 
-def kill_children() -> None:
-    """Kill every descendant of this process."""
-    _kill(psutil.Process().children(recursive=True))
+def kill_children(spared: int | None = None) -> None:
+    """Kill every descendant of this process, except the one whose pid is `spared`."""
+    _kill(process for process in psutil.Process().children(recursive=True) if process.pid != spared)
 
 
 def _kill(processes: Iterable[psutil.Process]) -> None:

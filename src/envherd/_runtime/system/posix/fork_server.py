@@ -38,42 +38,54 @@ def prepare(link: Link, preload: list[str]) -> None:
         os._exit(0)
 
 
-def run(link: Link, memory: int, marker: str) -> str:
-    """Serve the reaper. Returns only in a forked worker, with that worker's ticket."""
-    link.send(("ready",))
+def run(link: Link, memory: int, marker: str) -> str | None:
+    """Serve the reaper. Returns a ticket in each forked worker, and None here once the reaper is gone."""
     gc.freeze()  # or each worker's collector would write to, and so copy, every page
     gc.enable()
-    signals = Signals()
     job_signals.follow_caller(lambda _: None)  # its death would be the workers' too, and the reaper ends it
-    selector = selectors.PollSelector()
-    selector.register(link.socket, selectors.EVENT_READ)
-    selector.register(signals.socket, selectors.EVENT_READ)
-    while link.open:
-        selector.select()
-        for pid, code in signals.reap():
-            link.send(("ended", pid, code))
-        for process_id, channel, variables in link.receive():
-            descriptors = [link.descriptors.popleft() for _ in range(5)]
-            try:
-                pid = os.fork()
-            except OSError as error:
-                link.send(("refused", process_id, str(error)))
-            else:
-                if pid == 0:
-                    signals.close()
-                    link.socket.close()
-                    os.setpgid(0, 0)
-                    if variables is not None:
-                        os.environ.clear()
-                        os.environ.update(variables)
-                    os.environ[marker] = str(process_id)
-                    wakeup, stdout, stderr, log, stack = descriptors
-                    os.dup2(stdout, 1)
-                    os.dup2(stderr, 2)
-                    for descriptor in (stdout, stderr, *link.descriptors):
-                        os.close(descriptor)
-                    return json.dumps([channel, [memory, wakeup, log, stack]])
-                link.send(("forked", process_id, pid))
-            for descriptor in descriptors:
-                os.close(descriptor)
-    os._exit(0)
+    with contextlib.closing(Signals()) as signals:
+        selector = selectors.PollSelector()
+        selector.register(link.socket, selectors.EVENT_READ)
+        selector.register(signals.socket, selectors.EVENT_READ)
+        _tell(link, "ready")
+        while link.open:
+            selector.select()
+            for pid, code in signals.reap():
+                _tell(link, "ended", pid, code)
+            for process_id, channel, variables in link.receive():
+                descriptors = [link.descriptors.popleft() for _ in range(5)]
+                try:
+                    pid = os.fork()
+                except OSError as error:
+                    _tell(link, "refused", process_id, str(error))
+                else:
+                    if pid == 0:
+                        kept = _become_worker(link, descriptors, variables)
+                        os.environ[marker] = str(process_id)
+                        return json.dumps([channel, [memory, *kept]])
+                    _tell(link, "forked", process_id, pid)
+                for descriptor in descriptors:
+                    os.close(descriptor)
+    return None
+
+
+def _tell(link: Link, *message: object) -> None:
+    try:
+        link.send(message)
+    except OSError:
+        link.open = False
+
+
+def _become_worker(link: Link, descriptors: list[int], variables: dict[str, str] | None) -> list[int]:
+    """Returns the descriptors for the worker's ticket."""
+    link.socket.close()
+    os.setpgid(0, 0)
+    if variables is not None:
+        os.environ.clear()
+        os.environ.update(variables)
+    wakeup, stdout, stderr, log, stack = descriptors
+    os.dup2(stdout, 1)
+    os.dup2(stderr, 2)
+    for descriptor in (stdout, stderr, *link.descriptors):
+        os.close(descriptor)
+    return [wakeup, log, stack]

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Iterator
 
+from envherd._runtime.system import omp_runtimes
 from envherd._runtime.system.interface import Limit
 
 assert sys.platform != "win32"
@@ -42,15 +43,15 @@ def die_with_parent() -> None:
 def affinity() -> list[int]:
     """The cores that this process may run on; empty if that is unknown."""
     if sys.platform == "linux" and AVAILABLE:
-        return sorted(os.sched_getaffinity(0))
+        return sorted(omp_runtimes.cores_before_binding(os.sched_getaffinity(0)))
     return []
 
 
-def pin(pid: int, core: int) -> None:
-    """Keep a process's main thread on one core, if that is allowed."""
-    if sys.platform == "linux" and AVAILABLE:
+def set_affinity(pid: int, cores: list[int]) -> None:
+    """Keep a process's main thread, and what that starts, on these cores, if that is allowed."""
+    if sys.platform == "linux" and AVAILABLE and cores:
         with contextlib.suppress(OSError):
-            os.sched_setaffinity(pid, [core])
+            os.sched_setaffinity(pid, cores)
 
 
 def _read(*path: str) -> str:

@@ -31,6 +31,11 @@ def shared_addresses() -> list[range]:
     return [addresses for addresses, shared, _, _ in linux.mappings() if shared]
 
 
+def has_open(path: str) -> bool:
+    """Whether this process has a descriptor for that file, as far as the system says."""
+    return linux.AVAILABLE and any(target == path for target, _ in linux.open_files())
+
+
 def describe_exit(code: int) -> tuple[str, str]:
     """What happened ("was killed by SIGSEGV"), and the likely cause as a sentence."""
     if code >= 0:
@@ -49,7 +54,7 @@ def pin(pid: int, place: int, count: int) -> None:
     """Give worker `place` of `count` a core of its own, if there is exactly one core for each."""
     cores = linux.affinity()
     if len(cores) == count:
-        linux.pin(pid, cores[place])
+        linux.set_affinity(pid, [cores[place]])
 
 
 def _own_threads(limit: int) -> int:

@@ -30,6 +30,7 @@ _FORK_SERVER = -1
 _FORKS_AT_ONCE = 4
 _GRACE_WITHOUT_CALLER = 1.0
 _REMAINS_WAIT = 30.0
+_SNAPSHOT_LOST = "could not be started, for the snapshot of your program that workers are forked from was killed,"
 
 
 @dataclasses.dataclass
@@ -85,18 +86,23 @@ class Reaper:
             for closable in (self._selector, ours, self._control.socket, self._relay.socket):
                 closable.close()
             fork_server.prepare(link := Link(theirs), preload)
-            return fork_server.run(link, self._memory, self._marker)
+            return fork_server.run(link, self._memory, self._marker) or os._exit(0)
         theirs.close()
         child.pipes.close_writers()
         self._adopt_fork_server(child, ours)
         return None
 
-    def adopt_snapshot(self, pid: int, descriptor: int) -> None:
-        """Take as the fork server a child that this process forked while it was still a copy of the caller."""
+    def adopt_snapshot(self, pid: int | None = None, descriptor: int = -1) -> None:
+        """Take as the fork server a child that this process forked while it was still a copy of the caller.
+
+        Without one the snapshot has been lost, and no worker can start.
+        """
+        self._snapshot = True
+        if pid is None:
+            return
         os.set_inheritable(descriptor, False)
         child = _Child(_FORK_SERVER, Pipes(_FORK_SERVER, self._selector, self._relay), pid=pid)
         self._adopt_fork_server(child, socket.socket(fileno=descriptor))
-        self._snapshot = True
 
     def _adopt_fork_server(self, child: _Child, sock: socket.socket) -> None:
         self._children[_FORK_SERVER], self._fork_server = child, Link(sock)
@@ -124,9 +130,13 @@ class Reaper:
     def _workers(self) -> list[_Child]:
         return [child for child in self._children.values() if child.process_id != _FORK_SERVER]
 
+    def _caller_lives(self) -> bool:
+        # A reaper that a snapshot has started is no child of the caller.
+        return os.getppid() == self._caller or (self._snapshot and descendants.is_running(self._caller))
+
     def _watch_caller(self) -> None:
         """The control socket closes with the caller, unless a child that C code forked still holds it."""
-        if os.getppid() != self._caller:
+        if not self._caller_lives():
             self.do_close(_GRACE_WITHOUT_CALLER)
         self._timers.enter(1.0, 0, self._watch_caller)
 
@@ -159,6 +169,9 @@ class Reaper:
         if child is None:
             return False
         assert child.wakeup is not None
+        if self._snapshot and self._fork_server is None:
+            self._ended(child, None, _SNAPSHOT_LOST)
+            return True
         try:
             child.pipes.open()
             if self._fork_server is not None and (child.variables is None or self._snapshot):
@@ -244,7 +257,8 @@ class Reaper:
             return
         if self._ended_by:
             code, problem = None, self._ended_by
-        self._control.send_soon(Ended(child.process_id, code, *child.pipes.tails.texts(), problem))
+        final = problem == _SNAPSHOT_LOST
+        self._control.send_soon(Ended(child.process_id, code, *child.pipes.tails.texts(), problem, final))
         if child.pid is not None:
             descendants.signal_group(child.pid, signal.SIGKILL)
             if not self._closing:
@@ -337,6 +351,9 @@ class Reaper:
 
     def _sweep(self) -> None:
         """Leave nothing behind, then hand over the last output."""
+        spared = None
+        if self._snapshot and self._ended_by and _FORK_SERVER in self._children:
+            spared = self._children.pop(_FORK_SERVER).pid  # the caller may want a new reaper from it
         for child in self._children.values():
             self._signal(child.process_id, signal.SIGKILL)
             child.pipes.close()
@@ -347,32 +364,42 @@ class Reaper:
             descendants.kill_marked(self._marker, None, among_children=False)
         end = time.monotonic() + 0.5
         while children.any_left() and time.monotonic() < end:
-            descendants.kill_children()
+            descendants.kill_children(spared)
             time.sleep(0.002)
         self._control.flush()
         self._control.socket.close()
         with contextlib.suppress(OSError):  # for as long as the console takes: the caller kills us if it gives up
-            self._relay.socket.settimeout(None if os.getppid() == self._caller else 2)
+            self._relay.socket.settimeout(None if self._caller_lives() else 2)
             self._relay.socket.sendall(self._relay.unsent)
 
 
-def main(settings: str, snapshot: str = "") -> None:
+def main(encoded: str) -> None:
+    """`encoded` comes from `ReaperPlan.command_line`."""
+    settings = json.loads(encoded)
     # A group of our own keeps the terminal's Ctrl-C away. A new session would too, but Linux schedules
     # each session as a unit, and then yielding the core no longer hands it to the caller.
     os.setpgid(0, 0)
     signal.signal(signal.SIGINT, lambda *_: None)
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     machine.raise_descriptor_limit()
-    descriptors, command, marker, caller, preload = json.loads(settings)
-    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
-    for descriptor in descriptors:
+    linux.set_affinity(0, settings["cores"])
+    for descriptor in settings["descriptors"]:
         os.set_inheritable(descriptor, False)
-    control, relay = (Link(socket.socket(fileno=descriptor)) for descriptor in descriptors[:2])
-    reaper = Reaper(control, relay, descriptors[2], command, marker, caller)
-    if snapshot:
-        reaper.adopt_snapshot(*json.loads(snapshot))
-    ticket = None if preload is None else reaper.start_fork_server(preload)
-    if ticket is not None:
-        sys.modules[WORKER_MODULE].main(ticket)
+    control, relay, memory = settings["descriptors"]
+    reaper = Reaper(
+        Link(socket.socket(fileno=control)),
+        Link(socket.socket(fileno=relay)),
+        memory,
+        settings["command"],
+        settings["marker"],
+        settings["caller"],
+    )
+    if settings["snapshot"] is not None:
+        reaper.adopt_snapshot(*settings["snapshot"])
+    elif settings["preload"] is not None:
+        ticket = reaper.start_fork_server(settings["preload"])
+        if ticket is not None:
+            sys.modules[WORKER_MODULE].main(ticket)
     reaper.run()
     os._exit(0)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import json
 import logging
 import os
 import selectors
@@ -16,8 +15,6 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable
-from typing import Any
 
 assert sys.platform != "win32"
 
@@ -27,7 +24,7 @@ from envherd._runtime.system.posix import linux
 from envherd._runtime.system.posix.link import Link
 from envherd._runtime.system.posix.machine import describe_exit
 from envherd._runtime.system.posix.memory import MemoryFile
-from envherd._runtime.system.posix.snapshot import ForkedReaper
+from envherd._runtime.system.posix.snapshot import ForkedReaper, ReaperPlan, start_reaper
 
 _log = logging.getLogger("envherd")
 
@@ -49,7 +46,6 @@ class ReaperClient:
         startup: Startup,
         sink: OutputSink,
     ) -> None:
-        memory, preload = shared.descriptor, startup.preload if linux.AVAILABLE and not startup.snapshot else None
         self._marker = f"ENVHERD_GROUP_{uuid.uuid4().hex[:12]}"
         self._alive: dict[int, int | None] = {}
         self._in_flight: dict[int, socket.socket] = {}
@@ -60,27 +56,23 @@ class ReaperClient:
         self._progress = threading.Condition()
         self._last_words = ""
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as undo:
-            pairs = []
-            for _ in range(2):
-                ours, other = socket.socketpair()
-                pairs.append((Link(undo.enter_context(ours)), theirs.enter_context(other).fileno()))
-            (self._control, control), (self._relay, relay) = pairs
-            settings = [[control, relay, memory], command, self._marker, os.getpid(), preload]
-            line, passed = (
-                [*command, "envherd._runtime.system.posix.reaper", json.dumps(settings)],
-                (control, relay, memory),
+            control, their_control = socket.socketpair()
+            self._control = Link(undo.enter_context(control))
+            theirs.enter_context(their_control)
+            relay, their_relay = socket.socketpair()
+            self._relay = Link(undo.enter_context(relay))
+            theirs.enter_context(their_relay)
+            plan = ReaperPlan(
+                command=command,
+                variables=variables,
+                control=their_control.fileno(),
+                relay=their_relay.fileno(),
+                memory=shared.descriptor,
+                marker=self._marker,
+                caller=os.getpid(),
+                cores=linux.affinity(),
             )
-            self._process: subprocess.Popen[bytes] | ForkedReaper
-            if startup.snapshot is None:
-                nowhere: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
-                self._process = subprocess.Popen(
-                    line, env=variables, cwd=startup.folder, pass_fds=passed, stderr=subprocess.PIPE, **nowhere
-                )
-            else:
-                prepare = functools.partial(self._in_snapshot, startup.snapshot)
-                # A fork keeps only the thread that made it.
-                fork = functools.partial(ForkedReaper, line, variables, passed, self._marker, prepare)
-                self._process = program_thread.call(fork)
+            self._process = self._start_reaper(plan, startup)
             undo.enter_context(self._process)
             undo.callback(self._process.kill)
             self._thread = threading.Thread(target=self._pass_output, args=(sink,), name="envherd-output", daemon=True)
@@ -92,10 +84,28 @@ class ReaperClient:
     def alive(self) -> bool:
         return self._control.open
 
-    def _in_snapshot(self, prepare: Callable[[], None]) -> None:
-        self._control.socket.close()  # or the reaper would not see the caller go
+    def _start_reaper(self, plan: ReaperPlan, startup: Startup) -> subprocess.Popen[bytes] | ForkedReaper:
+        if startup.snapshot is None:
+            line = plan.command_line(None, startup.preload if linux.AVAILABLE else None)
+        else:
+            start = functools.partial(start_reaper, plan, startup.snapshot, self._close_our_ends)
+            if forked := program_thread.call(start):  # a fork keeps only the thread that made it
+                return forked
+            line = plan.command_line(snapshot=[])
+        return subprocess.Popen(
+            line,
+            env=plan.variables,
+            cwd=startup.folder,
+            pass_fds=plan.passed,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+        )
+
+    def _close_our_ends(self) -> None:
+        """In a snapshot, or else the reaper would not see the caller go."""
+        self._control.socket.close()
         self._relay.socket.close()
-        prepare()
 
     def _pass_output(self, sink: OutputSink) -> None:
         while self._relay.open:

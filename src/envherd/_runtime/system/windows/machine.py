@@ -24,6 +24,10 @@ def shared_addresses() -> list[range]:
     return []
 
 
+def has_open(path: str) -> bool:
+    return False
+
+
 def usable_cores() -> int:
     """The cores that affinity leaves to this process."""
     import psutil

@@ -1,0 +1,71 @@
+"""Runtimes that a fork leaves broken once they have started, since their threads or their device stay behind."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+from envherd._runtime import system
+from envherd._runtime.snapshot.reachable import Reachable
+
+
+class Runtime(NamedTuple):
+    """`is_used` says whether some code can call into it."""
+
+    name: str
+    has_started: Callable[[], bool]
+    is_used: Callable[[Reachable], bool]
+
+
+def _jax_has_started() -> bool:
+    # JAX's public ways to ask would start it. A test fails if this private one changes.
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return bridge is not None and bool(getattr(bridge, "backends_are_initialized", lambda: True)())
+
+
+def _cuda_has_started() -> bool:
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        return True
+    return system.machine.has_open("/dev/nvidia-uvm")  # the driver opens it as it starts, for any library
+
+
+def _uses_cuda(code: Reachable) -> bool:
+    """Most workers use torch on the CPU alone, so look for its name of the device, and for what lies there."""
+    if any(name.partition(":")[0] == "cuda" for name in code.names):
+        return True
+    if not code.packages.isdisjoint(("cupy", "pycuda", "warp")):
+        return True
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    devices = [each for each in code.objects.values() if type(each) is torch.device]
+    devices += [each.device for each in code.objects.values() if issubclass(type(each), torch.Tensor)]
+    return any(device.type == "cuda" for device in devices)
+
+
+def _grpc_has_started() -> bool:
+    grpc = sys.modules.get("grpc")
+    if grpc is None:
+        return False
+    kinds = {grpc.Channel, grpc.Server, grpc.aio.Channel, grpc.aio.Server}
+    return any(not kinds.isdisjoint(kind.__mro__) for kind in set(map(type, gc.get_objects())))
+
+
+_RUNTIMES = (
+    Runtime("JAX", _jax_has_started, lambda code: not code.packages.isdisjoint(("jax", "jaxlib"))),
+    Runtime("CUDA", _cuda_has_started, _uses_cuda),
+    Runtime("gRPC", _grpc_has_started, lambda code: "grpc" in code.packages),
+)
+
+
+def started() -> list[Runtime]:
+    return [runtime for runtime in _RUNTIMES if runtime.has_started()]
+
+
+def debugger_is_attached() -> bool:
+    """Whether pydevd is, which debugpy and PyCharm use. It makes each forked child wait for a client of its own."""
+    pydevd = sys.modules.get("pydevd")
+    return pydevd is not None and pydevd.get_global_debugger() is not None
