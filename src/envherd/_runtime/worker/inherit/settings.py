@@ -132,7 +132,7 @@ class Carrier:
         name = getattr(module.__spec__, "name", module.__name__)
         self._compare(name, sys.modules.get(name, module))
         package, _, last = name.rpartition(".")
-        if self._pending and package in sys.modules and not hasattr(sys.modules[package], last):
+        if self._pending and package in sys.modules and last not in vars(sys.modules[package]):
             setattr(sys.modules[package], last, module)  # as the import is about to, but a value's import may need it
         self._apply()
 
