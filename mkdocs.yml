@@ -27,6 +27,7 @@ nav:
       - Debugging: debugging.md
       - Tasks and populations: populations.md
       - Actors and a learner: actors.md
+      - Envs under asyncio: asyncio.md
       - PettingZoo: pettingzoo.md
       - Unity: unity.md
       - Clusters: cluster.md

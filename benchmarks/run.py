@@ -20,6 +20,7 @@ NAMES = [
     "replay",
     "population",
     "actors",
+    "async_envs",
     "multi_agent",
     "cluster",
 ]

@@ -1,14 +1,15 @@
 # Ray probes an outside address and reports usage, so it is started only in namespaces of its own.
 ISOLATED := tests/cluster/isolate.sh
 BESIDE_RAY = PYTHONPATH=tests $(ISOLATED) $(BIN)/python -m cluster.lab
-FRONT_END_TESTS := $(wildcard $(foreach name,vector_* running restarts replay ending sb3 pool evaluator actors,tests/*/test_$(name).py))
+FRONT_END_TESTS := $(wildcard $(foreach name,vector_* running restarts replay ending sb3 pool evaluator actors async_envs,tests/*/test_$(name).py))
 QUICK_RAY_TESTS := \
 	tests/end_to_end/test_restarts.py::test_first_ready_stepping_restarts_too \
 	tests/end_to_end/test_restarts.py::test_the_seed_after_a_restart_is_reproducible \
 	tests/end_to_end/test_running.py::test_a_crash_is_reported_with_its_stack_and_output \
 	tests/end_to_end/test_running.py::test_output_warnings_and_logs_reach_the_caller \
 	tests/end_to_end/test_replay.py::test_the_global_generators_are_replayed_too \
-	tests/actors/test_actors.py::test_iteration_delivers_everything_in_order_and_ends
+	tests/actors/test_actors.py::test_iteration_delivers_everything_in_order_and_ends \
+	tests/asynchronous/test_async_envs.py::test_a_lost_env_fails_its_holder_alone_and_is_replaced
 
 .PHONY: test-ray test-ray-quick test-cluster
 

@@ -15,7 +15,7 @@ LAYERS = {
     "": [
         "errors _extras",
         "_runtime",
-        "_vector _pool _actors",
+        "_vector _pool _actors _async",
         "_collector",
         "__init__ _sb3 _pettingzoo _unity",
         "sb3 pettingzoo tianshou unity",
@@ -78,7 +78,7 @@ def files():
 
 def test_the_public_names():
     assert sorted(envherd.__all__) == [
-        *("Actors", "Collector", "Evaluator", "Pool", "RemoteError", "ResourceLimitError", "VectorEnv"),
+        *("Actors", "AsyncEnvs", "Collector", "Evaluator", "Pool", "RemoteError", "ResourceLimitError", "VectorEnv"),
         *("WorkerCrashed", "WorkerError", "WorkerTimeout", "make_vec", "worker_info"),
     ]
     modules = {path.stem for path in SOURCE.iterdir() if re.match(r"[a-z0-9]+(\.py)?$", path.name)}

@@ -7,6 +7,7 @@ from envherd.errors import RemoteError, ResourceLimitError, WorkerCrashed, Worke
 
 if TYPE_CHECKING:
     from envherd._actors.learner import Actors
+    from envherd._async.envs import AsyncEnvs
     from envherd._collector.collector import Collector
     from envherd._pool.evaluator import Evaluator
     from envherd._pool.pool import Pool
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Actors",
+    "AsyncEnvs",
     "Collector",
     "Evaluator",
     "Pool",
@@ -32,6 +34,7 @@ __all__ = [
 # Loaded on first use: the reaper imports this package, and must stay small and free of NumPy's threads.
 _HOMES = {
     "Actors": "envherd._actors.learner",
+    "AsyncEnvs": "envherd._async.envs",
     "Collector": "envherd._collector.collector",
     "Evaluator": "envherd._pool.evaluator",
     "Pool": "envherd._pool.pool",

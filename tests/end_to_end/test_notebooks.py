@@ -84,6 +84,23 @@ class Chatty(gym.Wrapper):
         assert "rewards [1. 1.]" in jupyter.run("envs.reset(); print('rewards', envs.step([0, 0])[1])")
 
 
+def test_async_envs_in_jupyters_running_loop(tmp_path):
+    with kernel("ipykernel_launcher", tmp_path) as jupyter:
+        jupyter.run("""
+import asyncio, os, envherd
+class Game:
+    def step(self, action):
+        return os._exit(3) if action == "crash" else action.upper()
+async def play(action):
+    async with envs.acquire() as env:
+        return await env.step(action)
+envs = await envherd.AsyncEnvs(Game, 2).start()
+""")
+        assert "WorkerCrashed" in jupyter.run("await play('crash')")
+        assert "['A', 'B', 'C']" in jupyter.run("print(await asyncio.gather(*map(play, 'abc')))")
+        assert "closed" in jupyter.run("await envs.close(); print(envs.stats())")
+
+
 def test_spyder_runs_a_file_twice_with_a_helper_edited_between(tmp_path, script):
     helper = """
         import gymnasium as gym

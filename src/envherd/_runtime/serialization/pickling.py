@@ -14,7 +14,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
 import numpy as np
@@ -104,6 +104,10 @@ class _LimitedFile(io.BytesIO):
         return super().write(data)
 
 
+class Writable(Protocol):
+    def write(self, data: Any, /) -> object: ...
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     # A plain dict: the C pickler is several times slower with cloudpickle's ChainMap.
     dispatch_table = {
@@ -112,9 +116,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind not in copyreg.dispatch_table
     }
 
-    def __init__(self, sharing: Sharing | None = None, track: type | None = None, by_value: object = None) -> None:
+    def __init__(
+        self,
+        sharing: Sharing | None = None,
+        track: type | None = None,
+        by_value: object = None,
+        file: Writable | None = None,
+    ) -> None:
+        """With a `file`, the pickle goes there, and `run` returns nothing of it."""
         self._file = _LimitedFile(sharing.max_size) if sharing and sharing.max_size else io.BytesIO()
-        super().__init__(self._file, protocol=5)
+        super().__init__(file or self._file, protocol=5)
         self.code: list[Any] = []
         self.tracked: list[tuple[int, object]] = []
         self._functions: list[FunctionType] = []
@@ -236,8 +247,17 @@ def dumps(value: object, what: str = "the value") -> bytes:
     """Pickle `value`. If that fails, the PicklingError calls it `what` and names the part at fault."""
     if _is_plain(value):
         return pickle.dumps(value, 5)
+    return _run(_Pickler(), value, what)
+
+
+def dump(value: object, file: Writable, what: str) -> None:
+    """As `dumps`, to a file."""
+    _run(_Pickler(file=file), value, what)
+
+
+def _run(pickler: _Pickler, value: object, what: str) -> bytes:
     try:
-        return _Pickler().run(value)
+        return pickler.run(value)
     except Exception as error:
         raise pickle.PicklingError(find_unpicklable(value, what, error, lambda part: _Pickler().run(part))) from error
 

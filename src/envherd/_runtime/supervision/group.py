@@ -34,6 +34,7 @@ from envherd._runtime.supervision.restarts import RestartPolicy
 from envherd._runtime.supervision.supervisor import Supervisor
 from envherd._runtime.system.interrupts import uninterrupted
 from envherd._runtime.worker.serving import Setup
+from envherd.errors import WorkerError
 
 log = logging.getLogger("envherd")
 
@@ -135,11 +136,22 @@ class WorkerGroup(Supervisor):
         finally:
             self._constructing -= 1
 
-    def start(self, specs: Sequence[bytes], labels: Sequence[str] = (), remark: str = "") -> list[WorkerHandle]:
-        """Add a worker for each service spec, and wait until all are ready. On any failure the group is closed."""
+    def start(
+        self,
+        specs: Sequence[bytes],
+        labels: Sequence[str] = (),
+        remark: str = "",
+        given_up: Callable[[], bool] | None = None,
+    ) -> list[WorkerHandle]:
+        """Add a worker for each service spec, and wait until all are ready. On any failure the group is closed.
+
+        In a thread that Ctrl-C does not reach, `given_up()` can end the wait.
+        """
         added: list[WorkerHandle] = []
 
         def starting() -> list[WorkerHandle] | None:
+            if given_up is not None and given_up():
+                raise WorkerError("the workers were closed as they started")
             if any(worker.failure for worker in added):
                 self._raise([Request(worker, 0, b"") for worker in added], None, remark)
             return [worker for worker in added if not worker.ready] or None
@@ -301,11 +313,11 @@ class WorkerGroup(Supervisor):
             refusal = self.policy.refusal(worker, failure, now, tries)
             if refusal is None:
                 failure = self.annotate(failure)
-                self._replace(worker, messages.describe(failure), failure)
+                self.replace(worker, messages.describe(failure), failure)
                 worker.restart_times.append(now)
             return refusal
 
-    def _replace(self, worker: WorkerHandle, reason: str, failure: Failure | None = None) -> None:
+    def replace(self, worker: WorkerHandle, reason: str, failure: Failure | None = None) -> None:
         """Give a worker a new process, and send its requests again, without waiting or counting against it."""
         with uninterrupted():
             grace = 0.1 if worker.busy else self._grace
@@ -337,10 +349,10 @@ class WorkerGroup(Supervisor):
         self.wait_until(lambda: [worker for worker in self.workers if worker.interrupted] or None, deadline)
         for worker in self.workers:
             if worker.interrupted and worker.ready:
-                self._replace(worker, "it is still inside the call that Ctrl-C or an error cut short")
+                self.replace(worker, "it is still inside the call that Ctrl-C or an error cut short")
             elif worker.failure is not None and also(worker.failure):
                 worker.start_failures = 0
-                self._replace(worker, messages.headline(worker.failure), worker.failure)
+                self.replace(worker, messages.headline(worker.failure), worker.failure)
 
     def _raise(self, requests: Sequence[Request], first: Failure | None, remark: str) -> NoReturn:
         """Raise one error for all of `requests` that have failed, or are about to."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
@@ -152,17 +152,31 @@ class Supervisor:
 
     def stats(self) -> Stats:
         """A row for each worker."""
-        closed = self._closed_at is not None
-        if not closed:
+        if self._closed_at is None:
             self.check_open()
             self.supervise()
+        return self.stats_with(self.resident_memory())
+
+    def resident_memory(self) -> dict[object, int | None]:
+        """The bytes of each worker's present process."""
+        return {worker.process: self._backend.memory(worker.process) for worker in self.workers}
+
+    def stats_with(self, memory: Mapping[object, int | None]) -> Stats:
+        """From any thread: `stats` with an earlier `resident_memory`, and without a new look at the workers."""
+        closed = self._closed_at is not None
         now = self._closed_at or monotonic()
-        return Stats(
-            WorkerStats.of(
-                worker, now, self._watchdog.stalled_for(worker, now), self._backend.memory(worker.process), closed
-            )
-            for worker in self.workers
-        )
+
+        def row(worker: WorkerHandle) -> WorkerStats:
+            status = worker.process.status
+            try:
+                stalled = self._watchdog.stalled_for(worker, now)
+                return WorkerStats.of(worker, now, stalled, memory.get(worker.process), closed)
+            except ValueError:
+                if worker.process.status is status:
+                    raise
+                return row(worker)  # the supervising thread has let go of that status, for the process has ended
+
+        return Stats(map(row, self.workers))
 
     def check_open(self) -> None:
         if self._closed_at is not None:

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import abc
+import logging
 import os
 import sys
 import threading
 import weakref
+from typing import TYPE_CHECKING
 
-from envherd._runtime.backends.interface import CLOSE_PATIENCE
-from envherd._runtime.supervision.group import WorkerGroup, log
+# An event loop imports this module, and so it must not bring in NumPy.
+if TYPE_CHECKING:
+    from envherd._runtime.supervision.group import WorkerGroup
+
+log = logging.getLogger("envherd")
+
+# After Ctrl-C, the seconds for which workers that are being killed are still waited for.
+_WAIT_AFTER_INTERRUPT = 10.0
 
 
 class SupervisingThread(abc.ABC):
@@ -77,7 +85,7 @@ class SupervisingThread(abc.ABC):
                 pass
         except KeyboardInterrupt:
             self.stop(abort=True)
-            self._ended.wait(2 * CLOSE_PATIENCE)
+            self._ended.wait(_WAIT_AFTER_INTERRUPT)
             raise
         self._thread.join()
 

@@ -1,0 +1,86 @@
+"""Turns a call into a request, and an answer into the call's outcome. None of it runs on the event loop."""
+
+from __future__ import annotations
+
+import pickle
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from envherd._async import pieces
+from envherd._async.loops import settle
+from envherd._async.orders import Call
+from envherd._runtime.diagnostics import messages
+from envherd._runtime.diagnostics.failure import Failure
+from envherd._runtime.ipc.channel import Payload
+from envherd._runtime.serialization import pickling
+from envherd.errors import RemoteError
+
+
+def _error_for_a_task(failure: Failure) -> BaseException:
+    """An env's exception, unless asyncio would take it for its own: as the end of the program, or a cancellation."""
+    error = messages.as_error(failure)
+    if isinstance(error, Exception) and not isinstance(error, SystemExit | StopIteration):
+        return error
+    plain = RemoteError(messages.headline(failure))
+    plain.__cause__ = error.__cause__
+    return plain
+
+
+class CallCodec:
+    """Does small work at once, and leaves large work to a helper thread, so that the other envs are still served."""
+
+    def __init__(self, post: Callable[[Call], None]) -> None:
+        self._post = post
+        # One, because each busy thread more would add to the event loop's wait for the GIL.
+        self._helper = ThreadPoolExecutor(1, "envherd-pickling")
+
+    def encode(self, call: Call) -> bool:
+        """Whether the call has its `request` now. If not, it has failed, or is posted again once it has."""
+        if call.request is None:
+            if pieces.is_small((call.args, call.kwargs)):
+                self._pickle(call, pickling.dumps)
+            else:
+                self._helper.submit(self._encode_large, call)
+                return False
+        return call.request is not None
+
+    def _encode_large(self, call: Call) -> None:
+        if not call.future.cancelled():
+            self._pickle(call, pieces.dumps)
+        if call.request is not None:
+            self._post(call)
+
+    def _pickle(self, call: Call, dumps: Callable[[object, str], bytes]) -> None:
+        try:
+            call.request = dumps((call.name, call.args, call.kwargs), f"the call of {call.name}")
+        except Exception as error:
+            settle(call.future, error=error)
+
+    def succeed(self, call: Call, answer: deque[Payload]) -> None:
+        if len(answer) == 1:
+            self._unpickle(call, answer)
+        else:
+            self._helper.submit(self._unpickle, call, answer)
+
+    def _unpickle(self, call: Call, answer: deque[Payload]) -> None:
+        if call.future.cancelled():
+            return
+        try:
+            result = pickle.loads(answer[0]) if len(answer) == 1 else pieces.loads(answer)
+        except BaseException as error:
+            problem = pickle.UnpicklingError(
+                f"the result of {call.name} cannot be unpickled here ({error!r}). "
+                "Return plain data, or classes that this process can import."
+            )
+            problem.__cause__ = error
+            settle(call.future, error=problem)
+        else:
+            settle(call.future, result)
+
+    def fail(self, call: Call, failure: Failure) -> None:
+        settle(call.future, error=_error_for_a_task(failure))
+
+    def close(self) -> None:
+        """Returns once every call that it was given has been settled or posted."""
+        self._helper.shutdown()

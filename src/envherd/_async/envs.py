@@ -1,0 +1,104 @@
+"""`envherd.AsyncEnvs`."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING, Any
+
+from envherd._async.handle import Acquisition, EnvHandle
+from envherd._async.loops import LoopCallback
+from envherd._async.manager import Manager
+from envherd._async.orders import Order, Start
+from envherd._runtime.options import MAX_WORKERS, Options, PoolArgs, check_count
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+    from envherd._runtime.supervision.stats import Stats
+
+
+class AsyncEnvs:
+    """Envs for asyncio tasks, each in a process that can be killed. See docs/asyncio.md.
+
+    Use it with `async with`, or await `start` and `close`.
+
+    Args:
+        env_fn: makes one env, in its worker: any object whose methods are plain or `async def`. It may itself be
+            `async def`, or a Gymnasium id.
+        num_envs: how many; by default, one for each usable core. Envs that mostly wait can far outnumber the cores.
+        **options: those that every envherd class takes, and `max_worker_memory`. `timeout` is for one call.
+            `max_restarts` is 10 unless given.
+    """
+
+    def __init__(
+        self, env_fn: Callable[[], Any] | str, num_envs: int | None = None, **options: Unpack[PoolArgs]
+    ) -> None:
+        if not isinstance(env_fn, str) and not callable(env_fn):
+            raise TypeError(f"env_fn must be one function that makes an env, such as its class, got {env_fn!r:.200}")
+        if "num_workers" in options:
+            raise TypeError("unexpected keyword argument 'num_workers'. Each env has a process: pass num_envs.")
+        count = None if num_envs is None else check_count("num_envs", num_envs, most=MAX_WORKERS)
+        checked = Options.parse(options, PoolArgs, max_restarts=10)
+        self._on_restart = None if checked.on_restart is None else LoopCallback(checked.on_restart)
+        self._manager = Manager(env_fn, count, dataclasses.replace(checked, on_restart=self._on_restart))
+        weakref.finalize(self, self._manager.stop).atexit = False
+
+    @property
+    def num_envs(self) -> int | None:
+        """How many envs it starts with. If that was not given, it is None until the start."""
+        return self._manager.num_envs
+
+    async def start(self) -> Self:
+        """Build the envs, and wait until all are ready. Otherwise the first `acquire` does."""
+        started = asyncio.get_running_loop().create_future()
+        self._post(Start(started))
+        await started
+        return self
+
+    def acquire(self) -> AbstractAsyncContextManager[EnvHandle]:
+        """For `async with`: wait for a free env, in the order of asking, and give it back as the block ends.
+
+        Raises WorkerError, with the cause, when no env can be had any more.
+        """
+        return Acquisition(self._post)
+
+    def stats(self) -> Stats:
+        """A row for each env. It is not awaited, and does not wait for any env."""
+        return self._manager.stats()
+
+    async def close(self) -> None:
+        """Close the envs, then end their workers and all that those started. Tasks that wait get a WorkerError.
+
+        It may be called twice. If it is cancelled, the closing goes on.
+        """
+        ended = asyncio.get_running_loop().create_future()
+        self._manager.close(ended)
+        await ended
+
+    def _post(self, order: Order) -> None:
+        """Handles keep this method, and with it the envs."""
+        if self._on_restart is not None and hasattr(order, "future"):
+            self._on_restart.loop = order.future.get_loop()
+        self._manager.post(order)
+
+    if not TYPE_CHECKING:
+
+        def __enter__(self):
+            raise TypeError("write `async with envherd.AsyncEnvs(...)`, inside an `async def` function")
+
+        def __exit__(self, *_):
+            """Python looks for this before it calls `__enter__`."""
+
+    async def __aenter__(self) -> Self:
+        try:
+            return await self.start()
+        except (Exception, asyncio.CancelledError):
+            await self.close()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
