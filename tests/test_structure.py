@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import json
 import re
 from pathlib import Path
 
@@ -87,16 +88,16 @@ def test_the_public_names():
 
 
 @pytest.mark.parametrize(
-    ("module", "needs", "name"),
+    ("module", "needs", "names"),
     [
         ("sb3", "stable_baselines3", "VecEnv"),
-        ("pettingzoo", "pettingzoo", "ParallelVectorEnv"),
+        ("pettingzoo", "pettingzoo", "ParallelVectorEnv TurnBased"),
         ("tianshou", "tianshou", "VectorEnv"),
         ("unity", "mlagents_envs", "UnityEnvs"),
     ],
 )
-def test_each_adapter_exports_one_name_or_says_what_to_install(module, needs, name, run):
-    assert f'__all__ = ["{name}"]' in (SOURCE / f"{module}.py").read_text(encoding="utf-8")
+def test_each_adapter_exports_its_names_or_says_what_to_install(module, needs, names, run):
+    assert f"__all__ = {json.dumps(names.split())}" in (SOURCE / f"{module}.py").read_text(encoding="utf-8")
     done = run(f"import sys\nsys.modules[{needs!r}] = None\nimport envherd.{module}", code=1)
     assert f'pip install "envherd[{module}]"' in done.stderr
 

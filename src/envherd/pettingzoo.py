@@ -1,4 +1,4 @@
-"""PettingZoo parallel envs on envherd's workers."""
+"""PettingZoo's parallel envs and turn-based games on envherd's workers."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from envherd._extras import requires
 from envherd._pettingzoo import joint_env
 from envherd._pettingzoo.codec import TABLE, ActionCodec, Agent, nest_infos
 from envherd._pettingzoo.registry import RegisteringAdapter
+from envherd._pettingzoo.turn_based import TurnBased
 from envherd._runtime.options import Options, VectorArgs
 from envherd._runtime.serialization.arrays import with_numpy
 from envherd._runtime.supervision.front_end import FrontEnd, single_threaded
@@ -31,7 +32,7 @@ with requires("pettingzoo", "pettingzoo", "envherd.pettingzoo"):
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["ParallelVectorEnv"]
+__all__ = ["ParallelVectorEnv", "TurnBased"]
 
 _Batches = dict[Any, Any]
 

@@ -13,6 +13,7 @@ from gymnasium.error import ResetNeeded
 from envherd._pettingzoo.codec import TABLE, ActionCodec, Agent, flatten_infos
 from envherd._vector.buffers.leaves import is_array, leaves, nest
 from envherd._vector.flavours import Flavour
+from envherd._vector.worker.building import TURN_BASED_ADVICE
 
 AGENT_SPACES = "envherd_roster"
 
@@ -33,7 +34,9 @@ def _require_parallel(env: Any) -> None:
     if not isinstance(env, pettingzoo.ParallelEnv):
         hint = " Does the factory lack a `return`?" if env is None else ""
         if isinstance(env, pettingzoo.AECEnv):
-            hint = " This is the turn-based form: call `parallel_env()`, or wrap it in `aec_to_parallel`."
+            hint = f" {TURN_BASED_ADVICE}"
+            if getattr(env, "metadata", {}).get("is_parallelizable"):
+                hint += " Its agents can also act at once: for that, call `parallel_env()` in place of `env()`."
         elif isinstance(env, gymnasium.Env):
             hint = " For Gymnasium envs, use envherd.VectorEnv."
         raise TypeError(f"an env factory must return a pettingzoo.ParallelEnv, got {env!r}.{hint}")
@@ -146,7 +149,7 @@ class JointEnv(gymnasium.Env[dict[Any, Any], Any]):
         self.env.close()
 
 
-def _owner(env: Any, name: str) -> Any:
+def owner_of(env: Any, name: str) -> Any:
     """The outermost wrapper, or the env itself, that has an attribute."""
     layer = env
     while layer is not None:
@@ -157,12 +160,12 @@ def _owner(env: Any, name: str) -> Any:
 
 
 def call(joint: JointEnv, name: str, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
-    found = getattr(_owner(joint.env, name), name)
+    found = getattr(owner_of(joint.env, name), name)
     return found(*arguments[0], **arguments[1]) if callable(found) else found
 
 
 def assign(joint: JointEnv, name: str, value: Any) -> None:
-    setattr(_owner(joint.env, name), name, value)
+    setattr(owner_of(joint.env, name), name, value)
 
 
 PETTINGZOO = Flavour("pettingzoo", JointEnv, {"set_attr": assign, "configure": call})

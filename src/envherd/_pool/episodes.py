@@ -8,7 +8,7 @@ import itertools
 import pickle
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -16,15 +16,22 @@ from gymnasium.error import InvalidAction
 from numpy.typing import NDArray
 
 from envherd._pool.dispatch import DECLINED, HEADER, is_taken_back
+from envherd._pool.vector_returns import VectorReturn, reward_shape
 from envherd._runtime.diagnostics import actions
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import NO_RESTART, PART, STEPS
 from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization.arrays import with_numpy
 from envherd._runtime.serialization.sharing import Call
 from envherd._runtime.worker.seeding import seed_globals
 from envherd._runtime.worker.serving import current_session
 
-_RESET, _STEP = "the env's reset", "the env's step"
+_RESET = "the env's reset"
+_STEP = "the env's step"
+# Actions of these types need no conversion.
+_PLAIN_ACTIONS = frozenset({int, float, bool, np.int64, np.int32, np.float32, np.float64, np.ndarray})
+# Simulators that keep their seed in a C int, as SUMO does, refuse any above this.
+_SAFE_SEED = 2**31 - 1
 # How envs refuse an action. Any other exception is the env's own trouble, whatever the action.
 _REFUSALS = (AssertionError, AttributeError, LookupError, TypeError, ValueError, InvalidAction)
 # A request is a `HEADER` with a run of episodes, counted row by row, then the broadcast's version in this many bytes.
@@ -45,6 +52,14 @@ class Plan:
         return pickle.loads(packed) if isinstance(self.population, list) else packed.copy()  # type: ignore[union-attr]
 
 
+class Outcome(NamedTuple):
+    """One episode. `info` is the pickle of its last info, or empty if that was."""
+
+    total: float | NDArray[np.float64]
+    length: int
+    info: bytes
+
+
 class _Abandoned(Exception):
     """The caller has given up on this generation."""
 
@@ -58,18 +73,21 @@ class EpisodeService:
         self._status.noun = "candidate"
         self._version = 0
         seed_globals(0)
-        self._policy_fn, make = pickling.loads(policy_fn), pickling.loads(env_fn)
+        self._policy_fn = pickling.loads(policy_fn)
+        make = pickling.loads(env_fn)
         self._status.stage = "the building of its env"
         seed_globals(0)  # an env that draws as it is built must be the same in every worker
         self._env = env = make()
         if not (callable(getattr(env, "reset", None)) and callable(getattr(env, "step", None))):
             hint = " Does it lack a `return`?" if env is None else ""
             raise TypeError(f"env_fn must return a Gymnasium env, got {env!r}.{hint}")
+        self._reward_shape = reward_shape(env)
 
     def handle(self, request: Payload) -> Payload:
         request_id, first, end = HEADER.unpack_from(request)
         version = int.from_bytes(request[HEADER.size :], "little")
-        self._status.item, self._env_failed = None, False
+        self._status.item = None
+        self._env_failed = False
         if is_taken_back(self._session, request_id):
             return DECLINED
         try:
@@ -95,14 +113,22 @@ class EpisodeService:
         self._plan: Plan = pickling.loads(data)
         self._version = version
 
-    def _play(self, candidate: int, episode: int) -> tuple[float, int, bytes]:
-        status, plan, env, broadcast = self._status, self._plan, self._env, self._session.broadcast
+    def _play(self, candidate: int, episode: int) -> Outcome:
+        status = self._status
+        plan = self._plan
+        env = self._env
+        broadcast = self._session.broadcast
         if broadcast.version != self._version:
             raise _Abandoned
         seed = int(plan.seeds[candidate, episode])
-        status.item, status.words[PART] = candidate, episode
+        status.item = candidate
+        status.words[PART] = episode
         status.stage = where = f"episode {episode} (seed {seed})"
-        part, length, action, accepted = "policy_fn", 0, None, None
+        part = "policy_fn"
+        length = 0
+        action = accepted = None
+        vector = VectorReturn(self._reward_shape) if self._reward_shape else None
+        score: Callable[[Any], float] = float if vector is None else vector.add
         try:
             parameters = plan.parameters(candidate)
             seed_globals(seed)
@@ -115,18 +141,26 @@ class EpisodeService:
             part = _RESET
             observation, _ = seeded_reset(env, seed)
             space: Any = getattr(env, "action_space", None)
-            low, high = (int(space.start), int(space.start + space.n)) if type(space) is spaces.Discrete else (0, 0)
-            discrete, step, total = low < high, env.step, 0.0
+            discrete = type(space) is spaces.Discrete
+            low = int(space.start) if discrete else 0
+            high = low + int(space.n) if discrete else 0
+            # An env that gives torch's or JAX's arrays takes them too. Any other gets NumPy's.
+            converts = with_numpy(observation) is observation
+            step = env.step
+            total = 0.0
             for length in itertools.count(1) if plan.max_steps is None else range(1, plan.max_steps + 1):
                 part = "the policy"
                 action = policy(observation)
+                if type(action) not in _PLAIN_ACTIONS and converts:
+                    action = _as_numpy_action(action)
                 part = _STEP
                 # The first action is checked in full. After it, only what costs next to nothing.
                 if (length == 1 or (discrete and not low <= action < high)) and actions.fault(action, space, False):
                     raise _WrongAction
                 seen = observation
                 observation, reward, terminated, truncated, info = step(action)
-                total, accepted = total + float(reward), action
+                accepted = action
+                total += score(reward)
                 if terminated or truncated or total != total:
                     break
                 if not length & 15 and broadcast.version != self._version:
@@ -144,7 +178,10 @@ class EpisodeService:
                 status.stage = at
                 cause = None if isinstance(error, _WrongAction) else error
                 raise ValueError(f"the policy of candidate {candidate} {complaint}") from cause
-            status.stage, self._env_failed = f"{part}, in {at}", part in (_RESET, _STEP)
+            status.stage = f"{part}, in {at}"
+            self._env_failed = part in (_RESET, _STEP)
+            if part is _RESET and seed > _SAFE_SEED:
+                vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), _large_seed_advice(seed)]
             if isinstance(error, _WrongAction):
                 raise ValueError(
                     "the env returned an observation that holds NaN, so the policy had no action"
@@ -159,7 +196,8 @@ class EpisodeService:
                 f"{reward}. {why}"
             )
         status.words[STEPS] += 1
-        return total, length, pickled_info(info) if info else b""
+        whole = total if vector is None or vector.total is None else vector.total
+        return Outcome(whole, length, pickled_info(info) if info else b"")
 
     def closers(self) -> list[Callable[[], object]]:
         self._status.item = None
@@ -178,6 +216,21 @@ def seeded_reset(env: Any, seed: int) -> tuple[Any, Any]:
     if not (isinstance(started, tuple) and len(started) == 2):
         raise TypeError(f"env.reset must return (observation, info), as in Gymnasium, got {started!r}")
     return started
+
+
+def _as_numpy_action(action: Any) -> Any:
+    converted = with_numpy(action)
+    if converted is not action and isinstance(converted, np.ndarray):
+        # An env may use a Discrete action as a key, and may write to an array.
+        return converted.copy() if converted.ndim else converted[()]
+    return converted
+
+
+def _large_seed_advice(seed: int) -> str:
+    return (
+        f"The seed {seed} has more than 31 bits, which some simulators refuse. List only seeds up to {_SAFE_SEED} in "
+        f"seed=, or pass one number there: the seeds that envherd derives from it all fit."
+    )
 
 
 def pickled_info(info: Any) -> bytes:

@@ -21,6 +21,7 @@ from envherd._runtime.diagnostics import records
 from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.options import MAX_EPISODES, MAX_WORKERS, EvaluatorArgs, Options, at_most, check_count
 from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization.arrays import with_numpy
 from envherd._runtime.supervision import inheritance
 from envherd._runtime.supervision.front_end import FrontEnd
 from envherd._runtime.supervision.group import WorkerGroup, service_spec
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 @dataclasses.dataclass(frozen=True, eq=False)
 class Evaluation:
     """What `Evaluator.evaluate` returns.
+
+    For an env with vector rewards, the shape of its `reward_space` follows those given for `fitness` and `returns`.
 
     Attributes:
         fitness: each candidate's mean return, of shape (population,).
@@ -69,6 +72,14 @@ def _pack_population(population: Iterable[Any]) -> NDArray[Any] | list[bytes]:
     if not len(packed):
         raise ValueError("the population is empty: evaluate needs at least one candidate")
     return packed
+
+
+def _as_python(seed: Any) -> Any:
+    """A seed or a list of seeds, without the arrays of any library."""
+    seed = with_numpy(seed)
+    if isinstance(seed, list | tuple):
+        return [each[()] if isinstance(each, np.ndarray) else each for each in seed]
+    return seed[()] if isinstance(seed, np.ndarray) else seed
 
 
 def _record(folder: Any, settings: bytes | None, functions: dict[str, Any], plan: Plan, failure: Failure) -> Failure:
@@ -156,6 +167,7 @@ class Evaluator(FrontEnd):
             max_steps: ends an episode that the env has not ended by then.
             progress: draws a bar on stderr.
         """
+        seed = _as_python(seed)
         episodes = check_count("episodes", episodes, most=MAX_EPISODES)
         listed = listed_seeds(seed, episodes, seeding)
         episodes = episodes if listed is None else len(listed)
@@ -171,7 +183,7 @@ class Evaluator(FrontEnd):
         with self._lock:
             self._plan = whole
             generation = self._play(plan, seeds.size, ProgressBar(seeds.size) if progress else None)
-        returns = generation.returns.reshape(seeds.shape)
+        returns = generation.returns.reshape(seeds.shape + generation.returns.shape[1:])
         return Evaluation(
             returns.mean(axis=1), returns, generation.lengths.reshape(seeds.shape), seeds, generation.infos(episodes)
         )

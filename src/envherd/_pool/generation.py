@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,22 +16,33 @@ from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.supervision.group import WorkerGroup
 
+
+class _Runs(NamedTuple):
+    seconds: float
+    share: float
+
+
 # Short episodes go out in runs of about so many seconds, so that the caller takes little of the workers' cores. No run
 # is more than a share of what is left for each worker, so that all finish together. A remote worker idles for
 # milliseconds between runs, so its runs are longer.
-_LOCAL_RUNS, _REMOTE_RUNS = (0.02, 1 / 8), (0.25, 1 / 3)
+_LOCAL_RUNS = _Runs(seconds=0.02, share=1 / 8)
+_REMOTE_RUNS = _Runs(seconds=0.25, share=1 / 3)
 
 
 class Generation(Dispatcher[range]):
-    """Fills `returns` and `lengths`, which are flat. A job is a run of places in them."""
+    """Fills `returns` and `lengths`, which have a row for each episode. A job is a run of places in them."""
 
     def __init__(self, group: WorkerGroup, version: int, count: int, bar: ProgressBar | None) -> None:
         super().__init__(group)
         self._bar = bar
-        self.returns, self.lengths = np.zeros(count), np.zeros(count, np.int64)
-        self.done, self._next, self._count = 0, 0, count
-        self._seconds, self._infos = 0.0, [b""] * count
-        self._run_seconds, self._share = _LOCAL_RUNS if group.shares_memory else _REMOTE_RUNS
+        self.returns = np.zeros(count)
+        self.lengths = np.zeros(count, np.int64)
+        self._infos = [b""] * count
+        self._count = count
+        self._next = 0
+        self.done = 0
+        self._seconds = 0.0
+        self._runs = _LOCAL_RUNS if group.shares_memory else _REMOTE_RUNS
         self._version = version.to_bytes(VERSION_SIZE, "little")
         self._losses: Counter[tuple[int | None, int]] = Counter()
 
@@ -50,8 +61,8 @@ class Generation(Dispatcher[range]):
         if not left:
             return None
         # No longer than all the episodes seen so far, whose pace is then a fair guide.
-        timely = min(self.done, self._run_seconds * self.done / max(self._seconds, 1e-9))
-        run = range(self._next, self._next + max(1, int(min(timely, left * self._share / len(self.queues)))))
+        timely = min(self.done, self._runs.seconds * self.done / max(self._seconds, 1e-9))
+        run = range(self._next, self._next + max(1, int(min(timely, left * self._runs.share / len(self.queues)))))
         self._next = run.stop
         return run
 
@@ -59,10 +70,23 @@ class Generation(Dispatcher[range]):
         return HEADER.pack(request_id, job.start, job.stop) + self._version
 
     def finished(self, job: range, answer: Payload) -> None:
-        self.returns[job.start : job.stop], self.lengths[job.start : job.stop], infos, seconds = pickle.loads(answer)
+        totals, lengths, infos, seconds = pickle.loads(answer)
+        self._fit_returns({getattr(total, "shape", ()) for total in totals})
+        self.returns[job.start : job.stop] = totals
+        self.lengths[job.start : job.stop] = lengths
         self._infos[job.start : job.stop] = infos
         self._seconds += seconds
         self.done += len(job)
+
+    def _fit_returns(self, shapes: set[tuple[int, ...]]) -> None:
+        """The first episodes show whether returns are numbers or vectors."""
+        if not self.done:
+            self.returns = np.zeros((self._count, *min(shapes)))
+        if other := shapes - {self.returns.shape[1:]}:
+            raise ValueError(
+                f"the env's rewards have the shape {self.returns.shape[1:]} in one episode and {min(other)} in "
+                f"another. They must all have the shape of its reward_space, or all be numbers."
+            )
 
     def raised(self, queue: WorkerQueue[range], job: range, failure: Failure) -> None:
         self.clear(queue)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,11 @@ from envherd._vector.worker.bookkeeping import statistics_key
 from envherd._vector.worker.isolation import Isolated, Isolation, ProcessState, gl_renderer
 from envherd._vector.worker.layers import layers
 
+TURN_BASED_ADVICE = (
+    "This game is turn-based: return `envherd.pettingzoo.TurnBased(game)` from the factory, which is a Gymnasium env, "
+    "and run it with envherd.VectorEnv or envherd.Collector."
+)
+
 
 def require_gymnasium(env: Any) -> Any:
     """The default `Adapt`."""
@@ -24,6 +30,8 @@ def require_gymnasium(env: Any) -> Any:
         hint = " Does the factory lack a `return`?" if env is None else ""
         if callable(env):
             hint = " It returned another factory: pass `make_env(i)`, not `lambda: make_env(i)`."
+        elif isinstance(env, getattr(sys.modules.get("pettingzoo"), "AECEnv", ())):
+            hint = f" {TURN_BASED_ADVICE}"
         raise TypeError(f"an env factory must return a gymnasium.Env, got {env!r}.{hint}")
     return env
 

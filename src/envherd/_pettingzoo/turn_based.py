@@ -1,0 +1,178 @@
+"""`envherd.pettingzoo.TurnBased`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.error import ResetNeeded
+from numpy.typing import NDArray
+
+from envherd._pettingzoo.joint_env import owner_of
+
+_BOARD = "observation"
+_MASK = "action_mask"
+
+
+class TurnBased(gymnasium.Env[dict[str, Any], Any]):
+    """A turn-based PettingZoo game as one Gymnasium env. Each step is one move, by whichever player is to move.
+
+    An observation is `{"observation", "action_mask", "player"}` for the player to move, counted in `possible_agents`.
+    The reward has one entry for each player. An episode ends when every player is done.
+
+    Args:
+        aec_env: a `pettingzoo.AECEnv` whose players all have the same spaces.
+
+    Attributes:
+        env: that game.
+        possible_agents: the players, in the order in which `"player"` and the reward count them.
+        reward_space: a `Box` of shape `(players,)`.
+    """
+
+    def __init__(self, aec_env: Any) -> None:
+        _require_turn_based(aec_env)
+        self.env = aec_env
+        self.possible_agents: list[Any] = list(aec_env.possible_agents)
+        self._places = {agent: place for place, agent in enumerate(self.possible_agents)}
+        self.action_space = self._common_space("action")
+        observed = self._common_space("observation")
+        # PettingZoo puts a mask either beside the observation, in a dict, or into the info.
+        self._keys = list(observed.spaces) if isinstance(observed, spaces.Dict) else []
+        self._mask_space = observed[_MASK] if _MASK in self._keys else _mask_space(self.action_space)  # type: ignore[index]
+        players = len(self.possible_agents)
+        self.observation_space = spaces.Dict(
+            {
+                _BOARD: self._without_mask(observed, spaces.Dict),
+                _MASK: self._mask_space,
+                "player": spaces.Discrete(players),
+            }
+        )
+        self.reward_space = spaces.Box(-np.inf, np.inf, (players,), np.float64)
+        self.metadata = dict(getattr(aec_env, "metadata", {}))
+        self.render_mode = getattr(aec_env.unwrapped, "render_mode", None)
+        self._playing = False
+
+    def _common_space(self, kind: str) -> spaces.Space[Any]:
+        space_of = getattr(self.env, f"{kind}_space")
+        first, *others = self.possible_agents
+        space: spaces.Space[Any] = space_of(first)
+        for other in others:
+            if space_of(other) != space:
+                raise ValueError(
+                    f"TurnBased needs one {kind} space for all players, but {first!r} has {space} and {other!r} has "
+                    f"{space_of(other)}. Wrap the game so that they are equal, as SuperSuit's pad_{kind}"
+                    f"{'_space' if kind == 'action' else 's'}_v0 does."
+                )
+        return space
+
+    def _without_mask(self, observed: Any, make_dict: Any) -> Any:
+        """What goes under "observation". It serves for the game's space and for its values alike."""
+        others = [key for key in self._keys if key != _MASK]
+        if others == [_BOARD]:
+            return observed[_BOARD]
+        if _MASK in self._keys:
+            return make_dict({key: observed[key] for key in others})
+        return observed
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Start a game. Returns the first player's observation and info."""
+        super().reset(seed=seed)
+        self.env.reset(seed=seed, options=options)
+        self._playing = True
+        self._pass_over_finished_players()
+        return self._observe()
+
+    def step(self, action: Any) -> tuple[dict[str, Any], NDArray[np.float64], bool, bool, dict[str, Any]]:
+        """Make a move. Returns what the next player sees, and what this move earned each player."""
+        if not self._playing:
+            raise ResetNeeded("Cannot call step() before reset(), or after the game has ended")
+        game = self.env
+        game.step(action)
+        rewards = np.zeros(len(self.possible_agents))
+        for agent, reward in game.rewards.items():  # before a finished player's last turn clears them
+            rewards[self._places[agent]] = reward
+        self._pass_over_finished_players()
+        self._playing = not all(map(self._is_done, game.agents))
+        terminated = not self._playing and all(game.terminations[agent] for agent in game.agents)
+        truncated = not self._playing and not terminated
+        observation, info = self._observe()
+        return observation, rewards, terminated, truncated, info
+
+    def _is_done(self, agent: Any) -> bool:
+        return bool(self.env.terminations[agent] or self.env.truncations[agent])
+
+    def _pass_over_finished_players(self) -> None:
+        """PettingZoo gives a player that is done one more turn, for the action None.
+
+        Those turns are not taken at the game's end, for afterwards there would be no one left to observe it.
+        """
+        game = self.env
+        while not all(map(self._is_done, game.agents)) and self._is_done(game.agent_selection):
+            game.step(None)
+
+    def _observe(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        agent = self.env.agent_selection
+        observed = self.env.observe(agent)
+        info = dict(self.env.infos.get(agent, {}))
+        if _MASK in self._keys:
+            mask = observed[_MASK]
+        elif _MASK in info:
+            mask = np.array(info[_MASK], np.int8)
+        else:
+            mask = np.ones(self._mask_space.shape or (), np.int8)
+        observation = {_BOARD: self._without_mask(observed, dict), _MASK: mask, "player": np.int64(self._places[agent])}
+        return observation, info
+
+    def render(self) -> Any:
+        """The game's frame."""
+        return self.env.render()
+
+    def close(self) -> None:
+        """Close the game."""
+        self.env.close()
+
+    # Through these, a vector env's `call`, `get_attr` and `set_attr` reach the game and its wrappers.
+
+    def _owner(self, name: str) -> Any:
+        if not hasattr(self, name) and hasattr(inner := owner_of(self.env, name), name):
+            return inner
+        return self
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return hasattr(self._owner(name), name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self._owner(name), name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        is_set = force or self.has_wrapper_attr(name)
+        if is_set:
+            setattr(self._owner(name), name, value)
+        return is_set
+
+
+def _require_turn_based(env: Any) -> None:
+    import pettingzoo
+
+    if not isinstance(env, pettingzoo.AECEnv):
+        hint = ""
+        if isinstance(env, pettingzoo.ParallelEnv):
+            hint = " Its agents all act at once: use envherd.pettingzoo.ParallelVectorEnv."
+        elif callable(env):
+            hint = " Call it first, as in `lambda: TurnBased(connect_four_v3.env())`."
+        raise TypeError(f"TurnBased takes a pettingzoo.AECEnv, got {env!r}.{hint}")
+    if not len(getattr(env, "possible_agents", ())):
+        raise TypeError(f"{env} has no `possible_agents`. The reward needs every player to be listed there.")
+
+
+def _mask_space(action_space: spaces.Space[Any]) -> spaces.Space[Any]:
+    if not isinstance(action_space, spaces.Discrete):
+        raise ValueError(
+            f"TurnBased cannot make an action mask for {action_space}. The game needs Discrete actions, or an "
+            f'observation space that is a Dict with "action_mask".'
+        )
+    return spaces.Box(0, 1, (int(action_space.n),), np.int8)
