@@ -29,7 +29,8 @@ class Actor:
     """
 
     def __init__(self, index: int, seed: int, first_weights: bool) -> None:
-        self.index, self.seed = index, seed
+        self.index = index
+        self.seed = seed
         self._session = current_session()
         self._channel = self._session.channel
         self._words = self._channel.status.words
@@ -77,9 +78,11 @@ class Actor:
             raise _wrong_thread("weights")
         broadcast = self._session.broadcast  # it counts from 1, and the weights from 0
         if wait and broadcast.version <= (least := max(self._least_awaited, self._version + 1)):
-            self._channel.status.stage, self._words[WAITING] = "a wait for new weights", 1
+            self._channel.status.stage = "a wait for new weights"
+            self._words[WAITING] = 1
             self._wait(lambda: broadcast.version > least)
-            self._channel.status.stage, self._words[WAITING] = ACTING, 0
+            self._channel.status.stage = ACTING
+            self._words[WAITING] = 0
         if broadcast.version > self._version + 1:
             self._weights, self._version = decode(broadcast.read()[1])
         return self._weights
@@ -102,11 +105,13 @@ class ActorService:
 
     def __init__(self, code: bytes, seed: int, first_weights: bool) -> None:
         self._act: Callable[[Actor], object] = pickling.loads(code)[0]
-        self._seed, self._first_weights = seed, first_weights
+        self._seed = seed
+        self._first_weights = first_weights
 
     def handle(self, request: Payload) -> Payload:
         began = perf_counter_ns()
-        me, status = worker_info(), current_session().channel.status
+        me = worker_info()
+        status = current_session().channel.status
         assert me is not None
         status.stage = ACTING
         # 31 bits, which every simulator takes.

@@ -86,7 +86,8 @@ class Encoder(pickle.Pickler):
         self._chunks: list[bytes] = []
         self._buffers: list[pickle.PickleBuffer] = []
         super().__init__(SimpleNamespace(write=self._chunks.append), 5, buffer_callback=self._buffers.append)
-        self._what, self._classes_change = what, classes_change
+        self._what = what
+        self._classes_change = classes_change
         self._classes: dict[int, tuple[type, Any]] = {}
         self._torch_tensor: type | None = None
 
@@ -124,7 +125,8 @@ class Encoder(pickle.Pickler):
 
     def encode(self, value: object, version: int) -> list[Buffer]:
         """The bytes of `value`, in parts. They may be views of its arrays: use them before it changes."""
-        chunks, buffers = self._chunks, self._buffers
+        chunks = self._chunks
+        buffers = self._buffers
         try:
             self.dump(value)
             data = chunks[0] if len(chunks) == 1 else b"".join(chunks)

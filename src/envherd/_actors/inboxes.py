@@ -13,7 +13,8 @@ from envherd._actors.codec import decode
 from envherd._runtime.supervision.requests import Request
 from envherd.errors import RemoteError
 
-_SHORTEST_PAUSE, _MAX_PAUSE = 0.001, 0.05
+_SHORTEST_PAUSE = 0.001
+_MAX_PAUSE = 0.05
 
 
 @dataclasses.dataclass(slots=True)
@@ -43,13 +44,18 @@ class ActorInbox:
     """
 
     def __init__(self, request: Request, capacity: int) -> None:
-        self.worker, self.request, self.capacity, self.gap = request.worker, request, capacity, False
+        self.worker = request.worker
+        self.request = request
+        self.capacity = capacity
+        self.gap = False
         self.begin()
 
     def begin(self) -> None:
         """Follow the worker's new process. All items of the last one must have been taken."""
         self.worker.process.send_credit(self.capacity)
-        self.process, self.items, self.next_id = self.worker.process, self.worker.inbox, -1
+        self.process = self.worker.process
+        self.items = self.worker.inbox
+        self.next_id = -1
 
     @property
     def taken(self) -> int:
@@ -82,12 +88,14 @@ class ActorInbox:
 
         Ctrl-C can strike only at calls. Each of those here can be made again, and what follows them is all or nothing.
         """
-        item_id, message = self.next_id, None if held is None else self.peek()
+        item_id = self.next_id
+        message = None if held is None else self.peek()
         self.process.send_credit(self.capacity - item_id)
         if held is not None and message is not None:
             held[message.actor] = message
         del self.items[item_id]
-        self.next_id, self.gap = item_id - 1, False
+        self.next_id = item_id - 1
+        self.gap = False
 
 
 class Receiver:
@@ -98,7 +106,8 @@ class Receiver:
     """
 
     def __init__(self, inboxes: Sequence[ActorInbox], lock: threading.RLock) -> None:
-        self._inboxes, self._lock = list(inboxes), lock
+        self._inboxes = list(inboxes)
+        self._lock = lock
         self._stopping = threading.Event()
         self.thread = threading.Thread(target=self._run, name="envherd-receiver", daemon=True)
         self.thread.start()

@@ -68,10 +68,12 @@ class Actors(FrontEnd):
         # If the weights need torch, it is imported as part of the start, and in time to be seeded.
         code = (act, sys.modules["torch"]) if self._encoder.saw_torch else (act,)
         pickled = inheritance.pack(code, "the actor's function", checked)
-        self._version, self._owner = 0, os.getpid()
+        self._version = 0
+        self._owner = os.getpid()
         self._raised: Failure | None = None
         # `_lock` guards the group. A thread that waits for items lets go of it for any that holds `_priority`.
-        self._lock, self._priority = threading.RLock(), threading.RLock()
+        self._lock = threading.RLock()
+        self._priority = threading.RLock()
         self._lock_wanted = False
         self._held: dict[int, Message] = {}  # by actor: taken, and not yet returned
         given = weights is not None
@@ -241,7 +243,8 @@ class Actors(FrontEnd):
             return
         self._stop_receiver()
         with self._turn():
-            inboxes, self._inboxes = self._inboxes, deque()
+            inboxes = self._inboxes
+            self._inboxes = deque()
             try:
                 if inboxes:
                     self._group.supervise()

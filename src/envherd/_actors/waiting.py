@@ -21,7 +21,8 @@ class Wait:
     def __init__(self, group: WorkerGroup, timeout: float | None) -> None:
         timeout = timeout if timeout == 0 else check_seconds("timeout", timeout)
         now = monotonic()
-        self._group, self._timeout = group, timeout
+        self._group = group
+        self._timeout = timeout
         self._deadline = None if timeout is None else now + timeout
         self._warn_after = group.options.warn_after or float("inf")
         self._warn_at = now + self._warn_after

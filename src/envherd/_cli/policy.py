@@ -21,8 +21,10 @@ def make_policy(observed: spaces.Space[Any], actions: spaces.Space[Any]) -> Call
     if not isinstance(observed, spaces.Box) or not isinstance(actions, spaces.Box | spaces.Discrete):
         raise TargetError(f"--policy needs Box observations and Box or Discrete actions, got {observed} and {actions}")
     torch.manual_seed(0)
-    shape, outputs = observed.shape, spaces.flatdim(actions)
-    image, channels_last = len(shape) == 3 and sorted(shape)[1] >= 36, shape[-1] < shape[0]
+    shape = observed.shape
+    outputs = spaces.flatdim(actions)
+    image = len(shape) == 3 and sorted(shape)[1] >= 36
+    channels_last = shape[-1] < shape[0]
     if image:
         layers = [
             nn.Conv2d(min(shape), 32, 8, 4),
@@ -53,12 +55,14 @@ class PolicyMeter:
     """Steps a vector env, Gymnasium's kind or SB3's, with that policy. It resets the env, and closes it."""
 
     def __init__(self, envs: Any, threads: int) -> None:
-        self._envs, self.threads = envs, threads
+        self._envs = envs
+        self.threads = threads
         if hasattr(envs, "single_action_space"):
             self._act = make_policy(envs.single_observation_space, envs.single_action_space)
             self._observations = envs.reset(seed=0)[0]
         else:
-            self._act, self._observations = make_policy(envs.observation_space, envs.action_space), envs.reset()
+            self._act = make_policy(envs.observation_space, envs.action_space)
+            self._observations = envs.reset()
 
     def _run(self, steps: int) -> None:
         for _ in range(steps):

@@ -33,7 +33,9 @@ def _draw(space: gymnasium.Space[Any], count: int = _ACTIONS) -> list[Any]:
 def steps_a_second(run: Callable[[int], None], seconds: float) -> float:
     """Steps a second, where `run(n)` takes n steps. One step that is not timed wakes whatever has gone to sleep."""
     run(1)
-    steps, stride, began = 0, 1, perf_counter()
+    steps = 0
+    stride = 1
+    began = perf_counter()
     while True:
         run(stride)
         steps += stride

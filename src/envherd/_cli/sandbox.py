@@ -32,10 +32,12 @@ class SandboxError(Exception):
 
     def __init__(self, error: BaseException) -> None:
         self.failure = failure = messages.failure_of(error)
-        self.kind, self.evidence = "raised", ""
+        self.kind = "raised"
+        self.evidence = ""
         self.what = f"raised {type(error).__name__}{': ' * bool(str(error))}{str(error)[:600]}"
         if failure is not None:
-            raised, during = failure.raised, f"during {failure.place.stage}"
+            raised = failure.raised
+            during = f"during {failure.place.stage}"
             self.kind = failure.kind.value
             self.evidence = "\n".join(messages.evidence(failure, _MAX_FRAMES if raised else 3 * _MAX_FRAMES))
             if raised is not None:

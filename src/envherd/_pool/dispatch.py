@@ -28,7 +28,9 @@ HEADER = struct.Struct("<qqq")
 # The answer to a request that the worker did not carry out.
 DECLINED = b""
 
-_SHORT_JOB, _WORK_AHEAD, _MAX_AHEAD = 0.05, 0.002, 64
+_SHORT_JOB = 0.05
+_WORK_AHEAD = 0.002
+_MAX_AHEAD = 64
 
 
 def is_taken_back(session: Session, request_id: int) -> bool:
@@ -51,7 +53,8 @@ class WorkerQueue(Generic[Job]):
     def __init__(self, worker: WorkerHandle) -> None:
         self.worker = worker
         self.jobs: deque[tuple[Request, Job]] = deque()
-        self.depth, self.done = 1, 0
+        self.depth = 1
+        self.done = 0
         self.heard = 0.0
         self.busy_ns = worker.process.status.words[BUSY_NS]
 
@@ -66,7 +69,8 @@ class Dispatcher(abc.ABC, Generic[Job]):
 
     def __init__(self, group: WorkerGroup, max_jobs: int | None = None) -> None:
         """After `max_jobs` a worker is replaced."""
-        self.group, self._max_jobs = group, max_jobs or sys.maxsize
+        self.group = group
+        self._max_jobs = max_jobs or sys.maxsize
         self.queues: list[WorkerQueue[Job]] = [WorkerQueue(worker) for worker in group.workers]
         self.again: deque[Job] = deque()
 
@@ -112,7 +116,9 @@ class Dispatcher(abc.ABC, Generic[Job]):
                 self.group.renew(worker)
 
     def _read(self, queue: WorkerQueue[Job]) -> None:
-        worker, jobs, inbox = queue.worker, queue.jobs, queue.worker.inbox
+        worker = queue.worker
+        jobs = queue.jobs
+        inbox = queue.worker.inbox
         count = 0
         while jobs and jobs[0][0].id in inbox:
             request, job = jobs.popleft()
@@ -129,14 +135,17 @@ class Dispatcher(abc.ABC, Generic[Job]):
             busy_ns = worker.process.status.words[BUSY_NS]
             seconds = max(busy_ns - queue.busy_ns, 1) / 1e9 / count
             queue.depth = 1 if seconds > _SHORT_JOB else min(_MAX_AHEAD, 2 + int(_WORK_AHEAD / seconds))
-            queue.busy_ns, queue.heard = busy_ns, monotonic()
+            queue.heard = monotonic()
+            queue.busy_ns = busy_ns
 
     def clear(self, queue: WorkerQueue[Job]) -> None:
         """Move all that a queue holds to `again`, before its worker is restarted."""
         self.again.extendleft(job for _, job in reversed(queue.jobs))
         queue.jobs.clear()
         self.group.requests.cancel(queue.worker.requests.values())
-        queue.depth, queue.busy_ns, queue.done = 1, 0, 0
+        queue.depth = 1
+        queue.busy_ns = 0
+        queue.done = 0
 
     def hand_out(self) -> None:
         """Send jobs until every queue is full or none is left."""
@@ -157,7 +166,9 @@ class Dispatcher(abc.ABC, Generic[Job]):
 
     def _fill(self, now: float) -> bool:
         """Deal jobs round the queues that have room, the emptiest first. False if the jobs ran out."""
-        again, next_job, requests = self.again, self.next_job, self.group.requests
+        again = self.again
+        next_job = self.next_job
+        requests = self.group.requests
         for queue in self.queues:
             queue.depth = min(queue.depth, self._max_jobs - queue.done)
         queues = [queue for queue in self.queues if len(queue.jobs) < queue.depth and queue.worker.ready]
@@ -167,7 +178,8 @@ class Dispatcher(abc.ABC, Generic[Job]):
             job = again.popleft() if again else next_job()
             if job is None:
                 return False
-            queue, request_id = turns.popleft(), requests.new_id()
+            queue = turns.popleft()
+            request_id = requests.new_id()
             jobs = queue.jobs
             if not jobs:
                 queue.heard = now
@@ -185,7 +197,8 @@ class Dispatcher(abc.ABC, Generic[Job]):
         reads what is withdrawn. So it can have begun only the next: that one stays, and may be declined.
         """
         queue.depth = 1
-        jobs, worker = queue.jobs, queue.worker
+        jobs = queue.jobs
+        worker = queue.worker
         if len(jobs) > 1:
             worker.process.send_credit(jobs[-1][0].id)
             done = worker.process.status.words[DONE]

@@ -33,7 +33,10 @@ class Task:
     __slots__ = ("arguments", "false_starts", "function", "future", "losses", "number")
 
     def __init__(self, number: int, future: Future[Any], function: PickledCode, arguments: bytes | PickledCode) -> None:
-        self.number, self.future, self.function, self.arguments = number, future, function, arguments
+        self.number = number
+        self.future = future
+        self.function = function
+        self.arguments = arguments
         self.losses = self.false_starts = 0
 
 
@@ -146,7 +149,8 @@ class Manager(Dispatcher[Task], SupervisingThread):
                 error = copy.copy(self._broken) or WorkerError(f"the pool was closed before task {task.number} ended")
                 error.__cause__ = self._broken and self._broken.__cause__
                 _fail(task.future, error)
-            self.queues, self._in_hand = [], None
+            self.queues = []
+            self._in_hand = None
             self.again.clear()
             for worker in self.group.workers:
                 worker.requests.clear()
@@ -200,7 +204,8 @@ class Manager(Dispatcher[Task], SupervisingThread):
             job.false_starts += 1
             begun = failure.place.item == job.number or disconnected
             if begun or job.false_starts >= _MAX_FALSE_STARTS:
-                job.losses, job.false_starts = job.losses + 1, 0
+                job.losses = job.losses + 1
+                job.false_starts = 0
             if job.losses > self._retries:
                 tried = (
                     f"The task was tried {job.losses} times."

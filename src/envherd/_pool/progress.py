@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from time import monotonic
 
-_WIDTH, _INTERVAL = 30, 0.2
+_WIDTH = 30
+_INTERVAL = 0.2
 
 
 class ProgressBar:
@@ -17,7 +18,8 @@ class ProgressBar:
     def update(self, done: int) -> None:
         now = monotonic()
         if done != self._done and (now >= self._due or done == self._total):
-            self._done, self._due = done, now + _INTERVAL
+            self._done = done
+            self._due = now + _INTERVAL
             bar = "#" * (_WIDTH * done // self._total)
             seconds = now - self._began
             left = f", {seconds / done * (self._total - done):,.0f} s left" if 0 < done < self._total else ""

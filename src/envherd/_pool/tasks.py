@@ -56,7 +56,8 @@ class TaskService:
         code = bytes(view[:size])
         function = self._functions.get(code) or self._load(code)
         if function is not self._named:
-            self._named, self._status.stage = function, f"{_name(function)}()"
+            self._status.stage = f"{_name(function)}()"
+            self._named = function
         args, kwargs = pickle.loads(view[size:])
         try:
             result = function(*args, **kwargs)
@@ -66,7 +67,8 @@ class TaskService:
 
     def _load(self, code: bytes) -> Callable[..., object]:
         """A plain function is kept, with its globals, as if imported. An object is made anew for each task."""
-        self._named, self._status.stage = None, "the loading of its function"
+        self._named = None
+        self._status.stage = "the loading of its function"
         function: Callable[..., object] = pickle.loads(code)
         if (type(function) is FunctionType and not function.__closure__) or (
             type(function) is BuiltinFunctionType and function.__module__

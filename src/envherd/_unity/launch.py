@@ -20,7 +20,8 @@ class Tail:
     """The end of what a player has printed, padded with zeros in front."""
 
     def __init__(self) -> None:
-        self._memory, self._lock = memoryview(bytearray(TAIL_SIZE)), threading.Lock()
+        self._memory = memoryview(bytearray(TAIL_SIZE))
+        self._lock = threading.Lock()
 
     def add(self, data: bytes) -> None:
         with self._lock:
@@ -29,7 +30,8 @@ class Tail:
     def move(self, memory: memoryview) -> None:
         """Keep it in `memory` from now on."""
         with self._lock:
-            memory[:], self._memory = self._memory, memory
+            memory[:] = self._memory
+            self._memory = memory
 
     def __bytes__(self) -> bytes:
         return self._memory.tobytes()
@@ -78,7 +80,8 @@ class Launch:
 
     def quote(self, env: int, printed: bytes) -> str:
         """The end of a player's log file and of what it `printed`, as a part of a report."""
-        sources, path = [printed.lstrip(b"\0")], self.log_file(env)
+        sources = [printed.lstrip(b"\0")]
+        path = self.log_file(env)
         if path is not None and os.path.isfile(path):
             with contextlib.suppress(OSError), open(path, "rb") as file:
                 file.seek(max(0, os.path.getsize(path) - TAIL_SIZE))

@@ -53,7 +53,9 @@ class Player(UnityEnvironment):  # type: ignore[misc]
     _process: subprocess.Popen[bytes] | None
 
     def __init__(self, launch: Launch, env: int, port: int, seed: int, channels: list[Any], tail: Tail) -> None:
-        self._launch, self._env, self._tail = launch, env, tail
+        self._launch = launch
+        self._env = env
+        self._tail = tail
         self._reader = threading.Thread(target=self._read_output, daemon=True)
         self._pipe: Any = None
         # Each record is sent to the caller, so these would print it twice.

@@ -120,7 +120,8 @@ class Players:
         finally:
             while self._heard:
                 self.router.deliver(*self._heard.popleft())
-        ready, self._ready = self._ready, {}
+        ready = self._ready
+        self._ready = {}
         return [ready[env] for env in sorted(ready)]
 
     def _take(self, env: int, sent: list[Message], resetting: bool, answer: Payload) -> None:
@@ -128,8 +129,10 @@ class Players:
         self.specs.update(specs)
         self.router.arrived(env, sent)
         self._heard.append((env, messages))
-        step, agents = UnityStep(steps), self._agents[env]
-        step.env_id, step.worker_restarted = env, restarted
+        step = UnityStep(steps)
+        agents = self._agents[env]
+        step.env_id = env
+        step.worker_restarted = restarted
         if resetting:
             agents.clear()
         elif restarted:

@@ -46,7 +46,9 @@ class PlayerService:
         me = worker_info()
         assert me is not None
         self._status = current_status()
-        self._status.noun, self._status.item, self._status.stage = "env", me.index, "the start of its player"
+        self._status.noun = "env"
+        self._status.item = me.index
+        self._status.stage = "the start of its player"
         self._restarted = me.restarts > 0
         self._received: list[Message] = []
         self._relays = {each.bytes: _Relay(each, self._received) for each in channel_ids}
@@ -55,7 +57,8 @@ class PlayerService:
             port = launch.base_port + me.index
         else:
             port = _EDITOR_PORT if launch.file_name is None else me.free_port()
-        self._env, self._tail = me.index, Tail()
+        self._env = me.index
+        self._tail = Tail()
         if tails is not None:
             self.share_output(tails)
         self._player = Player(launch, me.index, port, seed, list(self._relays.values()), self._tail)
@@ -74,7 +77,8 @@ class PlayerService:
     def handle(self, request: Payload) -> bytes:
         actions, messages = pickle.loads(request)
         self._queue(messages)
-        player, restarted = self._player, self._restarted
+        player = self._player
+        restarted = self._restarted
         if actions is None or restarted:  # the actions were for agents that are gone
             self._status.stage = "reset"
             player.watched(player.reset)
@@ -88,7 +92,8 @@ class PlayerService:
         steps = {behavior: player.get_steps(behavior) for behavior in specs}
         reply = pickle.dumps((steps, self._received, dict(specs) if len(specs) > self._known else {}, restarted), 5)
         self._received.clear()
-        self._known, self._restarted = len(specs), False
+        self._known = len(specs)
+        self._restarted = False
         return reply
 
     def closers(self) -> list[Callable[[], object]]:

@@ -57,7 +57,8 @@ class SideChannelRouter:
                 for channels, outbox in zip(self.channels, self._outboxes, strict=True):
                     if channels.get(key) is channel:
                         outbox += messages
-        messages, self._outboxes[env] = self._outboxes[env], []
+        messages = self._outboxes[env]
+        self._outboxes[env] = []
         return messages
 
     def arrived(self, env: int, messages: list[Message]) -> None:

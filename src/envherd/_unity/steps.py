@@ -80,7 +80,8 @@ class ActiveAgents:
                 raise ValueError(f"{where} are for no known behavior: there are {list(specs)}")
             if not isinstance(action, ActionTuple):
                 raise TypeError(f"{where} must be an ActionTuple, got {repr(action)[:200]}")
-            spec, agents = specs[behavior].action_spec, self._deciding.get(behavior, 0)
+            spec = specs[behavior].action_spec
+            agents = self._deciding.get(behavior, 0)
             needed = (agents, spec.continuous_size), (agents, spec.discrete_size)
             given = getattr(action.continuous, "shape", None), getattr(action.discrete, "shape", None)
             if given != needed:

@@ -61,7 +61,8 @@ class _TrainerPolicy(RestartPolicy):
         self._settings = settings
 
     def refusal(self, worker: WorkerHandle, failure: Failure, now: float, tries: int) -> str | None:
-        settings, since = self._settings, now - self._settings.restarts_rate_limit_period_s
+        settings = self._settings
+        since = now - self._settings.restarts_rate_limit_period_s
         if failure.raised is not None and failure.raised.types[0] not in _RESTARTABLE:
             return ""
         if 0 <= settings.max_lifetime_restarts <= worker.restarts:
@@ -180,7 +181,8 @@ def _launch(
     log_folder: str,
 ) -> Launch:
     """Takes the place of `create_environment_factory`, whose result the trainer hands to the manager."""
-    graphics, arguments = (no_graphics, no_graphics_monitor), tuple(map(str, env_args or ()))
+    graphics = (no_graphics, no_graphics_monitor)
+    arguments = tuple(map(str, env_args or ()))
     return Launch(env_path, 1, seed, start_port, *graphics, timeout_wait, arguments, log_folder, num_areas)
 
 

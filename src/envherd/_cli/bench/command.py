@@ -21,9 +21,11 @@ from envherd._runtime import system
 from envherd._runtime.options import MAX_ENVS
 from envherd._runtime.system import limits
 
-_FEW, _MANY = 8, 64
+_FEW = 8
+_MANY = 64
 # By default, many envs are tried only if one process builds them all, and steps them all, within these seconds.
-_MAX_BUILD, _MAX_STEP = 10.0, 0.5
+_MAX_BUILD = 10.0
+_MAX_STEP = 0.5
 # Packing an env that is not known to be safe is advised only for a gain that is more than noise.
 _WORTH_PACKING = 1.1
 _BUSY = 0.4
@@ -41,7 +43,8 @@ def _too_heavy(costs: Costs) -> bool:
 def _advice(comparison: Comparison, num_envs: int, rows: list[Row]) -> tuple[str, str | None]:
     """A few sentences on the result, and the code to use if envherd ran the env."""
     rates = {row.name: row.rate for row in rows}
-    packed, apart = rates.get(PACKED, 0.0), rates[APART]
+    packed = rates.get(PACKED, 0.0)
+    apart = rates[APART]
     if not packed and not apart:
         return "envherd could not run this env. `envherd check` on it says more.", None
     pack = packed * _WORTH_PACKING > apart if comparison.costs.packable else packed > apart * _WORTH_PACKING
@@ -160,9 +163,11 @@ def bench(
                 + "\n`envherd check` on it says more."
             ) from None
         comparison = Comparison(target, costs, system.machine.usable_cores(), rounds, seconds, timeout, policy)
-        counts, remark = sorted(set(num_envs or (_FEW, _MANY))), ""
+        counts = sorted(set(num_envs or (_FEW, _MANY)))
+        remark = ""
         if not num_envs and _too_heavy(costs):
-            counts, remark = [_FEW], f"This env is heavy, so {_MANY} were not tried: for that, pass -n {_MANY}."
+            counts = [_FEW]
+            remark = f"This env is heavy, so {_MANY} were not tried: for that, pass -n {_MANY}."
         if others_load > _BUSY:
             remark += f" Other programs kept the machine {others_load:.0%} busy: measure again when it is quiet."
 

@@ -20,9 +20,12 @@ from envherd._vector.gym_env import VectorEnv
 from envherd._vector.worker.packing import is_packable
 from envherd.errors import ResourceLimitError
 
-PACKED, APART = "envherd, packed", "envherd, one env a process"
+PACKED = "envherd, packed"
+APART = "envherd, one env a process"
 OWN = "envherd, num_workers=0"
-SYNC, ASYNC, LIMIT = "SyncVectorEnv", "AsyncVectorEnv", "the limit"
+SYNC = "SyncVectorEnv"
+ASYNC = "AsyncVectorEnv"
+LIMIT = "the limit"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -46,7 +46,8 @@ def software() -> list[Finding]:
 
 
 def cores() -> Finding:
-    usable, present = system.machine.usable_cores(), os.cpu_count() or 1
+    usable = system.machine.usable_cores()
+    present = os.cpu_count() or 1
     why = " Affinity or a cgroup's quota withholds the rest." * (usable < present)
     return Finding("cores", "ok", f"{usable} usable of {present}.{why}")
 

@@ -27,7 +27,8 @@ def _identify(banner: str) -> tuple[str, str | None]:
     """The name and version in a banner, and what must be equal in a launcher and a library."""
     for name, pattern, family in _VENDORS:
         if found := re.search(rf"(?:{pattern})(?:\D*(\d+)([.\d]*\d)?)?", banner):
-            major, rest = found[1] or "", found[2] or ""
+            major = found[1] or ""
+            rest = found[2] or ""
             return f"{name} {major}{rest}".strip(), family + major * (family == "open")
     return "an MPI that is not known here", None
 

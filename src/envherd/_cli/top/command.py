@@ -70,7 +70,8 @@ def _render(jobs: list[JobView], console: Console, rows: int, chosen: WorkerView
         split = f"envs {job.share_in_envs:.0%} of the time, caller {1 - job.share_in_envs:.0%}"
         parts.append(_text(f"pid {job.pid}  {job.command[: max(10, console.width - 55)]}  {split}", "bold"))
         parts.append(_text(f"Bottleneck: {job.verdict}."))
-        ranked, table = _ranked(job), Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="dim")
+        ranked = _ranked(job)
+        table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="dim")
         first = max(0, ranked.index(chosen) - rows + 1) if chosen is not None and chosen in ranked else 0
         for name in _cells(ranked[0], console.width >= _WIDE):
             words = name in ("state", "note", "last failure")
@@ -83,7 +84,10 @@ def _render(jobs: list[JobView], console: Console, rows: int, chosen: WorkerView
 
 
 def _watch(sampler: Sampler, console: Console) -> None:
-    jobs, place, stack, looked = sampler.look(0.3), 0, list[str](), time.monotonic()
+    jobs = sampler.look(0.3)
+    place = 0
+    stack = list[str]()
+    looked = time.monotonic()
     with system.keyboard.single_keys() as next_key, Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
             workers = [worker for job in jobs for worker in _ranked(job)]
@@ -99,9 +103,11 @@ def _watch(sampler: Sampler, console: Console) -> None:
                 frames = stack_lines(system.worker.read_stack(chosen.pid)) or ["    none of your code"]
                 stack = [f"Worker {chosen.index} was in:", *frames[:8]]
             elif key in _KEYS:
-                place, stack = place + _KEYS[key], []
+                place = place + _KEYS[key]
+                stack = []
             else:
-                jobs, looked = sampler.look(0.5), time.monotonic()
+                jobs = sampler.look(0.5)
+                looked = time.monotonic()
 
 
 def top(
@@ -110,7 +116,8 @@ def top(
     as_json: terminal.JsonOption = False,
 ) -> None:
     """Show your running jobs: each worker's state, speed and memory."""
-    console, sampler = terminal.output(), Sampler(pid)
+    console = terminal.output()
+    sampler = Sampler(pid)
     if not system.inspection.AVAILABLE:
         terminal.say(console, "envherd top needs Linux. Elsewhere, `stats()` has the same figures for each worker.")
         raise typer.Exit(2)

@@ -17,8 +17,11 @@ from envherd._runtime.ipc.status import BEGAN_AT_NS, DONE_AT_NS, ITEM, RECENT, S
 
 _MB = 1 << 20
 # A worker is stuck after so many seconds in one step, if that is far longer than its steps take.
-_STUCK, _STUCK_RATIO = 2.0, 10
-_SLOW_RATIO, _LEAK, _LARGE = 2.0, _MB / 2, 50 * _MB
+_STUCK = 2.0
+_STUCK_RATIO = 10
+_SLOW_RATIO = 2.0
+_LEAK = _MB / 2
+_LARGE = 50 * _MB
 _WINDOW = 30.0
 
 
@@ -79,14 +82,16 @@ class _History:
     """Of one worker's process."""
 
     def __init__(self, status: Status) -> None:
-        self._status, self._steps_then = status, -1
+        self._status = status
+        self._steps_then = -1
         self.items: Counter[int] = Counter()
         self.steps = deque([(time.perf_counter(), status.words[STEPS])], maxlen=4)
         self.memory: deque[tuple[float, int]] = deque()
 
     def note_memory(self, pid: int) -> None:
         """While a worker neither steps nor grows, as when another holds up the job, its trend stays as it was."""
-        now, size = time.perf_counter(), _memory(pid)
+        now = time.perf_counter()
+        size = _memory(pid)
         if size is None:
             self.memory.clear()
         elif self.memory and size == self.memory[-1][1] and self._status.words[STEPS] == self._steps_then:
@@ -101,19 +106,25 @@ class _History:
         """The lesser growth of the window's two halves, so that one jump is no trend."""
         if len(self.memory) < 3:
             return None
-        first, middle, last = self.memory[0], self.memory[len(self.memory) // 2], self.memory[-1]
+        first = self.memory[0]
+        middle = self.memory[len(self.memory) // 2]
+        last = self.memory[-1]
         return min(((b[1] - a[1]) / (b[0] - a[0]) for a, b in ((first, middle), (middle, last))), key=abs)
 
     def view(self, facts: dict[str, Any], status: Status) -> WorkerView:
-        now, words, working = time.perf_counter(), status.words, _is_working(status)
+        now = time.perf_counter()
+        words = status.words
+        working = _is_working(status)
         self.steps.append((now, words[STEPS]))
         rate = (words[STEPS] - self.steps[0][1]) / max(now - self.steps[0][0], 1e-9)
         began = max(words[BEGAN_AT_NS], max(status.recent[: 3 * RECENT : 3])) if working else words[DONE_AT_NS]
         seconds = max(0.0, now - began / 1e9) if began else 0.0
         state = " ".join(filter(None, (status.stage, status.place().subject))) if working or not began else "idle"
-        ranked, self.items = self.items.most_common(2), Counter()
+        ranked = self.items.most_common(2)
+        self.items = Counter()
         stands_out = len(ranked) == 1 or (len(ranked) == 2 and ranked[0][1] > _SLOW_RATIO * ranked[1][1] + 10)
-        recent, trend = status.recent_figures(), self.trend()
+        recent = status.recent_figures()
+        trend = self.trend()
         stuck = working and seconds > max(_STUCK, _STUCK_RATIO * (recent.step_median or 0))
         flags = ["stuck"] * stuck + ["leaking"] * ((trend or 0) > _LEAK)
         slowest = ranked[0][0] - 1 if stands_out and ranked[0][0] and status.noun == "env" else None
@@ -167,7 +178,9 @@ class Sampler:
         groups = find_groups(self._pid)
         known = [(facts["pid"], status) for group in groups for facts, status in group.workers]
         self._histories = {pid: self._histories.get(pid) or _History(status) for pid, status in known}
-        busy, samples, began = Counter[int](), 0, time.perf_counter()
+        busy = Counter[int]()
+        samples = 0
+        began = time.perf_counter()
         for half in (0.0, 0.5, 1.0) if groups else ():
             while time.perf_counter() < began + half * seconds:
                 samples += 1

@@ -17,7 +17,8 @@ from envherd._runtime.system.interface import StackDump
 from envherd.errors import ResourceLimitError
 
 # Seconds for workers to close by themselves; and those after which one that has not begun to is cut, or else named.
-CLOSE_GRACE, CLOSE_PATIENCE = 60.0, 5.0
+CLOSE_GRACE = 60.0
+CLOSE_PATIENCE = 5.0
 
 
 class Process(Protocol):

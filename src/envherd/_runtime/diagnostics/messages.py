@@ -13,7 +13,8 @@ from envherd._runtime.system.interface import StackDump
 from envherd.errors import RemoteError, WorkerCrashed, WorkerTimeout
 
 _FRAME = re.compile(r'\s*File "(.*)", line (\S+) in (.*)')
-_MAX_FRAMES, _MAX_LINES = 12, 8
+_MAX_FRAMES = 12
+_MAX_LINES = 8
 
 
 class RemoteTraceback(Exception):
@@ -59,7 +60,8 @@ def what(failure: Failure) -> str:
 
 
 def _advice(failure: Failure) -> str:
-    death, option = failure.death, _option(failure)
+    death = failure.death
+    option = _option(failure)
     if failure.kind is Kind.TIMED_OUT:
         return f"If it is only slow, raise {option}=."
     if failure.kind is Kind.SLOW:
@@ -86,7 +88,8 @@ def read_alike(one: Failure, other: Failure) -> bool:
 
 def evidence(failure: Failure, max_frames: int = _MAX_FRAMES) -> list[str]:
     """Indented lines that say where the worker was, and what it last printed."""
-    lines, dump = [], failure.death.dump
+    lines = []
+    dump = failure.death.dump
     stack = failure.raised.frames if failure.raised else _frames(dump.stack)
     # Below the worker's own first frame, a snapshot has those of the program that it was forked from.
     stack = list(itertools.takewhile(lambda frame: not (is_ours(frame[0]) and frame[2] == "_become_reaper"), stack))

@@ -72,7 +72,8 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], bytes]:
             raise ValueError(f"{path} is no file that record= or `envherd check` has written, or was changed as text")
         try:
             header = json.loads(file.readline(1 << 20))
-            version, size = header["format"], header["size"]
+            version = header["format"]
+            size = header["size"]
         except (ValueError, KeyError, TypeError):
             raise ValueError(f"{path} is damaged: its header cannot be read") from None
         if version > FORMAT:

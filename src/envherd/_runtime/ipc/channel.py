@@ -49,8 +49,12 @@ _RINGS = 2048
 STATUS = slice(640, 640 + status.SIZE)
 SMALL = 1 << 15  # up to here, a copy costs less than the calls that would avoid it
 # Each direction's counters, as indices of 8-byte words a cache line apart.
-HEAD, TAIL, READER_ASLEEP, WRITER_STUCK = 0, 8, 16, 24
-LOCKSTEP, CREDIT = 1, 2  # towards the worker only: see `lockstep`, and `send_credit`
+HEAD = 0
+TAIL = 8
+READER_ASLEEP = 16
+WRITER_STUCK = 24
+LOCKSTEP = 1  # towards the worker only: see `lockstep`
+CREDIT = 2  # likewise: see `send_credit`
 _CLOSED = 64
 
 # x86 keeps stores in order, and loads too. Other processors need a barrier around each counter.
@@ -147,7 +151,8 @@ class Channel:
 
     def flush(self) -> bool:
         """Move the backlog into the ring as far as it fits, and wake the reader. True if any moved."""
-        out, backlog = self.outward, self.backlog
+        out = self.outward
+        backlog = self.backlog
         first = head = out[HEAD]
         out[WRITER_STUCK] = bool(backlog)
         fence()
@@ -180,7 +185,8 @@ class Channel:
     def drain(self) -> bool:
         """Move what has arrived into `inbox`, without blocking. True if anything had arrived."""
         counters = self.inward
-        tail, head = counters[TAIL], counters[HEAD]
+        tail = counters[TAIL]
+        head = counters[HEAD]
         if tail == head:
             return False
         while tail != head:
@@ -210,17 +216,20 @@ class Channel:
             size, request_id, kind = _FRAME.unpack(header)
             self._partial = tail + _FRAME_SIZE, request_id, kind, self._buffer_pool.take(size)
         start, request_id, kind, data = self._partial
-        tail, end = max(tail, start), min(head, start + len(data))
+        tail = max(tail, start)
+        end = min(head, start + len(data))
         self._copy_out(tail, memoryview(data)[tail - start : end - start])
         fence()
         if end < start + len(data):
             self.inward[TAIL] = end
         elif kind < READY:
             self.inbox[request_id] = kind, data
-            self._partial, self.inward[TAIL] = None, end
+            self._partial = None
+            self.inward[TAIL] = end
         else:
             self._notices += ((self, kind, data),)
-            self._partial, self.inward[TAIL] = None, end
+            self._partial = None
+            self.inward[TAIL] = end
         fence()
         return end
 
@@ -281,7 +290,8 @@ class Channel:
         self._words[_CLOSED] = 1
         self.outward[HEAD] = self._size  # a ring that stays full
         self.backlog.clear()
-        self._partial, self._buffer_pool = None, BufferPool()
+        self._buffer_pool = BufferPool()
+        self._partial = None
         for view in views:
             view.release()
         del self._memory

@@ -40,10 +40,13 @@ class LockstepSignal:
         """With no barrier after the stores, this can miss a worker that falls asleep just now: see `_wake_missed`."""
         if WEAK_ORDER:
             fence()
-        self.request_id, self.code, word = request_id, code, request_id << 8 | code
+        word = request_id << 8 | code
+        self.request_id = request_id
+        self.code = code
         for outward, end in self._senders:
             try:
-                end.last_sent, outward[LOCKSTEP] = request_id, word
+                end.last_sent = request_id
+                outward[LOCKSTEP] = word
                 if outward[READER_ASLEEP]:
                     self._woken[end] = request_id
                     end.wake()
@@ -59,7 +62,9 @@ class LockstepSignal:
 
     def poll(self) -> Sequence[Payload] | None:
         """The answers that are not empty. None, with nothing taken, if any is slow or is an error: see `hand_over`."""
-        request_id, quiet, began = self.request_id, True, perf_counter()
+        request_id = self.request_id
+        quiet = True
+        began = perf_counter()
         try:
             for words, end in self._receivers:
                 if words[DONE] != request_id:

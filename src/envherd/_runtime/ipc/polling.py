@@ -8,7 +8,8 @@ from time import perf_counter
 from envherd._runtime import system
 
 # Waking a blocked process costs tens of microseconds, which is worth saving only on short waits.
-_MAX_TURNS, _FEWEST_TURNS = 2048, 16
+_MAX_TURNS = 2048
+_FEWEST_TURNS = 16
 _SHORT_WAIT = 2.5e-3
 # To yield to a process that does not yield back costs a whole time slice, where a blocked process that is
 # woken goes first. A turn that lasts as long as a slice suspends polling, for longer each time it recurs.
@@ -44,7 +45,8 @@ class Poller:
         for _ in self.turns:
             began = perf_counter()
             system.machine.yield_core()
-            starved, found = perf_counter() - began > self.too_long, arrived()
+            starved = perf_counter() - began > self.too_long
+            found = arrived()
             if starved:
                 self.starved(began)
                 return found
@@ -57,7 +59,8 @@ class Poller:
         now = perf_counter()
         again = began - self._resume_at < 2 * self.too_long
         self._spin_backoff = min(_MAX_SPIN_BACKOFF, 4 * self._spin_backoff if again else self.too_long)
-        self.turns, self._resume_at = range(0), now + self._spin_backoff
+        self.turns = range(0)
+        self._resume_at = now + self._spin_backoff
 
     def blocking(self) -> None:
         self._began = perf_counter()

@@ -53,21 +53,30 @@ class Status:
         self.words = memory[:128].cast("q")
         # For each recent step when it ended, how long it took and STEPS; for each reset how long; the worst of each.
         self.recent = memory[256:].cast("q")
-        self._step_at, self._reset_at, self._worst, self._worst_until = 0, 0, [0, 0], [0, 0]
+        self._step_at = 0
+        self._reset_at = 0
+        self._worst = [0, 0]
+        self._worst_until = [0, 0]
 
     def note_step(self, took: int, now: int) -> None:
         """After stepping one or more envs, in nanoseconds."""
-        recent, words, at = self.recent, self.words, self._step_at
+        recent = self.recent
+        words = self.words
+        at = self._step_at
         if words[RESET_NS]:
-            took, words[RESET_NS] = took - words[RESET_NS], 0
-        recent[at], recent[at + 1], recent[at + 2] = now, took, words[STEPS]
+            took = took - words[RESET_NS]
+            words[RESET_NS] = 0
+        recent[at] = now
+        recent[at + 1] = took
+        recent[at + 2] = words[STEPS]
         self._step_at = (at + 3) % (3 * RECENT)
         if took > self._worst[0] or now > self._worst_until[0]:
             self._note_worst(0, took * (words[STEPS] != recent[(at - 1) % (3 * RECENT)]), now)
 
     def note_reset(self, took: int, now: int) -> None:
         self.words[RESET_NS] += took
-        self.recent[3 * RECENT + self._reset_at], self._reset_at = took, (self._reset_at + 1) % RECENT
+        self.recent[3 * RECENT + self._reset_at] = took
+        self._reset_at = (self._reset_at + 1) % RECENT
         if took > self._worst[1] or now > self._worst_until[1]:
             self._note_worst(1, took, now)
 

@@ -55,7 +55,8 @@ def reduce(cls: type, reduced: tuple[Any, ...], homeward: bool) -> tuple[Any, ..
 def _skeleton(token: str, make: Callable[..., type], arguments: tuple[Any, ...], homeward: bool) -> type:
     if (cls := _by_token.get(token)) is None:
         cls = _by_token[token] = make(*arguments)
-        _tokens[cls], _last_arrival[cls] = token, {}
+        _tokens[cls] = token
+        _last_arrival[cls] = {}
         if not homeward:
             _received.add(cls)
     return cls

@@ -68,7 +68,8 @@ class Raised:
         frames = error.__traceback__
         while frames is not None and frames.tb_next is not None and is_ours(frames.tb_frame.f_code.co_filename):
             frames = frames.tb_next
-        pickles, text = [], "<no text>"
+        pickles = []
+        text = "<no text>"
         with contextlib.suppress(Exception):
             text = str(error)
         for form in (error, _ByState(error)):

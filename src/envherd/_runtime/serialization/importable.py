@@ -49,7 +49,8 @@ def stray_packages() -> dict[str, str]:
 
 def is_importable(module: ModuleType) -> bool:
     """Whether importing the module's name in a worker gives the same code."""
-    name, file = module.__name__, attribute(module, "__file__")
+    name = module.__name__
+    file = attribute(module, "__file__")
     if name in ("__main__", "__mp_main__"):
         return False
     package = name.rpartition(".")[0]

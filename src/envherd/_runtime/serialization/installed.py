@@ -25,7 +25,7 @@ def is_installed(path: str) -> bool:
 @functools.cache
 def _homes() -> tuple[str, ...]:
     """The folders that hold nothing but installed code. Knowing them saves reading their packages' lists."""
-    ours = Path(__file__).absolute().parents[2]
+    ours = str(Path(__file__).absolute().parents[2])
     # On Windows `getsitepackages` also gives the prefix itself, which may be a project's folder.
     sites = [folder for folder in site.getsitepackages() if folder not in site.PREFIXES]
     homes = (os.path.dirname(os.__file__), ours, *sites, site.getusersitepackages())

@@ -61,7 +61,8 @@ def modules_for(pickles: Iterable[PickledCode]) -> list[str]:
         for name in mentioned_envs(pickled):
             entry = sys.modules["gymnasium"].registry[name].entry_point
             queue.append(entry.partition(":")[0] if isinstance(entry, str) else home_of(entry))
-    seen, chosen = {"__main__"}, []
+    seen = {"__main__"}
+    chosen = []
     for name in queue:  # grows as the user's own modules lead to the packages that they use
         if name in seen:
             continue

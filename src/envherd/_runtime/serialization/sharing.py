@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Collection
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,6 +51,16 @@ class PrivateMap(mmap.mmap):
     """Tells a worker's own workers that these arrays are not shared."""
 
 
+class _Layout(NamedTuple):
+    """How an array lies in the bytes of another. It travels as a plain tuple."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    offset: int
+    strides: tuple[int, ...] | None
+    writeable: bool
+
+
 def _map(name: str, size: int, token: str) -> NDArray[np.uint8]:
     return np.frombuffer(system.SharedFile.open(name, size, PrivateMap), np.uint8)
 
@@ -60,7 +70,8 @@ class StoredArray:
 
     def __init__(self, source: NDArray[Any]) -> None:
         self._source: NDArray[Any] | None = source
-        self._file, self._size = system.SharedFile(source.nbytes), source.nbytes
+        self._file = system.SharedFile(source.nbytes)
+        self._size = source.nbytes
         self._token = uuid.uuid4().hex  # a name can come again, for other bytes
 
     def _copy_like(self, memory: mmap.mmap, array: NDArray[Any]) -> NDArray[Any]:
@@ -80,7 +91,8 @@ class StoredArray:
         """Whether an array that lies where the source did is still the same."""
         if self._source is not None:
             return True
-        ours, theirs = np.frombuffer(self._memory, np.uint8), array.ravel("A").view(np.uint8)
+        ours = np.frombuffer(self._memory, np.uint8)
+        theirs = array.ravel("A").view(np.uint8)
         return all(np.array_equal(ours[at : at + LARGE], theirs[at : at + LARGE]) for at in range(0, len(ours), LARGE))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -179,7 +191,9 @@ class Sharing:
 
     def __init__(self, local: bool, inherited: Collection[int] = (), max_size: int | None = None) -> None:
         """`local` says that the workers are on this machine, and `inherited` has the ids of what they have already."""
-        self._local, self._inherited, self.max_size = local, inherited, max_size
+        self._local = local
+        self._inherited = inherited
+        self.max_size = max_size
         self._count = 0
         self.stored: list[StoredArray] = []
         self.connected: dict[int, Any] = {}
@@ -235,11 +249,12 @@ class Sharing:
         root = array
         while isinstance(root.base, np.ndarray):
             root = root.base
-        layout = array.shape, array.dtype, array.ctypes.data - root.ctypes.data, array.strides, array.flags.writeable
+        offset = array.ctypes.data - root.ctypes.data
+        layout = _Layout(array.shape, array.dtype, offset, array.strides, array.flags.writeable)
         if isinstance(root, np.memmap) and root.filename and root.mode != "c" and (self._local or root.mode == "r"):
             if self._local and Path(root.filename).is_file():
                 opening = root.filename, np.uint8, "r" if root.mode == "r" else "r+", root.offset, root.nbytes
-                return _memmap, (isinstance(array, np.memmap), opening, layout)
+                return _memmap, (isinstance(array, np.memmap), opening, tuple(layout))
         elif root.base is not None and self._lies_in_shared_memory(root):
             raise InheritOnly("it lies in shared memory")
         self._check_size(array.nbytes)
@@ -253,7 +268,8 @@ class Sharing:
         # Large slices of one array share its one copy.
         if not ((root.flags.c_contiguous or root.flags.f_contiguous) and 16 * array.nbytes >= root.nbytes):
             strides = array.strides if array.flags.f_contiguous else None
-            root, layout = array, (*layout[:2], 0, strides, layout[4])  # type: ignore[assignment]
+            root = array
+            layout = layout._replace(offset=0, strides=strides)
         if (stored := store(root)) is None:
             return NotImplemented
         self.stored.append(stored)

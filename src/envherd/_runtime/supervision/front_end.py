@@ -28,7 +28,9 @@ class FrontEnd:
 
     def _adopt(self, group: WorkerGroup) -> None:
         """For a `single_threaded` class: `on_restart` is called as each of its methods ends."""
-        self._group, self._notices, group.notices.deferred = group, group.notices.due, True
+        self._group = group
+        self._notices = group.notices.due
+        group.notices.deferred = True
 
     def stats(self) -> Stats:
         """Each worker's pid, steps, share of time busy, step time, memory and restarts. Prints as a table."""

@@ -35,10 +35,13 @@ class WorkerHandle:
     inbox: dict[int, tuple[int, Payload]]
 
     def __init__(self, index: int, label: str, service_spec: bytes) -> None:
-        self.index, self.label, self.service_spec = index, label, service_spec
+        self.index = index
+        self.label = label
+        self.service_spec = service_spec
         self.requests: dict[int, Any] = {}
         self.start_request = self.cut_short = self.restarts = self.processes = self.start_failures = 0
-        self.ready, self.envs = False, range(0)
+        self.ready = False
+        self.envs = range(0)
         self.failure: Failure | None = None
         self.last_failure: Failure | None = None
         self.restart_times: deque[float] = deque()

@@ -14,7 +14,9 @@ _SHARE = 0.03
 
 class MemoryLimit:
     def __init__(self, backend: Backend, limit: float, workers: list[WorkerHandle]) -> None:
-        self._backend, self._limit, self._workers = backend, limit, workers
+        self._backend = backend
+        self._limit = limit
+        self._workers = workers
         self._next: dict[WorkerHandle, float] = {}
         self._within: set[object] = set()
         self._warned = False

@@ -7,7 +7,8 @@ from envherd._runtime.options import Options
 from envherd._runtime.supervision.handle import WorkerHandle
 
 # After a start that failed, the next waits for the first of these seconds, and each later one twice as long.
-_FIRST_PAUSE, _MAX_PAUSE = 0.25, 30.0
+_FIRST_PAUSE = 0.25
+_MAX_PAUSE = 30.0
 _MAX_START_FAILURES = 8
 
 
@@ -15,7 +16,8 @@ class RestartPolicy:
     """Applies `max_restarts` and `restart_window`."""
 
     def __init__(self, options: Options) -> None:
-        self._allowed, self._window = options.max_restarts, options.restart_window
+        self._allowed = options.max_restarts
+        self._window = options.restart_window
 
     def refusal(self, worker: WorkerHandle, failure: Failure, now: float, tries: int) -> str | None:
         """None if the worker may restart; otherwise the remark to add to its error, which may be empty.
@@ -23,7 +25,8 @@ class RestartPolicy:
         `tries` counts the restarts already spent on the work in hand. Whatever the window, work that fails
         every time must end in its error.
         """
-        times, window = worker.restart_times, self._window
+        times = worker.restart_times
+        window = self._window
         while window is not None and times and times[0] < now - window:
             times.popleft()
         if failure.death.final:

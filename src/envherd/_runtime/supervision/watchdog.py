@@ -20,7 +20,8 @@ class _Stall:
 
 
 def _progress(worker: WorkerHandle) -> tuple[object, ...]:
-    process, words = worker.process, worker.process.status.words
+    process = worker.process
+    words = worker.process.status.words
     if worker.starting:
         return process, words[PART], words[BEAT]
     return process, words[DONE], words[ITEM], words[STEPS], words[BEAT], process.fed
@@ -34,7 +35,8 @@ class Watchdog:
     """
 
     def __init__(self, backend: Backend, options: Options) -> None:
-        self._backend, self._options = backend, options
+        self._backend = backend
+        self._options = options
         self._stalls: dict[WorkerHandle, _Stall] = {}
         limits = (options.timeout, options.warn_after, options.start_timeout)
         self.interval = max(0.002, min([0.1, *(limit / 10 for limit in limits if limit is not None)]))
@@ -62,7 +64,8 @@ class Watchdog:
             if not worker.busy:
                 self._stalls.pop(worker, None)
                 continue
-            stall, progress = self._stalls.get(worker), _progress(worker)
+            stall = self._stalls.get(worker)
+            progress = _progress(worker)
             if stall is None or stall.progress != progress:
                 untouched = worker.starting and not any(progress[1:])
                 stall = self._stalls[worker] = _Stall(progress, worker.spawned if untouched else now)

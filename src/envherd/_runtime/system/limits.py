@@ -11,9 +11,11 @@ from envherd.errors import ResourceLimitError
 
 _MB = 1 << 20
 # The least private memory that a worker takes before it builds anything.
-_FORKED_BYTES, _EXECUTED_BYTES = 3 * _MB, 15 * _MB
+_FORKED_BYTES = 3 * _MB
+_EXECUTED_BYTES = 15 * _MB
 # The reaper, the fork server and the output thread; and what they hold open in the caller.
-_GROUP_PROCESSES, _GROUP_DESCRIPTORS = 3, 10
+_GROUP_PROCESSES = 3
+_GROUP_DESCRIPTORS = 10
 _STREAMS = 4  # of each worker, which the reaper reads
 
 # How a shortage reads in a worker's last words.

@@ -54,11 +54,13 @@ class Overflow:
 
 def await_output(thread: threading.Thread, passed: Callable[[], int]) -> bool:
     """Wait for the thread that writes workers' output, for as long as the console takes any. False if it stops."""
-    count, since = passed(), time.monotonic()
+    count = passed()
+    since = time.monotonic()
     while thread is not threading.current_thread() and thread.is_alive():
         thread.join(0.1)
         if passed() != count:
-            count, since = passed(), time.monotonic()
+            count = passed()
+            since = time.monotonic()
         elif time.monotonic() - since > _CONSOLE_PATIENCE:
             with contextlib.suppress(OSError):
                 os.write(

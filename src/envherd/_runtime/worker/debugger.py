@@ -22,7 +22,8 @@ class _Console:
     """pdb's input and output. A notice is the text so far, and the prompt; or None once pdb lets the env go on."""
 
     def __init__(self, ask: Ask) -> None:
-        self._ask, self._text = ask, ""
+        self._ask = ask
+        self._text = ""
 
     def write(self, text: str) -> None:
         self._text += text
@@ -38,7 +39,8 @@ class _Console:
         return "" if line is None else f"{line}\n"
 
     def release(self) -> None:
-        text, self._text = self._text, ""
+        text = self._text
+        self._text = ""
         self._ask(pickle.dumps((text, None)), False)
 
 

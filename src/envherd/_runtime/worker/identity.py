@@ -51,7 +51,8 @@ _me: tuple[WorkerInfo, Status] | None = None
 def swap(me: tuple[WorkerInfo, Status] | None) -> tuple[WorkerInfo, Status] | None:
     """Mark this process as a worker, or as none. Returns what it was."""
     global _me
-    before, _me = _me, me
+    before = _me
+    _me = me
     return before
 
 

@@ -21,7 +21,10 @@ _kept: list[object] = []  # from being collected, which would run what was to be
 def become_worker(index: int, authkey: bytes) -> None:
     """With the caller's key, the worker can reach the caller's managers."""
     me: Any = multiprocessing.current_process()
-    me.name, me.authkey, me.daemon, me._identity = f"EnvherdWorker-{index}", authkey, False, (index + 1,)
+    me.name = f"EnvherdWorker-{index}"
+    me.authkey = authkey
+    me.daemon = False
+    me._identity = (index + 1,)
     if util := sys.modules.get("multiprocessing.util"):
         util._run_after_forkers()  # inherited queues and locks start afresh
     if not _has_callers_tracker():

@@ -99,7 +99,8 @@ class Session:
     """The worker's end of the channel."""
 
     def __init__(self, channel: Channel, log_descriptor: int) -> None:
-        self.channel, self._log_descriptor = channel, log_descriptor
+        self.channel = channel
+        self._log_descriptor = log_descriptor
         self._poller = Poller()
         self._selector = selectors.DefaultSelector()
         self._selector.register(channel.wakeup, selectors.EVENT_READ)
@@ -194,12 +195,14 @@ class Session:
 
     def set_up(self) -> Service | None:
         """Build the service that the first message describes."""
-        channel, status = self.channel, self.channel.status
+        channel = self.channel
+        status = self.channel.status
         self.wait_until(lambda: channel.inbox)
         setup: Setup = pickle.loads(channel.inbox.pop(0)[1])
         identity.swap((identity.WorkerInfo(setup.worker, setup.restarts), status))
         self._poller.adapt(setup.workers_per_core)
-        self._beat, status.words[BEGAN_AT_NS] = setup.beat, perf_counter_ns()
+        self._beat = setup.beat
+        status.words[BEGAN_AT_NS] = perf_counter_ns()
         identity.set_title(setup.label)
         debugger.install(self._ask_caller)
         self._in_user_code = True
@@ -224,18 +227,28 @@ class Session:
 
     def serve(self, service: Service) -> None:
         """Answer requests, in order, until the caller hangs up. In lockstep, every line here counts."""
-        channel, poller, yield_core = self.channel, self._poller, system.machine.yield_core
-        inbox, inward, outward, words = channel.inbox, channel.inward, channel.outward, channel.status.words
+        channel = self.channel
+        poller = self._poller
+        yield_core = system.machine.yield_core
+        inbox = channel.inbox
+        inward = channel.inward
+        outward = channel.outward
+        words = channel.status.words
         note_step = channel.status.note_step
         codes = [bytes([code]) for code in range(256)]
-        last_signal, unheard, now, too_long = 0, False, perf_counter_ns(), int(poller.too_long * 1e9)
+        last_signal = 0
+        unheard = False
+        now = perf_counter_ns()
+        too_long = int(poller.too_long * 1e9)
         request: Payload
         while True:
             signal = inward[LOCKSTEP]
             if signal == last_signal and not inbox:
                 for _ in poller.turns:
                     yield_core()
-                    signal, before, now = inward[LOCKSTEP], now, perf_counter_ns()
+                    signal = inward[LOCKSTEP]
+                    before = now
+                    now = perf_counter_ns()
                     if now - before > too_long:
                         poller.starved(before / 1e9)
                         break
@@ -253,15 +266,21 @@ class Session:
                 if signal == last_signal:
                     continue
             if signal != last_signal:  # a signal is older than any request that waits beside it
-                last_signal, request_id, kind, request, quiet = signal, signal >> 8, RAW, codes[signal & 255], True
+                last_signal = signal
+                request_id = signal >> 8
+                kind = RAW
+                request = codes[signal & 255]
+                quiet = True
                 if WEAK_ORDER:
                     fence()
             elif channel.closed:
                 return
             else:
-                request_id, quiet = next(iter(inbox)), False
+                request_id = next(iter(inbox))
+                quiet = False
                 kind, request = inbox.pop(request_id)
-            self._in_user_code, words[BEGAN_AT_NS] = True, now
+            self._in_user_code = True
+            words[BEGAN_AT_NS] = now
             try:
                 reply = service.handle(request) if kind == RAW else call(service, request)
             except ChannelClosed:
@@ -271,7 +290,8 @@ class Session:
                 self._report(ERROR, request_id, error)
             else:
                 self._in_user_code = False
-                began, now = now, perf_counter_ns()
+                began = now
+                now = perf_counter_ns()
                 words[BUSY_NS] += now - began
                 words[DONE_AT_NS] = now
                 if kind == RAW:
@@ -289,7 +309,8 @@ class Session:
                     continue
                 self._warned = False  # only a reply makes the caller look into the channel
                 self.send(REPLY, request_id, reply)
-            words[DONE], now = request_id, perf_counter_ns()
+            now = perf_counter_ns()
+            words[DONE] = request_id
             words[DONE_AT_NS] = now
 
     def close(self, service: Service | None) -> None:
@@ -339,7 +360,8 @@ def current_session() -> Session:
 def swap_session(session: Any) -> Any:
     """For services that run in the caller. Returns the session that there was."""
     global _session
-    before, _session = _session, session
+    before = _session
+    _session = session
     return before
 
 

@@ -68,7 +68,9 @@ class LocalBackend:
     shares_memory = True
 
     def __init__(self, options: Options, startup: Startup, sink: OutputSink | None = None) -> None:
-        self._options, self._ring_size, self._sink = options, startup.ring_size, sink or Relay()
+        self._options = options
+        self._ring_size = startup.ring_size
+        self._sink = sink or Relay()
         # Variables may be read by any import, so workers whose variables differ cannot share imports.
         self._startup = dataclasses.replace(startup, preload=None) if callable(options.env_vars) else startup
         self._launcher: Launcher | None = None
@@ -136,7 +138,9 @@ class LocalBackend:
         place = block.offset, block.size, self._ring_size
         wakeup = self._launcher.start(process_id, place, own, after and after.process_id, pause)
         process = self._processes[process_id] = _LocalProcess(memory, self._ring_size, wakeup, self.events)
-        process.process_id, process.index, process.block = process_id, index, (block, memory)
+        process.process_id = process_id
+        process.index = index
+        process.block = (block, memory)
         self._selector.register(wakeup, selectors.EVENT_READ, process)
         return process
 

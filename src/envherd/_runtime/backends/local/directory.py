@@ -20,7 +20,8 @@ class Directory:
     def __init__(self, memory: Any) -> None:
         self._file = system.inspection.create(_NAME)
         self._facts: dict[int, dict[str, object]] = {}
-        self._first_line, self._lines = json.dumps(getattr(memory, "descriptor", None)), 0
+        self._first_line = json.dumps(getattr(memory, "descriptor", None))
+        self._lines = 0
 
     def update(self, index: int, facts: dict[str, object]) -> None:
         self._facts.setdefault(index, {"index": index}).update(facts)
@@ -29,7 +30,8 @@ class Directory:
         lines = [json.dumps(self._facts[index])]
         if not self._lines or self._lines > 8 * len(self._facts):  # begin again, so that restarts do not make it grow
             self._file.truncate(0)
-            self._lines, lines = 0, [self._first_line, *map(json.dumps, self._facts.values())]
+            lines = [self._first_line, *map(json.dumps, self._facts.values())]
+            self._lines = 0
         self._lines += len(lines)
         self._file.write("".join(f"{line}\n" for line in lines).encode())
 

@@ -44,7 +44,9 @@ class _RemoteProcess:
     disconnected = False
 
     def __init__(self, backend: RayBackend, process_id: int, link: Link | None) -> None:
-        self._backend, self.process_id, self.link = backend, process_id, link
+        self._backend = backend
+        self.process_id = process_id
+        self.link = link
         self.inbox: dict[int, tuple[int, Payload]] = {}
         self.status = status.Status(memoryview(bytearray(status.SIZE)))
         self.delay: list[Command] | None = None
@@ -70,7 +72,8 @@ class RayBackend:
     shares_memory = False
 
     def __init__(self, options: Options, startup: Startup) -> None:
-        self._options, self._settings = options, RayOptions.parse(options.ray_options)
+        self._options = options
+        self._settings = RayOptions.parse(options.ray_options)
         alike = not callable(options.env_vars) and not self._settings.num_gpus
         self._lease = self._settings.node_timeout / 2
         variables = options.variables_for(0) if alike else None
@@ -116,7 +119,8 @@ class RayBackend:
         reservations = self._reservations.take(count)
         self._reach(reservations)
         self._admitted = deque(reservations)
-        shares, links = Counter(reservation.node for reservation in reservations), self.transport.links
+        shares = Counter(reservation.node for reservation in reservations)
+        links = self.transport.links
         if limit := self._limit("admit", {links[node]: (shares[node],) for node in shares if node in links}):
             raise limit
 
@@ -145,7 +149,8 @@ class RayBackend:
         return link
 
     def spawn(self, index: int, after: Any, pause: float) -> _RemoteProcess:
-        variables, process_id = self._options.variables_for(index), next(self._process_ids)
+        variables = self._options.variables_for(index)
+        process_id = next(self._process_ids)
         try:
             link = self._place(index)
         except WorkerError as error:
@@ -186,7 +191,9 @@ class RayBackend:
         for process_id, pid, fed, state in report.states:
             process = processes[process_id]
             process.status.memory[:] = state
-            process.pid, process.fed, process.fed_there = pid, process.fed + fed - process.fed_there, fed
+            process.pid = pid
+            process.fed += fed - process.fed_there
+            process.fed_there = fed
         for process_id, kind, body in report.events:
             process = processes[process_id]
             if isinstance(body, Death):
@@ -206,7 +213,9 @@ class RayBackend:
         death = Death(None, f"was lost with Ray node {link.name}", link.lost or "")
         for process in [process for process in self._processes.values() if process.link is link]:
             del self._processes[process.process_id]
-            process.link, process.disconnected, process.gone_at = None, True, gone_at
+            process.link = None
+            process.disconnected = True
+            process.gone_at = gone_at
             self.events.append((process, DIED, death))
 
     def _await_report(self, timeout: float) -> None:
@@ -229,7 +238,8 @@ class RayBackend:
         end = monotonic() + timeout
         while monotonic() < end and any(tickets[link] not in self._answers and not link.lost for link in tickets):
             self._await_report(min(0.1, end - monotonic()))
-        answers, self._answers = self._answers, {}
+        answers = self._answers
+        self._answers = {}
         return {link: answers[ticket] for link, ticket in tickets.items() if ticket in answers}
 
     def _ask_all(self, question: str, *arguments: object, timeout: float = _QUESTION_WAIT) -> dict[Link, Any]:

@@ -25,7 +25,8 @@ class EnvherdNode:
 
     def survey(self, caller: dict[str, Any]) -> list[str]:
         """The roots of the caller's code that this node does not see as the caller does."""
-        self._caller, self._copies = caller, ""
+        self._caller = caller
+        self._copies = ""
         roots = caller["roots"].items()
         self._lacking = [root for root, files in roots if not all(_is_here(file, *files[file]) for file in files)]
         return self._lacking

@@ -80,7 +80,8 @@ class Node:
         self._output_size = 0
         self._output_room = threading.Condition()
         self._report = Report([], [], [], [], {}, False)
-        self._lease, self._contact = lease, time.monotonic()
+        self._lease = lease
+        self._contact = time.monotonic()
         for watch in (self._renew_lease, self._end_with_lease):
             threading.Thread(target=watch, daemon=True).start()
 
@@ -176,7 +177,8 @@ class Node:
         return not owing
 
     def _finish_report(self) -> Report:
-        report, entries = self._report, list(self._processes.values())
+        report = self._report
+        entries = list(self._processes.values())
         self._collect(entries)
         for entry in entries:
             status = entry.process.status.frozen()
@@ -196,7 +198,9 @@ class Node:
                     self._mark_answered(entry, request_id)
             report.events.append((entry.process_id, kind, body))
         with self._output_room:
-            output, self._output, self._output_size = self._output, [], 0
+            output = self._output
+            self._output = []
+            self._output_size = 0
             self._output_room.notify()
         self._report = Report([], [], [], [], {}, False)
         active = bool(self._owed or self._pushing or output) or not all(entry.ready for entry in entries)

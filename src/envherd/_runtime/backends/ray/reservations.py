@@ -19,7 +19,8 @@ from envherd.errors import ResourceLimitError
 
 _log = logging.getLogger("envherd")
 # How long Ray may take to grant what it has just shown as free, and to show as free what was given back.
-_GRANT_WAIT, _RELEASE_WAIT = 10.0, 2.0
+_GRANT_WAIT = 10.0
+_RELEASE_WAIT = 2.0
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,7 +36,9 @@ class Reservations:
     """The reservations of one group. They fill as few nodes as they can, because each node costs a call."""
 
     def __init__(self, settings: RayOptions, threads: int, private: bool) -> None:
-        self._settings, self._threads, self._need = settings, threads, settings.need(threads)
+        self._settings = settings
+        self._threads = threads
+        self._need = settings.need(threads)
         self._strict = settings.num_cpus is not None or len(self._need) > 1
         # On a Ray of our own the machine is shared as local workers share it, whatever our other groups hold.
         self._unreserved = private and not self._strict
@@ -131,7 +134,9 @@ class Reservations:
         return list(ray.get(asked, timeout=60 + count))
 
     def _shortage(self, wanted: int) -> ResourceLimitError:
-        count, free, totals = wanted - len(self._reservations), self._free(), self._totals()
+        count = wanted - len(self._reservations)
+        free = self._free()
+        totals = self._totals()
         missing = []
         for name, amount in self._need.items():
             have, total = (sum(node.get(name, 0) for node in nodes.values()) for nodes in (free, totals))
@@ -159,7 +164,8 @@ class Reservations:
 
     def release(self) -> None:
         """Give everything back, and wait until the next group would see it as free."""
-        groups, self._groups = [group for _, group in self._groups], []
+        groups = [group for _, group in self._groups]
+        self._groups = []
         if not groups or not ray.is_initialized():
             return
         for group in groups:

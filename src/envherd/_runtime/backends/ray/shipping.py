@@ -102,7 +102,9 @@ def describe(here: bool) -> dict[str, Any]:
 def read(roots: dict[str, Listing], wanted: list[str]) -> dict[str, bytes]:
     """The files of the `wanted` roots: all the code, and the smallest data files up to a limit."""
     sizes = {file: size for root in wanted for file, (size, _) in roots[root].items()}
-    files, data, left = {}, 0, []
+    files = {}
+    data = 0
+    left = []
     for file in sorted(sizes, key=sizes.__getitem__):
         data += 0 if file.endswith(_CODE) or file in roots else sizes[file]
         if data <= _MAX_DATA or file.endswith(_CODE) or file in roots:

@@ -58,7 +58,8 @@ def start_nodes(
             where = NodeAffinitySchedulingStrategy(node, soft=False)
             actor = _actor_class().options(scheduling_strategy=where, runtime_env=runtime_env).remote()
             links.append(Link(node, f"{addresses[node]} ({node[:8]})", actor))
-        here, describe = context.get_node_id(), functools.cache(shipping.describe)
+        here = context.get_node_id()
+        describe = functools.cache(shipping.describe)
         surveys = [link.actor.survey.remote(describe(link.node == here)) for link in links]
         pickles: dict[tuple[str, ...], Any] = {}
         openings = []

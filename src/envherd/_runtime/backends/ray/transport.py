@@ -26,8 +26,10 @@ from envherd._runtime.worker.output import Relay
 
 # A call that the node is holding, and the next one, which ends that wait.
 MAX_CALLS = 2
-_QUIET, _MAX_DELAY = 0.001, 0.01
-_FETCH_ACTIVE, _FETCH_IDLE = 0.004, 0.25
+_QUIET = 0.001
+_MAX_DELAY = 0.01
+_FETCH_ACTIVE = 0.004
+_FETCH_IDLE = 0.25
 _BY_REFERENCE = 100_000
 
 
@@ -48,11 +50,14 @@ class Link:
     """
 
     def __init__(self, node: str, name: str, actor: Any) -> None:
-        self.node, self.name, self.actor = node, name, actor
+        self.node = node
+        self.name = name
+        self.actor = actor
         self.commands: list[Command] = []
         self.sent = self.received = self.version = 0
         self.early: dict[int, Report] = {}
-        self.heard, self.silence = monotonic(), 0.0
+        self.heard = monotonic()
+        self.silence = 0.0
         self.active = False
         self.lost: str | None = None
         self.relay = Relay()
@@ -68,13 +73,15 @@ class RayTransport:
     """
 
     def __init__(self, hold: float, node_timeout: float) -> None:
-        self._hold, self._node_timeout = hold, node_timeout
+        self._hold = hold
+        self._node_timeout = node_timeout
         self.links: dict[str, Link] = {}
         self.arrived: deque[tuple[Link, Report | None]] = deque()
         self.wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.version = 0
         self._published: dict[int, _Published] = {}  # by version, oldest first
-        self._lock, self._printing = threading.RLock(), threading.RLock()
+        self._lock = threading.RLock()
+        self._printing = threading.RLock()
         self._output: deque[tuple[Link, list[tuple[int, int, bytes]]]] = deque()
         self._delayed: deque[tuple[float, Link, list[Command]]] = deque()
         self._first_queued = self._last_queued = 0.0
@@ -142,9 +149,12 @@ class RayTransport:
         if not ray.is_initialized():  # a call would start a new Ray
             self.lose(link, "ray.shutdown() was called while the workers were open.")
             return
-        number, commands, link.commands = link.sent, link.commands, []
+        number = link.sent
+        commands = link.commands
+        link.commands = []
         lacking = [each.argument for version, each in self._published.items() if version > link.version]
-        link.sent, link.version = number + 1, self.version
+        link.sent = number + 1
+        link.version = self.version
         try:
             future = link.actor.exchange.remote(
                 pickle.dumps((number, commands, hold, list(self._published)), 5), *lacking
@@ -163,13 +173,16 @@ class RayTransport:
             self.lose(link, f"Ray says: {' '.join(str(error).split())[-600:]}")
             return
         with self._lock:
-            link.early[number], link.heard, link.silence = report, monotonic(), 0.0
+            link.heard = monotonic()
+            link.silence = 0.0
+            link.early[number] = report
             while link.received in link.early and link.lost is None:
                 report = link.early.pop(link.received)
                 if report.output:
                     self._output.append((link, report.output))
                 self.arrived.append((link, report))
-                link.received, link.active = link.received + 1, report.active
+                link.received = link.received + 1
+                link.active = report.active
             if link.active or link.commands or self._output or link.version != self.version:
                 self._nudge.put(None)
         self.wakeup.put(None)
@@ -177,7 +190,8 @@ class RayTransport:
     def lose(self, link: Link, why: str) -> None:
         with self._lock:
             if link.lost is None:
-                link.lost, link.commands = why, []
+                link.lost = why
+                link.commands = []
                 # Ray might look for a shared copy on that node, and wait.
                 self._published = {version: _Published(data, data) for version, (data, _) in self._published.items()}
                 self.links = {node: other for node, other in self.links.items() if other is not link}

@@ -34,7 +34,8 @@ def follow_caller(otherwise: Callable[[int], object] = die, always: Callable[[],
 
     They are caught and not ignored, for a simulator would inherit an ignored SIGTERM, and its env could not end it.
     """
-    owner, described = os.getpid(), os.environ.get(CALLER_VARIABLE, "")
+    owner = os.getpid()
+    described = os.environ.get(CALLER_VARIABLE, "")
 
     def handle(number: int, _: object) -> None:
         if os.getpid() != owner:

@@ -69,7 +69,8 @@ class Link:
             except BlockingIOError:
                 break
             except OSError:
-                data, descriptors = b"", []
+                data = b""
+                descriptors = []
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
             self.descriptors += descriptors

@@ -79,7 +79,9 @@ def _cgroups(controller: str) -> Iterator[str]:
     memberships = [line.split(":", 2)[1:] for line in _read("/proc/self/cgroup").splitlines()]
     for mount in _read("/proc/self/mountinfo").splitlines():
         fields = mount.split()
-        kind, root, top = fields[fields.index("-") + 1], fields[3].rstrip("/"), fields[4]
+        kind = fields[fields.index("-") + 1]
+        root = fields[3].rstrip("/")
+        top = fields[4]
         if kind != "cgroup2" and not (kind == "cgroup" and controller in fields[-1].split(",")):
             continue
         for controllers, path in memberships:
@@ -205,7 +207,8 @@ def swap_room(folder: str) -> int:
     )
     if (allowed := _number(folder, "memory.swap.max")) is not None:
         return max(0, min(free, allowed - (_number(folder, "memory.swap.current") or 0)))
-    both, memory = _number(folder, "memory.memsw.limit_in_bytes"), _number(folder, "memory.limit_in_bytes")
+    both = _number(folder, "memory.memsw.limit_in_bytes")
+    memory = _number(folder, "memory.limit_in_bytes")
     return free if both is None or memory is None else max(0, min(free, both - memory))
 
 

@@ -43,7 +43,8 @@ class MemoryFile:
         if sys.platform == "linux" and linux.AVAILABLE:
             os.posix_fallocate(self.descriptor, offset, size)
             return
-        zeros, end = memoryview(bytes(min(size, 1 << 20))), offset + size
+        zeros = memoryview(bytes(min(size, 1 << 20)))
+        end = offset + size
         length = os.fstat(self.descriptor).st_size
         try:
             while offset < end:
@@ -78,7 +79,8 @@ class SharedFile:
         _fill_standard_descriptors()
         self._file = open(memfd.create("envherd-captured"), "r+b", buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close).atexit = False
-        self.name, self._size = f"/proc/{os.getpid()}/fd/{self._file.fileno()}", size
+        self.name = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+        self._size = size
 
     @staticmethod
     def room() -> int:

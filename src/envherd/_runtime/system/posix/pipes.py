@@ -22,7 +22,9 @@ class Pipes:
     """
 
     def __init__(self, process_id: int, selector: selectors.BaseSelector, relay: Link) -> None:
-        self._process_id, self._selector, self._relay = process_id, selector, relay
+        self._process_id = process_id
+        self._selector = selector
+        self._relay = relay
         self._readers: dict[int, int] = {}
         self._overflow = Overflow()
         self.writers: list[int] = []

@@ -50,15 +50,20 @@ class Reaper:
     """The loop. Each of the caller's messages names one of the `do_` methods."""
 
     def __init__(self, control: Link, relay: Link, memory: int, command: list[str], marker: str, caller: int) -> None:
-        self._control, self._relay, self._memory = control, relay, memory
-        self._command, self._marker, self._caller = command, marker, caller
+        self._control = control
+        self._relay = relay
+        self._memory = memory
+        self._command = command
+        self._marker = marker
+        self._caller = caller
         self._adopts = linux.adopt_orphans()
         self._children: dict[int, _Child] = {}
         self._queue: list[_Child] = []
         self._fork_server: Link | None = None
         self._fork_server_ready = self._snapshot = False
         self._forking: set[int] = set()
-        self._closing, self._ended_by = False, ""
+        self._closing = False
+        self._ended_by = ""
         self._remains: dict[
             int, tuple[list[int], float]
         ] = {}  # by worker: what was killed after it, and until when to wait
@@ -105,7 +110,8 @@ class Reaper:
         self._adopt_fork_server(child, socket.socket(fileno=descriptor))
 
     def _adopt_fork_server(self, child: _Child, sock: socket.socket) -> None:
-        self._children[_FORK_SERVER], self._fork_server = child, Link(sock)
+        self._children[_FORK_SERVER] = child
+        self._fork_server = Link(sock)
         self._selector.register(sock, selectors.EVENT_READ, self._hear_fork_server)
 
     def run(self) -> None:
@@ -256,7 +262,8 @@ class Reaper:
         if child.process_id == _FORK_SERVER:
             return
         if self._ended_by:
-            code, problem = None, self._ended_by
+            code = None
+            problem = self._ended_by
         final = problem == _SNAPSHOT_LOST
         self._control.send_soon(Ended(child.process_id, code, *child.pipes.tails.texts(), problem, final))
         if child.pid is not None:

@@ -186,7 +186,8 @@ class ReaperClient:
 
     def events(self) -> list[Started | Ended]:
         self._listen()
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def stop(self, process_id: int, grace: float) -> None:
@@ -196,7 +197,8 @@ class ReaperClient:
         self._tell("interrupt", process_id)
 
     def stack_dumps(self, process_ids: list[int]) -> list[StackDump]:
-        ticket, end = next(self._tickets), time.monotonic() + 0.9
+        ticket = next(self._tickets)
+        end = time.monotonic() + 0.9
         self._tell("stack_dumps", ticket, process_ids)
         while ticket not in self._answers and self._control.open and _readable(self.signal, end - time.monotonic()):
             self._listen()

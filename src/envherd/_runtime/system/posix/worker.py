@@ -25,8 +25,10 @@ from envherd._runtime.system.posix.memory import MemoryFile
 
 # Ignored by default, so it is harmless to a worker that has not yet set its handler.
 STACK_SIGNAL = signal.SIGURG
-_TOP_SIGNAL, _TOP_FILE = signal.SIGWINCH, "envherd-stack"  # likewise, for `envherd top`
-_STACK_THREAD, _STACK_SIZE = "envherd-stack", 1 << 17
+_TOP_SIGNAL = signal.SIGWINCH  # likewise, for `envherd top`
+_TOP_FILE = "envherd-stack"
+_STACK_THREAD = "envherd-stack"
+_STACK_SIZE = 1 << 17
 _FEW_PROCESSES = 1024  # under a lower `ulimit -u`, that thread could take the place of a worker
 _MAP_FIXED = 0x10
 _held = ctypes.create_string_buffer(128)  # a mutex
@@ -61,7 +63,9 @@ def _start_stack_thread() -> None:
     """A native thread that only takes STACK_SIGNAL, which would end a `poll` or a `sleep` in the main thread early."""
     if not linux.AVAILABLE or 0 <= resource.getrlimit(resource.RLIMIT_NPROC)[0] < _FEW_PROCESSES:
         return
-    libc, thread, attributes = ctypes.CDLL(None), ctypes.c_void_p(), ctypes.create_string_buffer(128)
+    libc = ctypes.CDLL(None)
+    thread = ctypes.c_void_p()
+    attributes = ctypes.create_string_buffer(128)
     libc.pthread_attr_init(attributes)
     libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(_STACK_SIZE))
     libc.pthread_mutex_trylock(_held)
@@ -85,7 +89,8 @@ def read_stack(pid: int) -> str:
         with contextlib.suppress(OSError), inspection.open_descriptor(pid, descriptor, "r+b") as file:
             file.truncate(0)
             ask_for_stack(pid, _TOP_SIGNAL)
-            text, end = b"", time.monotonic() + STACK_WAIT
+            text = b""
+            end = time.monotonic() + STACK_WAIT
             while time.monotonic() < end:
                 time.sleep(0.02)
                 if not (more := file.read()) and text:
@@ -113,6 +118,7 @@ def on_fork(action: Callable[[], None]) -> None:
 
 def make_private(memory: mmap.mmap) -> None:
     """Put blank pages of this process's own in the place of shared ones."""
-    address, size = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory))), ctypes.c_size_t(len(memory))
+    address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
+    size = ctypes.c_size_t(len(memory))
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
     ctypes.CDLL(None).mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0))

@@ -26,7 +26,8 @@ def _declare(name: str, returns: Any, *takes: Any, checked: bool = True) -> Any:
         return result
 
     function = kernel32[name]
-    function.restype, function.argtypes = returns, takes
+    function.restype = returns
+    function.argtypes = takes
     if checked:
         function.errcheck = check
     return function

@@ -47,7 +47,9 @@ class Child:
         report: Callable[[Started | Ended], None],
         write: Callable[[int, int, bytes], None],
     ) -> None:
-        self._process_id, self._report, self._write = process_id, report, write
+        self._process_id = process_id
+        self._report = report
+        self._write = write
         self._lock = threading.RLock()  # a finalizer may call in from any thread, this one too
         self._job: job.Job | None = None
         self._pipes: dict[int, pipe.Pipe] = {}
@@ -60,7 +62,8 @@ class Child:
         )
 
     def _live(self, spec: ProcessSpec, wakeup: socket.socket, after: Child | None) -> None:
-        code, problem = None, "was stopped before it started"
+        code = None
+        problem = "was stopped before it started"
         try:
             with wakeup:
                 if after is not None:
@@ -70,7 +73,8 @@ class Child:
                     time.sleep(0.02)
                 running = self._start(spec, wakeup)
             if running is not None:
-                code, problem = self._watch(running), ""
+                code = self._watch(running)
+                problem = ""
         except Exception as error:
             problem = f"could not be started: {error}".rstrip(".")
         finally:
@@ -120,7 +124,8 @@ class Child:
     def _let_go(self) -> None:
         with self._lock:
             self.read(everything=True)
-            running, self._job = self._job, None
+            running = self._job
+            self._job = None
             if running is not None:
                 running.close()
             while self._events:

@@ -15,9 +15,12 @@ from envherd._runtime.system.windows import api
 
 assert sys.platform == "win32"
 
-_KILL_ON_CLOSE, _NO_CRASH_DIALOG = 0x2000, 0x400
-_HANDLE_LIST, _JOB_LIST = 0x20002, 0x2000D
-_UNICODE_ENVIRONMENT, _EXTENDED_STARTUP_INFO = 0x400, 0x80000
+_KILL_ON_CLOSE = 0x2000
+_NO_CRASH_DIALOG = 0x400
+_HANDLE_LIST = 0x20002
+_JOB_LIST = 0x2000D
+_UNICODE_ENVIRONMENT = 0x400
+_EXTENDED_STARTUP_INFO = 0x80000
 _NO_BUSY_CURSOR = 0x80
 
 
@@ -99,7 +102,8 @@ class Job:
 
     def await_end(self, seconds: float) -> None:
         """Wait until the job holds no process."""
-        accounts, end = api.JobAccounts(), time.monotonic() + seconds
+        accounts = api.JobAccounts()
+        end = time.monotonic() + seconds
         while time.monotonic() < end:
             api.QueryJobInformation(self._job, accounts.KIND, byref(accounts), sizeof(accounts), None)
             if not accounts.active:

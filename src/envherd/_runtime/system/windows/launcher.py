@@ -27,7 +27,8 @@ from envherd._runtime.system.windows import child, memory
 assert sys.platform == "win32"
 
 # The `select` of Python for Windows takes 512 sockets, and the caller has two besides the wakeup sockets.
-MAX_SOCKETS, OTHER_SOCKETS = 512, 2
+MAX_SOCKETS = 512
+OTHER_SOCKETS = 2
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -136,12 +137,14 @@ class JobLauncher:
         with contextlib.ExitStack() as held:
             for each in asked.values():
                 held.enter_context(each.writing_stack())
-            end, sizes = time.monotonic() + STACK_WAIT, None
+            end = time.monotonic() + STACK_WAIT
+            sizes = None
             while time.monotonic() < end:
                 time.sleep(0.02)
                 for each in asked.values():
                     each.read(everything=True)
-                earlier, sizes = sizes, [len(each.tails.stack) for each in asked.values()]
+                earlier = sizes
+                sizes = [len(each.tails.stack) for each in asked.values()]
                 if sizes == earlier and all(b"envherd" in each.tails.stack[-300:] for each in asked.values()):
                     break  # each has come down to its outermost frame, which is ours
             return [

@@ -55,7 +55,8 @@ def resource_limits(kind: str) -> list[Limit]:
         return []
     status = api.MemoryStatus(size=ctypes.sizeof(api.MemoryStatus))
     api.GetMemoryStatus(ctypes.byref(status))
-    (total, available), committed = status.physical, status.commit_limit - status.commit_left
+    (total, available) = status.physical
+    committed = status.commit_limit - status.commit_left
     commit = Limit(kind, "Windows' commit limit", status.commit_limit, committed, "a larger paging file")
     return [commit, Limit(kind, "the machine's memory", total, total - available, "")] if kind == "memory" else [commit]
 

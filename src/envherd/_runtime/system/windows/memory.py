@@ -52,7 +52,8 @@ class SharedFile:
     """See the class of this name for POSIX."""
 
     def __init__(self, size: int) -> None:
-        self.name, self._size = f"envherd-{uuid.uuid4().hex}", size
+        self.name = f"envherd-{uuid.uuid4().hex}"
+        self._size = size
 
     @staticmethod
     def room() -> int:
