@@ -36,8 +36,8 @@ LAYERS = {
     ],
     "_runtime/worker": [
         "imports segments",
-        "identity seeding registry processes logs",
-        "output inherit debugger",
+        "identity seeding generator_memory registry processes logs",
+        "output generators inherit debugger",
         "context",
         "serving",
     ],

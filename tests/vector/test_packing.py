@@ -1,19 +1,22 @@
 """Whether envs share a process does not show in their results."""
 
+import collections
 import contextvars
 import dataclasses
 import functools
 import gc
 import os
 import random
+import re
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 
 import envherd
-from envherd._vector.worker.packing import hazards, is_packable
+from envherd._vector.worker.packing import Judge, is_packable, is_stock
 
 SEEN = []
 
@@ -50,8 +53,8 @@ def rewarded(function):
         (rewarded(lambda reward: np.clip(reward, -10, 10)), True),
         (Counting, False),
         (Noting, False),
-        (rewarded(lambda reward: np.random.normal()), False),
-        (rewarded(lambda reward, draw=random.random: draw()), False),
+        (rewarded(lambda reward: np.random.normal()), True),
+        (rewarded(lambda reward, draw=random.random: draw()), True),
         (rewarded(lambda reward: len(os.getcwd())), False),
     ],
 )
@@ -90,8 +93,14 @@ def counter():
     return bump
 
 
-TALLY, SETTINGS, BUMP, VISITS, TABLES = Tally(), Settings(), counter(), np.zeros(1), {"seen": [], "scale": 2}
-NOISE, LAST, the_tally = gym.spaces.Discrete(5), contextvars.ContextVar("last"), functools.cache(lambda: Tally())
+TALLY = Tally()
+SETTINGS = Settings()
+BUMP = counter()
+VISITS = np.zeros(1)
+TABLES = {"seen": [], "scale": 2}
+NOISE = gym.spaces.Discrete(5)
+LAST = contextvars.ContextVar("last")
+the_tally = functools.cache(lambda: Tally())
 
 
 def with_a_default(reward, seen=[]):  # noqa: B006
@@ -132,10 +141,39 @@ class Holding(gym.RewardWrapper):
         self.seen.append(reward)
 
 
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    bounds: tuple = (-1, 1)
+
+
+FROZEN = Frozen()
+
+
+class WithConstants(gym.RewardWrapper):
+    scale = 2.0
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.tally = Tally()
+        self.settings = Settings()
+        self.recent = collections.deque(maxlen=4)
+
+    def reward(self, reward):
+        self.recent.append(self.tally.bump())
+        return np.clip(self.settings.scaled(reward) * self.scale, *FROZEN.bounds)
+
+
+class Stamping(gym.RewardWrapper):
+    def reward(self, reward):
+        Stamping.last = reward
+
+
 class OnlyReading(gym.Wrapper):
     def __init__(self, env):
         super().__init__(env)
-        self.tally, self.seen, self.settings = Tally(), [], SETTINGS
+        self.tally = Tally()
+        self.seen = []
+        self.settings = SETTINGS
 
     def step(self, action):
         observation, reward, terminated, truncated, info = self.env.step(action)
@@ -148,7 +186,11 @@ class OnlyReading(gym.Wrapper):
 @pytest.mark.parametrize(
     ("wrapper", "packs"),
     [
-        (OnlyReading, True),
+        (OnlyReading, False),
+        (WithConstants, True),
+        (Stamping, False),
+        (rewarded(lambda reward, note=SEEN.append: note(reward)), False),
+        (lambda env: Holding(env, {"inside": [SEEN]}), False),
         (lambda env: Holding(env, []), True),
         (lambda env: Holding(env, SEEN), False),
         (WithAClassAttribute, False),
@@ -167,9 +209,43 @@ class OnlyReading(gym.Wrapper):
         (lambda env: gym.wrappers.TransformReward(env, BUMP), False),
     ],
 )
-def test_auto_does_not_pack_wrappers_that_change_an_object_which_they_share(wrapper, packs):
+def test_auto_does_not_pack_wrappers_that_can_reach_a_shared_object_that_can_change(wrapper, packs):
     env = wrapper(gym.make("CartPole-v1"))
-    assert is_packable(env, hazards(env, wrapper)) is packs
+    assert is_packable(env, wrapper) is packs
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "name"),
+    [
+        (Noting, "test_packing.SEEN"),
+        (Counting, "Counting.total"),
+        (WithAClassAttribute, "WithAClassAttribute.tally"),
+        (lambda env: Holding(env, VISITS), "test_packing.VISITS"),
+    ],
+)
+def test_the_rule_names_the_object(wrapper, name):
+    assert name in Judge().obstacle(wrapper(gym.make("CartPole-v1")), wrapper)
+
+
+def test_only_envs_that_hold_no_code_from_elsewhere_skip_the_swap():
+    def pendulum():
+        return gym.make("Pendulum-v1")
+
+    assert is_stock(gym.wrappers.RecordEpisodeStatistics(gym.wrappers.RescaleAction(pendulum(), 0, 1)))
+    assert not is_stock(Scaling(pendulum()))
+    assert not is_stock(gym.wrappers.TransformReward(pendulum(), np.random.normal))
+    env = pendulum()
+    env.unwrapped.np_random = np.random
+    assert not is_stock(env)
+
+
+def test_the_envs_that_skip_the_swap_use_no_global_generator():
+    root = Path(gym.__file__).parent
+    draw = re.compile(r"^[^>#]*(np\.random\.(?!default_rng)[a-z_]+\(|^ *import random|^ *from random )", re.MULTILINE)
+    files = [*root.glob("envs/**/*.py"), *root.glob("wrappers/*.py")]
+    lines = [line for path in files for line in path.read_text(encoding="utf-8").splitlines()]
+    assert len(files) > 40 and draw.match("x = np.random.normal()")
+    assert list(filter(draw.match, lines)) == []
 
 
 def test_envs_packed_on_request_keep_their_own_generators_variables_and_folder(tmp_path):

@@ -16,6 +16,7 @@ from envherd._collector.policy import Policy
 from envherd._collector.rollout import Rollout
 from envherd._runtime.ipc.memory import Block
 from envherd._runtime.ipc.status import NO_RESTART, PART
+from envherd._runtime.worker.generators import GeneratorState
 from envherd._runtime.worker.seeding import generator_states, seed_globals, set_generator_states
 from envherd._runtime.worker.serving import current_session
 from envherd._vector.buffers.leaves import leaves
@@ -105,16 +106,19 @@ class _Group:
         )
         for env in start.envs if service.players else ():
             service.players[env].attach = self._ends.attach
+        own = GeneratorState()
         began = perf_counter_ns()
         for step in range(plan.steps):
             status.item, status.words[PART] = None, step + 1
             actions = rollout.choose()
             # Envs that draw from the global generators have their own, and so does one that a restart has reseeded.
-            own = generator_states() if service.isolated or not step else None
+            swaps = service.isolated or not step
+            if swaps:
+                own.save()
             self.runner.step(actions, self._writer)
-            if own is not None and (service.isolated or not rollout.part.valid[0].all()):
+            if swaps and (service.isolated or not rollout.part.valid[0].all()):
                 service.pause()
-                set_generator_states(own)
+                own.load()
             if (done := rollout.take(self._buffer, everything)) is not None:
                 self.policy.reset(done)
             status.note_step((now := perf_counter_ns()) - began, now)
@@ -156,5 +160,6 @@ def run(service: EnvService, version: int, published: int, block: int) -> list[P
     finally:
         for player in service.players.values():
             player.attach = service.endpoint.infos.attach
+    service.watch.tick()
     status.words[PART] = 0
     return parts

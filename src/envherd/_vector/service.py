@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from envherd._runtime.diagnostics.messages import spans
 from envherd._runtime.ipc.channel import Payload
-from envherd._runtime.serialization import pickling, sharing
+from envherd._runtime.serialization import pickling
 from envherd._runtime.worker import identity, imports
 from envherd._runtime.worker.context import program_seeds
 from envherd._runtime.worker.serving import current_status
@@ -96,12 +96,7 @@ class EnvService:
             for index, factory in enumerate(factories, first):
                 self.status.item = index
                 make, captured = pickling.loads(factory)
-                description = self._builder.build(
-                    index,
-                    make,
-                    captured,
-                    len(factories) == 1 and not cautious and not sharing.inherited and not self._beside_policy,
-                )
+                description = self._builder.build(index, make, captured)
                 if cautious and not description.packable:
                     break
         finally:
@@ -112,13 +107,17 @@ class EnvService:
 
     def attach(self, layout: Layout, in_caller: bool = False) -> None:
         self._builder.descriptions.clear()
-        self.isolated = isolated = self._builder.isolated(always=in_caller or self._beside_policy)
+        self._has_company = in_caller or self._beside_policy
+        self.isolated = isolated = self._builder.isolated(always=self._has_company)
         self.slots = {
             index: EnvSlot(index, env, layout.autoreset, self.status, isolated.get(index))
             for index, env in self._envs.items()
         }
         self.endpoint = Endpoint(EnvRunner(list(self.slots.values()), self.status), layout, self.status)
         self.handle, self.layout = self.endpoint.handle, layout
+        self.watch = self._builder.watch()
+        if self.watch.is_on:
+            self.endpoint.afterwards.append(self.watch.tick)
         attach = self.endpoint.infos.attach
         self.players = {
             index: Player(slot, layout, self.status, attach) for index, slot in self.slots.items() if layout.logged
@@ -131,8 +130,8 @@ class EnvService:
         return not self.isolated and (request is None or request[0] >> 1 != RESET)
 
     def pause(self) -> None:
-        if self.isolated or not self._beside_policy:
-            self._builder.isolation.leave()
+        """Leave the envs' state, so that other code may run."""
+        self._builder.isolation.leave()
 
     def extend(self, feature: Callable[..., object], *arguments: object) -> object:
         """Let a feature that lives in a module of its own act on this service."""
@@ -146,6 +145,10 @@ class EnvService:
         for index, operation in operations:
             self.status.item = index
             results.append(pickling.dumps(self.slots[index].call(*pickling.loads(operation)), f"the result of {stage}"))
+        if not self.isolated:  # a call may have given a stock env a function that draws
+            self.isolated = self._builder.isolated(always=self._has_company)
+            for index, isolated in self.isolated.items():
+                self.slots[index].isolate(isolated)
         return results
 
     def closers(self) -> list[Callable[[], object]]:

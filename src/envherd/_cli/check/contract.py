@@ -20,21 +20,21 @@ from envherd._cli.sandbox import SandboxError, doing
 from envherd._cli.target import Target
 from envherd._vector.gym_env import VectorEnv
 from envherd._vector.worker.building import check_spaces
-from envherd._vector.worker.packing import is_packable
+from envherd._vector.worker.packing import Judge
 
 # The checker's warnings that are about taste, or about how it was called.
 _NO_MATTER = r"different from the unwrapped|infinity|symmetric and normalized|out of date|latest versioned"
 
 
-def identify(target: Target) -> tuple[Target, bool]:
-    """The resolved target, and whether `num_workers="auto"` packs it."""
+def identify(target: Target) -> tuple[Target, str | None]:
+    """The resolved target, and why `num_workers="auto"` does not pack it, if it does not."""
     doing("the loading of its code")
     target = target.resolved()
     env = build(target)
     check_spaces(env)
-    packable = is_packable(env)
+    obstacle = Judge().obstacle(env)
     close(env)
-    return target, packable
+    return target, obstacle
 
 
 def start(target: Target, timeout: float) -> Finding:

@@ -105,7 +105,8 @@ class Examination:
         self.findings.append(Finding("replay", "ok", text) if self.replays else cut)
 
     def _identify(self) -> None:
-        self.target, self.packed_by_default = isolated(self.timeout, contract.identify, self.target)
+        self.target, self._obstacle = isolated(self.timeout, contract.identify, self.target)
+        self.packed_by_default = self._obstacle is None
 
     def _start(self) -> None:
         # This worker has workers of its own, whose time limit must come first.
@@ -157,6 +158,8 @@ class Examination:
                 if where is None:
                     self.safe_to_pack = True
                     text = "safe to pack: a second env in the same process changes none of its results."
+                    if self._obstacle is not None:
+                        text += f" By default it gets a process of its own: {self._obstacle}."
                     self.findings.append(Finding("packing", "ok", text))
                     return
                 reason = f"a second env in the same process changes its results, {where}."

@@ -18,8 +18,9 @@ from envherd._runtime.ipc.memory import Block, LocalBlock
 from envherd._runtime.serialization import pickling, sharing
 from envherd._runtime.serialization.exceptions import Raised
 from envherd._runtime.system import limits
-from envherd._runtime.worker import context, identity, serving
-from envherd._runtime.worker.seeding import generator_states, set_generator_states
+from envherd._runtime.worker import context, identity, imports, serving
+from envherd._runtime.worker.generators import GeneratorState
+from envherd._runtime.worker.seeding import seed_torch
 
 
 class _Broadcast:
@@ -53,16 +54,23 @@ class _Process:
             `pause`, that is called after the others.
     """
 
-    pid, fed, last_sent, credit, disconnected = os.getpid(), 0, 0, 0, False
+    pid = os.getpid()
+    fed = 0
+    last_sent = 0
+    credit = 0
+    disconnected = False
 
     def __init__(self, backend: InProcessBackend) -> None:
-        self.broadcast, self._events, self.channel = backend.broadcast, backend.events, self
+        self.broadcast = backend.broadcast
+        self._events = backend.events
+        self.channel = self
         self.status = status.Status(memoryview(bytearray(status.SIZE)))
         self.inbox: dict[int, tuple[int, channel.Payload]] = {}
         self.service: Any = None
         self.me = identity.WorkerInfo(0, 0), self.status
         self._queue: deque[tuple[int, int, channel.Payload]] = deque()
-        self._generators: dict[str, Any] | None = None
+        self._generators = GeneratorState()
+        self._callers_generators = GeneratorState()
         self._last_error = 0
 
     def send(self, kind: int, request_id: int, payload: channel.Payload) -> None:
@@ -78,18 +86,27 @@ class _Process:
     def as_worker(self, own_generators: bool = True) -> Iterator[None]:
         """What user code finds in a worker. The caller's own generators are left as they were."""
         before = serving.swap_session(self), identity.swap(self.me)
-        callers = generator_states() if own_generators else None
+        if own_generators:
+            self.take_generators()
         try:
-            if own_generators and self._generators is not None:
-                set_generator_states(self._generators)
             yield
         finally:
-            if callers is not None:
-                getattr(self.service, "pause", bool)()
-                self._generators = generator_states()
-                set_generator_states(callers)
+            if own_generators:
+                self.return_generators()
             serving.swap_session(before[0])
             identity.swap(before[1])
+
+    def take_generators(self) -> None:
+        self._callers_generators.save()
+        self._generators.load()
+
+    def return_generators(self) -> None:
+        try:
+            if hasattr(self.service, "pause"):
+                self.service.pause()
+            self._generators.save()
+        finally:
+            self._callers_generators.load()
 
     def drain(self) -> bool:
         ran = bool(self._queue)
@@ -116,6 +133,9 @@ class _Process:
     def _set_up(self, setup: serving.Setup) -> None:
         self.pid = os.getpid()
         context.use_seeds(pickle.loads(setup.context), setup.worker, 0)
+        # As in a worker, torch gets its seed even if the service is the first to import it.
+        imports.install_for("torch")
+        imports.when_imported("torch", seed_torch)
         initializer, arguments = pickle.loads(setup.initializer)
         if initializer is not None:
             self.status.stage = "the initializer"
@@ -127,7 +147,8 @@ class _Process:
     def fail(self, request_id: int, error: BaseException) -> None:
         """Answer with the exception itself, whose traceback a debugger can then walk."""
         sharing.inherited.pop(self._last_error, None)
-        sharing.inherited[id(error)], self._last_error = error, id(error)
+        sharing.inherited[id(error)] = error
+        self._last_error = id(error)
         raised = dataclasses.replace(
             Raised.capture(error, self.status.place()), pickles=[sharing.inherited_reference(id(error))]
         )
@@ -150,27 +171,30 @@ class _Signal:
     """As `LockstepSignal`."""
 
     def __init__(self, process: _Process) -> None:
-        self._process, self._words = process, process.status.words
+        self._process = process
+        self._words = process.status.words
         self._requests = [bytes([code]) for code in range(256)]
         self._contained = process.service.is_self_contained(None)
         self.request_id = self.code = 0
 
     def send(self, request_id: int, code: int) -> None:
-        self.request_id, self.code = request_id, code
+        self.request_id = request_id
+        self.code = code
 
     def poll(self) -> Sequence[channel.Payload] | None:
-        process, began = self._process, perf_counter_ns()
-        if not self._contained:
-            process.last_sent = self.request_id
-            process.send(channel.RAW, self.request_id, self._requests[self.code])
-            return None
+        process = self._process
+        began = perf_counter_ns()
         before = identity.swap(process.me)
+        if not self._contained:
+            process.take_generators()
         try:
             reply = process.service.handle(self._requests[self.code])
         except BaseException as error:
             process.fail(self.request_id, error)
             return None
         finally:
+            if not self._contained:
+                process.return_generators()
             identity.swap(before)
         self._words[status.BUSY_NS] += perf_counter_ns() - began
         return (reply,) if reply else ()
@@ -219,7 +243,9 @@ class InProcessBackend:
         return self.broadcast.read_version(version)
 
     def close(self, grace: float) -> None:
-        processes, self._processes, self._blocks = self._processes, [], []
+        processes = self._processes
+        self._processes = []
+        self._blocks = []
         for process in processes:
             process.close()
 

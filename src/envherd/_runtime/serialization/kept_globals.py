@@ -26,6 +26,11 @@ def arrived(namespaces: list[Namespace]) -> None:
         namespace.update(_kept.get(namespace.get("__name__"), ()))
 
 
+def is_kept(module: str, name: str) -> bool:
+    """Whether all functions from that script get the very same object under this name."""
+    return name in _kept.get(module, ())
+
+
 def run_initializer(data: bytes) -> None:
     """Call a pickled function with its arguments. Keep the globals that it binds, and the objects that it may fill."""
     global _arrivals

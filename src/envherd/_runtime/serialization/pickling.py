@@ -36,7 +36,8 @@ _by_value_lock = threading.RLock()  # cloudpickle's list of modules to pickle by
 _verdicts: weakref.WeakKeyDictionary[ModuleType, tuple[list[str], bool]] = weakref.WeakKeyDictionary()
 
 # Objects of libraries that stand for the whole process. A worker has its own, which the caller's settings reach.
-_SINGLETONS = (("absl.flags", "FLAGS"), ("loguru", "logger"))
+# The global generators are among them, for `from random import choice` gives a method of one.
+_SINGLETONS = (("absl.flags", "FLAGS"), ("loguru", "logger"), ("random", "_inst"), ("numpy.random.mtrand", "_rand"))
 _LRU_CACHE = type(functools.lru_cache(print))
 _in_worker = False
 

@@ -39,6 +39,7 @@ class Supervisor:
         self._pinned = False
         self._next_look = self._paused = 0.0
         self._warned: dict[Any, Any] = {}
+        self._said: set[str] = set()
         self._owner = os.getpid()
         self._closed_at: float | None = None
 
@@ -106,7 +107,7 @@ class Supervisor:
             process, kind, body = self._events[0]
             if kind == WARNING and not isinstance(body, Death):
                 self._events.popleft()
-                output.rewarn(body, self._warned)
+                output.rewarn(body, self._warned, self._said)
                 continue
             with uninterrupted():
                 self._events.popleft()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.machinery
 import sys
 from collections.abc import Callable
@@ -35,7 +36,12 @@ class _Loader:
 
 
 class _Finder:
+    def __init__(self, only: str | None = None) -> None:
+        self._only = only
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if self._only not in (None, name):
+            return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         found = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
         spec: Any = next(filter(None, found), None)
@@ -52,9 +58,16 @@ def install() -> None:
         sys.meta_path.insert(0, _finder)
 
 
+@functools.cache
+def install_for(name: str) -> None:
+    """Watch the import of one module only. This is for the caller, whose other imports are left alone."""
+    if name not in sys.modules and _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder(name))
+
+
 def when_imported(name: str, action: Callable[[], object]) -> None:
     """Call `action` now if the module is loaded, and otherwise as soon as it is."""
     if name in sys.modules:
         action()
-    else:
+    elif action not in _waiting.get(name, ()):
         _waiting.setdefault(name, []).append(action)

@@ -21,6 +21,10 @@ _FORK_WITH_THREADS = re.compile("This process .* is multi-threaded", re.IGNORECA
 _importing: list[object] = []
 
 
+class SharedStateWarning(RuntimeWarning):
+    """Envs in one process share something that has changed. It is shown once, however many workers find it."""
+
+
 def _lines(descriptor: int) -> TextIO:
     """A stream that writes whole lines, so that workers do not interleave."""
     return open(descriptor, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)
@@ -31,7 +35,8 @@ def forward(send_warning: Callable[[bytes], bool]) -> None:
 
     `send_warning` returns False if it cannot send just now, and the warning is printed instead.
     """
-    sys.stdout, sys.stderr = _lines(1), _lines(2)
+    sys.stdout = _lines(1)
+    sys.stderr = _lines(2)
 
     def show(
         message: Warning | str,
@@ -95,7 +100,7 @@ def raise_on(filters: list[tuple[Any, ...]]) -> None:
     imports.listeners.append(spared)
 
 
-def rewarn(payload: bytes | bytearray, seen: dict[Any, Any]) -> None:
+def rewarn(payload: bytes | bytearray, seen: dict[Any, Any], said: set[str]) -> None:
     """In the caller: issue a worker's warning. `seen` keeps 64 workers from repeating one 64 times."""
     text, kinds, filename, lineno, module = pickle.loads(payload)
     message: Warning = UserWarning(text)
@@ -103,14 +108,21 @@ def rewarn(payload: bytes | bytearray, seen: dict[Any, Any]) -> None:
         with contextlib.suppress(Exception):
             message = pickle.loads(kind)(text)
             break
+    if isinstance(message, SharedStateWarning):
+        # The warnings module empties `seen` when a filter changes, and passes it over for the filter "always".
+        if text in said:
+            return
+        said.add(text)
     warnings.warn_explicit(message, type(message), filename, lineno, module or filename, seen)
 
 
 def warn(text: str) -> None:
     """In the caller: issue a RuntimeWarning from the user's line that called envherd."""
-    frame, level = sys._getframe(), 1
+    frame = sys._getframe()
+    level = 1
     while frame.f_back is not None and is_ours(frame.f_code.co_filename):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(text, RuntimeWarning, stacklevel=level)
 
 

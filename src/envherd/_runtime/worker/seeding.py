@@ -13,7 +13,8 @@ import numpy as np
 
 _NAMES = ("random", "numpy", "torch")
 _last_seen: dict[str, tuple[int, int]] = {}
-_torch_seed: int | None = None
+# What torch is to be seeded with, if it is imported later.
+torch_seed: int | None = None
 
 
 def derive_seed(*entropy: int, spawn_key: tuple[int, ...] = (), bits: int = 32) -> int:
@@ -26,21 +27,31 @@ def _entropy() -> int:
 
 
 def _seed_each(python: int, numpy: int, torch: int) -> None:
-    global _torch_seed
+    global torch_seed
     random.seed(python)
     # Up to 32 bits this is `np.random.seed(seed)`; beyond, it keeps the high bits.
     np.random.seed(numpy if numpy < 2**32 else [numpy % 2**32, (numpy >> 32) % 2**32])
-    _torch_seed = torch % 2**64
+    torch_seed = torch % 2**64
     seed_torch()
+
+
+def torch_generator() -> Any:
+    """Torch's global generator on the CPU, or None if torch has not been imported."""
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def use_bit_generator(bit_generator: Any) -> None:
+    """Replace that of NumPy's global generator, as a program may from NumPy 1.24 on."""
+    np.random.set_bit_generator(bit_generator)  # type: ignore[attr-defined, no-untyped-call, unused-ignore]
 
 
 def seed_torch() -> None:
     """Give torch the last seed. A worker calls this again if it imports torch later."""
     torch = sys.modules.get("torch")
-    if torch is not None and _torch_seed is not None:
-        torch.default_generator.manual_seed(_torch_seed)
+    if torch is not None and torch_seed is not None:
+        torch.default_generator.manual_seed(torch_seed)
         if torch.backends.cuda.is_built():  # this only queues the seed, and so leaves the driver alone
-            torch.cuda.manual_seed_all(_torch_seed)
+            torch.cuda.manual_seed_all(torch_seed)
 
 
 def seed_globals(seed: int) -> None:
@@ -52,18 +63,21 @@ def generator_states() -> dict[str, Any]:
     states = {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
     if "torch" in sys.modules:
         return {**states, "torch": sys.modules["torch"].get_rng_state().numpy()}
-    return {**states, "torch_seed": _torch_seed}
+    return {**states, "torch_seed": torch_seed}
 
 
 def set_generator_states(states: dict[str, Any]) -> None:
-    global _torch_seed
+    global torch_seed
     version, words, gauss = states["random"]
     random.setstate((version, tuple(words), gauss))
+    kind = states["numpy"]["bit_generator"]
+    if hasattr(np.random, "get_bit_generator") and type(np.random.get_bit_generator()).__name__ != kind:
+        use_bit_generator(getattr(np.random, kind)())
     np.random.set_state(states["numpy"])
     if "torch" in states and "torch" in sys.modules:
         sys.modules["torch"].set_rng_state(sys.modules["torch"].from_numpy(np.array(states["torch"])))
     elif "torch_seed" in states:
-        _torch_seed = states["torch_seed"]
+        torch_seed = states["torch_seed"]
         seed_torch()
 
 

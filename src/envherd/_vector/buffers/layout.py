@@ -51,7 +51,8 @@ class Description:
     action_space: spaces.Space[Any]
     metadata: dict[str, Any]
     render_mode: str | None
-    packable: bool
+    obstacle: str | None
+    """Why `num_workers="auto"` does not pack it; None if it does."""
     identity: int | None
     """The `id` in the caller, if the factory returned an env that was made there."""
     name: str
@@ -59,6 +60,10 @@ class Description:
     """Under which key of its last info a wrapper reports each episode, if it sees the rewards that the caller does."""
     reward_space: spaces.Box | None
     """The one that it declares, if that has more than one entry."""
+
+    @property
+    def packable(self) -> bool:
+        return self.obstacle is None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -40,9 +40,7 @@ class Player:
     ) -> None:
         self._slot, self._layout, self._setters, self._status = slot, layout, layout.setters, status
         self.attach = attach
-        self.generators = Generators(
-            slot.env, with_globals=not packing.is_known(slot.env) or packing.hazards(slot.env).draws
-        )
+        self.generators = Generators(slot.env, with_globals=not packing.is_stock(slot.env))
         self._playing = False
         slot.before_reset, slot.restore = self._report_reset, self._restore
 

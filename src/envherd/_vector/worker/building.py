@@ -8,15 +8,16 @@ from typing import Any
 
 import gymnasium
 
-from envherd._runtime.serialization import sharing
 from envherd._runtime.worker.identity import worker_info
 from envherd._runtime.worker.seeding import ProgramSeeds
 from envherd._vector.buffers.layout import Adapt, Description
 from envherd._vector.buffers.rewards import vector_space
 from envherd._vector.worker import packing
 from envherd._vector.worker.bookkeeping import statistics_key
-from envherd._vector.worker.isolation import Isolated, Isolation, ProcessState, gl_renderer
+from envherd._vector.worker.isolation import Isolated, Isolation, ProcessState
 from envherd._vector.worker.layers import layers
+from envherd._vector.worker.shared_state import SharedState
+from envherd._vector.worker.watch import Baseline, Watch
 
 TURN_BASED_ADVICE = (
     "This game is turn-based: return `envherd.pettingzoo.TurnBased(game)` from the factory, which is a Gymnasium env, "
@@ -63,17 +64,26 @@ class Builder:
     """
 
     def __init__(self, adapt: Adapt, seeds: ProgramSeeds) -> None:
-        self._adapt, self._seeds = adapt, seeds
+        self._adapt = adapt
+        self._seeds = seeds
         self.envs: dict[int, Any] = {}
         self.descriptions: dict[int, Description] = {}
         self.isolation = Isolation()
         self._states: dict[int, ProcessState] = {}
         self._identities: dict[int, int] = {}
-        self._draws = False
+        self._judge = packing.Judge()
+        self._factories: list[Callable[[], Any]] = []
+        self._before_first: Baseline | None = None
+        self._after_first: Baseline | None = None
 
-    def build(self, index: int, make: Callable[[], Any], captured: list[tuple[int, Any]], alone: bool) -> Description:
-        """`captured` are the envs inside the factory, with their ids in the caller. Code is not read if `alone`."""
-        self.isolation.leave()
+    def build(self, index: int, make: Callable[[], Any], captured: list[tuple[int, Any]]) -> Description:
+        """`captured` are the envs inside the factory, with their ids in the caller."""
+        if len(self.envs) == 1:
+            self._after_first = self._baseline_of_first()
+        elif index == 0:
+            self._before_first = Baseline(SharedState().add_factory(make))
+        self._factories.append(make)
+        self.isolation.begin()
         self._seeds.apply(1, index)  # so that a successor builds the same world
         env = self._adapt(make())
         check_spaces(env)
@@ -84,27 +94,48 @@ class Builder:
         if me is not None and me.restarts:  # but does not repeat its predecessor's episodes
             self._seeds.apply(2, index, me.restarts)
         state = self._states[index] = self.isolation.capture(env)
-        found = packing.Hazards() if alone else packing.hazards(env, make, bool(sharing.inherited))
-        found.other |= self.isolation.differs(state)
-        self._draws |= found.draws
-        identity = next((original for original, copy in captured if copy is env.unwrapped), None)
-        name = getattr(getattr(env.unwrapped, "spec", None), "id", type(env.unwrapped).__qualname__)
-        facts = (
-            dict(env.metadata),
-            env.render_mode,
-            packing.is_packable(env, found),
-            identity,
-            name,
-            statistics_key(env),
-            reward_space(env),
+        obstacle = self._judge.obstacle(env, make)
+        if obstacle is None and self.isolation.differs(state) and not env.metadata.get("envherd_pack"):
+            obstacle = "its factory changes the working folder or an environment variable"
+        self.descriptions[index] = Description(
+            observation_space=env.observation_space,
+            action_space=env.action_space,
+            metadata=dict(env.metadata),
+            render_mode=env.render_mode,
+            obstacle=obstacle,
+            identity=next((original for original, copy in captured if copy is env.unwrapped), None),
+            name=getattr(getattr(env.unwrapped, "spec", None), "id", type(env.unwrapped).__qualname__),
+            statistics_key=statistics_key(env),
+            reward_space=reward_space(env),
         )
-        self.descriptions[index] = Description(env.observation_space, env.action_space, *facts)
         return self.descriptions[index]
 
+    def _baseline_of_first(self) -> Baseline | None:
+        """The first build may fill caches. What a later one changes is state that the envs share."""
+        (env,) = self.envs.values()
+        return None if packing.is_stock(env) else Baseline(SharedState().add_env(env).add_factory(self._factories[0]))
+
+    def watch(self) -> Watch:
+        """Call once, after the last build. Of the envs that have a process each, only env 0 is watched, for advice."""
+        packed = len(self.envs) > 1
+        if not (packed or 0 in self.envs) or all(map(packing.is_stock, self.envs.values())):
+            return Watch(None, [], warns=False)
+        reached = SharedState()
+        handed_in = SharedState()
+        for env, make in zip(self.envs.values(), self._factories, strict=True):
+            reached.add_env(env)
+            handed_in.add_factory(make)
+        watch = Watch(Baseline(reached, [handed_in]), reached.doubts(), warns=packed)
+        if (building := self._after_first if packed else self._before_first) is not None:
+            watch.note(building.changed())
+        self._before_first = None
+        self._after_first = None
+        return watch
+
     def isolated(self, always: bool = False) -> dict[int, Isolated]:
-        """What to step in each env's place, if the envs would otherwise show that they share a process."""
-        differ = any(self.isolation.differs(state) or gl_renderer(state.env) for state in self._states.values())
-        self.isolation.swaps_generators = self._draws
-        if not ((self._draws or differ) and (always or len(self.envs) > 1)):
+        """What to step in each env's place, if the envs could otherwise show that they share a process."""
+        if not (always or len(self.envs) > 1):
             return {}
+        if all(state.only_generators and packing.is_stock(state.env) for state in self._states.values()):
+            return {}  # to swap the generators would cost CartPole a tenth of its speed
         return {index: Isolated(env, self.isolation, self._states[index]) for index, env in self.envs.items()}

@@ -23,7 +23,10 @@ class Endpoint:
     """
 
     def __init__(self, runner: EnvRunner, layout: Layout, status: Status) -> None:
-        self._runner, self._layout, self._status, self.stage = runner, layout, status, ""
+        self._runner = runner
+        self._layout = layout
+        self._status = status
+        self.stage = ""
         self.afterwards: list[Callable[[Sequence[int]], None]] = []
         envs = runner.envs
         # By a lockstep signal's byte: the writer, and these envs' rows of the action buffer.
@@ -40,7 +43,8 @@ class Endpoint:
                 self._signals[first_byte(operation, place)] = writer, actions[envs.start : envs.stop]
 
     def handle(self, request: Payload) -> bytes:
-        signalled, infos = self._signals.get(request[0]), self.infos
+        signalled = self._signals.get(request[0])
+        infos = self.infos
         try:
             if signalled is None:
                 infos.begin(lockstep=False)
@@ -63,7 +67,8 @@ class Endpoint:
 
     def _handle_listed(self, request: Payload) -> bytes:
         """A reset or a step of the envs that the request lists."""
-        resetting, writer = request[0] >> 1 == RESET, self._writers[request[0] & 1]
+        resetting = request[0] >> 1 == RESET
+        writer = self._writers[request[0] & 1]
         self.stage = self._status.stage = "reset" if resetting else "step"
         envs, values = pickling.loads(memoryview(request)[1:])
         rows = [writer.targets[env - self._runner.envs.start][0] for env in envs]

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from envherd._runtime.worker.seeding import generator_states, set_generator_states
+from envherd._runtime.worker.generators import GeneratorState
 from envherd._vector.worker.layers import attribute
 
 
@@ -18,8 +18,9 @@ class ProcessState:
 
     folder: str
     variables: dict[str, str | None]
-    generators: dict[str, Any]
-    env: Any = None
+    generators: GeneratorState
+    env: Any
+    only_generators: bool = False
 
 
 def _set_variables(variables: dict[str, str | None]) -> None:
@@ -41,13 +42,14 @@ class Isolation:
     """Switches one process between its envs' states. A switch is made only when another env is about to run.
 
     Attributes:
-        swaps_generators: off unless some env draws from them, for to swap them takes longer than a cheap env's step.
+        active: the state that the process is in. Its `generators` are out of date until it is left.
     """
 
     def __init__(self) -> None:
-        self._folder, self._variables = os.getcwd(), dict(os.environ)
-        self._active: ProcessState | None = None
-        self.swaps_generators = True
+        self._folder = os.getcwd()
+        self._variables = dict(os.environ)
+        self._first_generators = GeneratorState()
+        self.active: ProcessState | None = None
 
     @contextlib.contextmanager
     def sparing_imports(self, module: object) -> Iterator[None]:
@@ -58,31 +60,41 @@ class Isolation:
             self._variables.pop(name, None)
             self._variables.update({} if value is None else {name: value})
 
-    def capture(self, env: Any = None) -> ProcessState:
+    def begin(self) -> None:
+        """Go back to how the process was before any env, to build another."""
+        self.leave()
+        self._first_generators.load()
+
+    def capture(self, env: Any) -> ProcessState:
         """The state as it is now, which becomes the active one."""
-        self._active = ProcessState(os.getcwd(), _differences(self._variables), generator_states(), env)
-        return self._active
+        state = ProcessState(os.getcwd(), _differences(self._variables), GeneratorState(), env)
+        state.only_generators = not (self.differs(state) or gl_renderer(env))
+        self.active = state
+        return state
 
     def differs(self, state: ProcessState) -> bool:
         return state.folder != self._folder or bool(state.variables)
 
     def leave(self) -> None:
         """Save the active state, and go back to the process's own folder and variables."""
-        if (state := self._active) is not None:
-            self._active = None
-            if self.swaps_generators:
-                state.generators = generator_states()
-            if state.folder != self._folder:
-                os.chdir(self._folder)
-            _set_variables({name: self._variables.get(name) for name in state.variables})
+        if (state := self.active) is None:
+            return
+        self.active = None
+        state.generators.save()
+        if state.only_generators:
+            return
+        if state.folder != self._folder:
+            os.chdir(self._folder)
+        _set_variables({name: self._variables.get(name) for name in state.variables})
 
     def enter(self, state: ProcessState) -> None:
-        if state is self._active:
+        if state is self.active:
             return
         self.leave()
-        self._active = state
-        if self.swaps_generators:
-            set_generator_states(state.generators)
+        self.active = state
+        state.generators.load()
+        if state.only_generators:
+            return
         if state.folder != self._folder:
             os.chdir(state.folder)
         _set_variables(state.variables)
@@ -101,13 +113,15 @@ class Isolated:
     """Steps and resets an env in its own state."""
 
     def __init__(self, env: Any, isolation: Isolation, state: ProcessState) -> None:
-        self._env, self._isolation, self._state = env, isolation, state
+        self._env = env
+        self._isolation = isolation
+        self._state = state
 
     def enter(self) -> None:
         self._isolation.enter(self._state)
 
     def step(self, action: Any) -> Any:
-        self.enter()
+        self._isolation.enter(self._state)
         return self._env.step(action)
 
     def reset(self, **arguments: Any) -> Any:

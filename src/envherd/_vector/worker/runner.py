@@ -26,7 +26,8 @@ class EnvRunner:
     """Runs a run of consecutive envs. Each method takes the writer for their rows, and `envs` to choose among them."""
 
     def __init__(self, slots: Sequence[EnvSlot], status: Status) -> None:
-        self.slots, self.envs = slots, range(slots[0].index, slots[-1].index + 1)
+        self.slots = slots
+        self.envs = range(slots[0].index, slots[-1].index + 1)
         self._words = status.words
 
     def _choose(self, writer: StepWriter, envs: Sequence[int]) -> tuple[list[EnvSlot], list[tuple[int, Any]]]:
@@ -52,7 +53,8 @@ class EnvRunner:
             frame = frame.tb_next
         if frame is None or status.words[RESETTING] or "action" not in (seen := frame.tb_frame.f_locals):
             return
-        action, space = seen["action"], seen["slot"].env.action_space
+        action = seen["action"]
+        space = seen["slot"].env.action_space
         refused = isinstance(error, AssertionError | InvalidAction) and isinstance(space, Box)
         wrong = type(action) is not dict or not isinstance(space, Box)  # a dict for a Box is PettingZoo's agents'
         wrong = wrong and bool(
@@ -66,7 +68,10 @@ class EnvRunner:
         slots, targets = (self.slots, writer.targets) if envs is None else self._choose(writer, envs)
         if envs is None and writer.flagged:
             writer.lower_flags()
-        words, vectors, rewards, add_info = self._words, writer.vectors, writer.rewards, writer.infos.add
+        words = self._words
+        vectors = writer.vectors
+        rewards = writer.rewards
+        add_info = writer.infos.add
         # Not strict, because an array's iterator ends by raising and catching an exception.
         for slot, (at, row), action in zip(slots, targets, actions):  # noqa: B905
             words[ITEM] = slot.item

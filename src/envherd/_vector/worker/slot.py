@@ -42,8 +42,19 @@ class EnvSlot:
         self.restore: Callable[[dict[str, Any]], tuple[Any, Any]] | None = None
         self._interrupted: InterruptedEpisode | None = None
         self._next_seed: int | None = None
+        self._last_seed: int | None = None
         self._cut_info: dict[str, Any] | None = None
         self._running = self._reported = False
+
+    def isolate(self, isolated: Isolated) -> None:
+        """From now on, step the env in a state of its own. Until now it has drawn from no global generator."""
+        if self.step == self.driver.step:
+            self.step = isolated.step
+        self.driver = isolated
+        self.enter = isolated.enter
+        if self._last_seed is not None:
+            self.enter()
+            seed_globals(self._last_seed)
 
     def interrupt(self, episode: InterruptedEpisode) -> None:
         """This env takes the place of one that was lost."""
@@ -73,6 +84,7 @@ class EnvSlot:
         if arguments.get("seed") is not None:
             self.enter()
             seed_globals(arguments["seed"])
+            self._last_seed = arguments["seed"]
         if self.before_reset is not None:
             self.before_reset(arguments)
         began = perf_counter_ns()
