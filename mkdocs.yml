@@ -25,6 +25,7 @@ nav:
       - Collecting rollouts: collector.md
       - Recovering from failures: recovery.md
       - Debugging: debugging.md
+      - One policy on many tasks: suites.md
       - Tasks and populations: populations.md
       - Actors and a learner: actors.md
       - Envs under asyncio: asyncio.md

@@ -19,6 +19,7 @@ NAMES = [
     "recovery",
     "replay",
     "population",
+    "suite",
     "actors",
     "async_envs",
     "multi_agent",

@@ -2,6 +2,7 @@
 ISOLATED := tests/cluster/isolate.sh
 BESIDE_RAY = PYTHONPATH=tests $(ISOLATED) $(BIN)/python -m cluster.lab
 FRONT_END_TESTS := $(wildcard $(foreach name,vector_* running restarts replay ending sb3 pool evaluator actors async_envs,tests/*/test_$(name).py))
+FRONT_END_TESTS += tests/suite/test_playing.py tests/suite/test_failures.py tests/suite/test_out.py
 QUICK_RAY_TESTS := \
 	tests/end_to_end/test_restarts.py::test_first_ready_stepping_restarts_too \
 	tests/end_to_end/test_restarts.py::test_the_seed_after_a_restart_is_reproducible \

@@ -17,7 +17,7 @@ LAYERS = {
         "errors _extras",
         "_runtime",
         "_vector _pool _actors _async",
-        "_collector",
+        "_collector _suite",
         "__init__ _sb3 _pettingzoo _unity",
         "sb3 pettingzoo tianshou unity",
         "_cli",
@@ -80,7 +80,7 @@ def files():
 def test_the_public_names():
     assert sorted(envherd.__all__) == [
         *("Actors", "AsyncEnvs", "Collector", "Evaluator", "Pool", "RemoteError", "ResourceLimitError", "VectorEnv"),
-        *("WorkerCrashed", "WorkerError", "WorkerTimeout", "make_vec", "worker_info"),
+        *("WorkerCrashed", "WorkerError", "WorkerTimeout", "evaluate_policy", "make_vec", "worker_info"),
     ]
     modules = {path.stem for path in SOURCE.iterdir() if re.match(r"[a-z0-9]+(\.py)?$", path.name)}
     assert modules == {"errors", "pettingzoo", "sb3", "tianshou", "unity"}

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from envherd._pool.evaluator import Evaluator
     from envherd._pool.pool import Pool
     from envherd._runtime.worker.identity import worker_info
+    from envherd._suite.evaluate import evaluate_policy
     from envherd._vector.gym_env import VectorEnv
     from envherd._vector.make import make_vec
 
@@ -27,6 +28,7 @@ __all__ = [
     "WorkerCrashed",
     "WorkerError",
     "WorkerTimeout",
+    "evaluate_policy",
     "make_vec",
     "worker_info",
 ]
@@ -39,6 +41,7 @@ _HOMES = {
     "Evaluator": "envherd._pool.evaluator",
     "Pool": "envherd._pool.pool",
     "VectorEnv": "envherd._vector.gym_env",
+    "evaluate_policy": "envherd._suite.evaluate",
     "make_vec": "envherd._vector.make",
     "worker_info": "envherd._runtime.worker.identity",
 }

@@ -30,6 +30,7 @@ loads = pickle.loads
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 _OWN_MODULES = (__name__, standalone.__name__, classes.__name__, instances.__name__, sharing.__name__)
+_NUMPY_TYPES = (np.ndarray, np.float64, np.float32, np.int64, np.int32, np.bool_)
 _SMALL_ARRAY = 1 << 14
 _MAX_PLAIN_PARTS = 32  # with more, to look at each costs more than the slower pickler does
 _by_value_lock = threading.RLock()  # cloudpickle's list of modules to pickle by value is global
@@ -70,6 +71,15 @@ def _array(data: bytes, dtype: str, shape: tuple[int, ...]) -> object:
 
 def _scalar(dtype: str, value: object) -> object:
     return np.dtype(dtype).type(value)
+
+
+def _reduce_numpy(obj: Any) -> Any:
+    """NumPy's own pickles cost ten times as much for small values."""
+    if type(obj) is not np.ndarray:
+        return _scalar, (obj.dtype.str, obj.item())
+    if obj.nbytes < _SMALL_ARRAY and obj.dtype.kind in "biufc" and obj.dtype.isbuiltin == 1:
+        return _array, (obj.tobytes(), obj.dtype.str, obj.shape)
+    return NotImplemented
 
 
 def goes_by_value(module: ModuleType) -> bool:
@@ -143,12 +153,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self._sharing is not None and (reduced := self._sharing.reduce(obj)) is not NotImplemented:
             self.code.append(kind)
             return reduced
-        if kind is np.ndarray:  # NumPy's own pickles cost ten times as much for small values
-            if obj.nbytes < _SMALL_ARRAY and obj.dtype.kind in "biufc" and obj.dtype.isbuiltin == 1:
-                return _array, (obj.tobytes(), obj.dtype.str, obj.shape)
-            return NotImplemented
-        if kind in (np.float64, np.float32, np.int64, np.int32, np.bool_):
-            return _scalar, (obj.dtype.str, obj.item())
+        if kind in _NUMPY_TYPES:
+            return _reduce_numpy(obj)
         if kind is CodeType:  # cloudpickle would drop the file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(obj),)
         if kind is _LRU_CACHE and getattr(_home(obj), "__name__", "__main__") == "__main__":
@@ -261,6 +267,30 @@ def _run(pickler: _Pickler, value: object, what: str) -> bytes:
         return pickler.run(value)
     except Exception as error:
         raise pickle.PicklingError(find_unpicklable(value, what, error, lambda part: _Pickler().run(part))) from error
+
+
+class _DataPickler(pickle.Pickler):
+    """Takes only built-in values and NumPy's small ones, and so has no code to examine."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is _array or obj is _scalar:
+            return NotImplemented
+        reduced = _reduce_numpy(obj) if type(obj) in _NUMPY_TYPES else NotImplemented
+        if reduced is NotImplemented:
+            raise pickle.PicklingError
+        return reduced
+
+
+def dumps_data(value: object, what: str) -> bytes:
+    """`dumps` for what is most often small arrays in plain containers, for which it is several times as fast."""
+    file = io.BytesIO()
+    try:
+        _DataPickler(file, 5).dump(value)
+    except pickle.PicklingError:
+        pass
+    else:
+        return file.getvalue()
+    return dumps(value, what)
 
 
 @dataclasses.dataclass(eq=False)

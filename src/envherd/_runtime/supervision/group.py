@@ -305,8 +305,11 @@ class WorkerGroup(Supervisor):
             self.requests.cancel([request])
             raise
 
-    def restart(self, worker: WorkerHandle, failure: Failure, tries: int = 0) -> str | None:
-        """Restart a worker if the policy allows. If not, return the remark for its error."""
+    def restart(self, worker: WorkerHandle, failure: Failure, tries: int = 0, counted: bool = True) -> str | None:
+        """Restart a worker if the policy allows. If not, return the remark for its error.
+
+        A restart that is not `counted` uses up none of the worker's `max_restarts`: the front end counts it elsewhere.
+        """
         with uninterrupted():
             now = monotonic()
             worker.start_failures += failure.starting
@@ -314,7 +317,8 @@ class WorkerGroup(Supervisor):
             if refusal is None:
                 failure = self.annotate(failure)
                 self.replace(worker, messages.describe(failure), failure)
-                worker.restart_times.append(now)
+                if counted:
+                    worker.restart_times.append(now)
             return refusal
 
     def replace(self, worker: WorkerHandle, reason: str, failure: Failure | None = None) -> None:

@@ -1,0 +1,1 @@
+"""One policy in the caller, on many tasks: `envherd.evaluate_policy`."""

@@ -1,0 +1,51 @@
+"""The episodes that no slot has taken yet."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+
+
+@dataclasses.dataclass
+class Episode:
+    """One episode to be played. `failures` counts the attempts at it that were lost."""
+
+    task: str
+    seed: int
+    failures: int = 0
+
+
+class Backlog:
+    """Hands episodes out task by task, so that most of the time all slots are on one task, and batches are full."""
+
+    def __init__(self, episodes: Iterable[Episode]) -> None:
+        self._waiting: OrderedDict[str, deque[Episode]] = OrderedDict()  # has no empty queue
+        self._barred: set[str] = set()
+        for episode in episodes:
+            self._waiting.setdefault(episode.task, deque()).append(episode)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._waiting.values()))
+
+    def take(self, held: str | None) -> Episode | None:
+        """The next episode for a slot. It is of the task that the slot has `held` so far, if that has one left."""
+        task = (
+            held if held in self._waiting else next((each for each in self._waiting if each not in self._barred), None)
+        )
+        if task is None:
+            return None
+        episode = self._waiting[task].popleft()
+        if not self._waiting[task]:
+            del self._waiting[task]
+        return episode
+
+    def put_back(self, episode: Episode) -> None:
+        self._waiting.setdefault(episode.task, deque()).appendleft(episode)
+
+    def bar(self, task: str) -> None:
+        """From now on, only slots that hold this task get its episodes."""
+        self._barred.add(task)
+
+    def remove(self, task: str) -> Iterable[Episode]:
+        return self._waiting.pop(task, ())

@@ -1,0 +1,105 @@
+"""`envherd.evaluate_policy`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from envherd._runtime.options import MAX_WORKERS, Options, PoolArgs, check_count
+from envherd._runtime.supervision import inheritance
+from envherd._runtime.supervision.group import WorkerGroup, service_spec
+from envherd._suite.backlog import Backlog
+from envherd._suite.folder import Folder
+from envherd._suite.plan import Plan, Source, Success
+from envherd._suite.playing import Act, Player
+from envherd._suite.progress import progress_bar
+from envherd._suite.report import Report
+from envherd._suite.results import Results
+from envherd._suite.service import Rules, SlotService
+from envherd._suite.slots import Slots
+from envherd._suite.video import require_encoder
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def evaluate_policy(
+    act: Act,
+    tasks: Mapping[str, Source] | Source,
+    episodes: int = 50,
+    seed: int | Iterable[int] = 0,
+    num_envs: int | None = None,
+    max_steps: int | None = None,
+    chunk: int | None = None,
+    success: Success = "is_success",
+    videos: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    **options: Unpack[PoolArgs],
+) -> Report:
+    """Play each task's episodes once, to their ends, with a policy that stays in your process.
+
+    Args:
+        act: is called as `act(observations, episodes)` with a batch of live episodes of one task, and returns an
+            action for each row. NumPy's, torch's and JAX's arrays will do.
+        tasks: maps names to Gymnasium ids or to functions that make an env. It may also be just one of those.
+        episodes: how many for each task.
+        seed: episode `k` of each task has the seed `seed + k`. A list of seeds replaces this and `episodes`.
+        num_envs: the most envs that exist at once, each in a process; by default one for each usable core.
+        max_steps: ends an episode that the env has not ended by then.
+        chunk: `act` returns this many actions for each row, as `[rows, chunk, ...]`, which are played in turn.
+        success: an episode succeeds if this key of the info is true at any step. It may also be a function of the
+            last info, or None to count no successes.
+        videos: how many episodes of each task to film, into `out`.
+        out: a folder that gets each episode as it ends. The same call again plays only what is missing.
+        progress: draws a bar on stderr, if that is a terminal.
+        **options: those that every envherd class takes, and `max_worker_memory`. `max_restarts` is how often each
+            episode may be played again, `timeout` is for one reset or step, and `start_timeout` for one build.
+    """
+    if not callable(act):
+        raise TypeError(f"act must be a function of (observations, episodes) that returns actions, got {act!r}")
+    plan = Plan.parse(tasks, episodes, seed, max_steps, chunk, success, videos)
+    if num_envs is not None:
+        num_envs = check_count("num_envs", num_envs, most=MAX_WORKERS)
+    checked = Options.parse(options, PoolArgs)
+    if plan.filmed:
+        if out is None:
+            raise ValueError(f"videos={videos} needs a folder to put them in: pass out= too")
+        require_encoder()
+    folder = None if out is None else Folder(out, plan)
+    results = Results(plan, folder)
+    if results.done < results.total:
+        try:
+            _play_missing(act, plan, results, folder, num_envs, checked, progress)
+        finally:
+            if folder is not None:
+                folder.remove_scratch()
+    return results.report()
+
+
+def _play_missing(
+    act: Act,
+    plan: Plan,
+    results: Results,
+    folder: Folder | None,
+    num_envs: int | None,
+    options: Options,
+    progress: bool,
+) -> None:
+    backlog = Backlog(results.missing())
+    # Each factory is a pickle of its own, so that a worker loads only the task in hand.
+    factories = {name: inheritance.pack(task.make, f"tasks[{name!r}]", options) for name, task in plan.tasks.items()}
+    scratch = folder.videos if folder is not None and options.backend == "local" else None
+    rules = Rules(plan.max_steps, plan.success_key, bool(plan.filmed), scratch)
+    group = WorkerGroup(options, factories.values(), service=SlotService)
+    try:
+        count = min(num_envs or group.cores(), len(backlog))
+        group.start([service_spec(SlotService, slot, rules) for slot in range(count)])
+        slots = Slots(group, factories, plan.filmed, backlog, results)
+        with progress_bar(progress, results.total, results.done, results.summary()) as show:
+            Player(act, plan, group, slots).play(lambda: show(results.done, results.summary()))
+    finally:
+        group.close()
+    if slots.build_error is not None and not results.played and not options.max_restarts:
+        raise slots.build_error  # there is nothing to report, and nobody asked to carry on after errors

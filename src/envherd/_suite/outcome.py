@@ -1,0 +1,158 @@
+"""What became of one episode, and the line of JSON that says so."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from envherd._runtime.serialization.arrays import as_numpy
+
+FORMAT = 1
+_NONE = type(None)
+_TYPES: dict[str, tuple[type, ...]] = {
+    "task": (str,),
+    "seed": (int,),
+    "return": (int, float, _NONE),
+    "length": (int,),
+    "success": (bool, _NONE),
+    "info": (dict,),
+    "video": (str, _NONE),
+    "error": (str, _NONE),
+}
+
+
+class NewerFormat(ValueError):
+    """The data is sound, but a later release wrote it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """One episode that was played to its end, or that failed.
+
+    Attributes:
+        total: its return; NaN if it failed.
+        success: None if that is not known, because it failed or no step's info had the key.
+        info: its last info, as it is after a round trip through JSON, so that stored and fresh outcomes are alike.
+        video: the file's path within `out`.
+        error: why it failed, if it did.
+    """
+
+    task: str
+    seed: int
+    total: float = math.nan
+    length: int = 0
+    success: bool | None = None
+    info: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    video: str | None = None
+    error: str | None = None
+
+    def as_line(self) -> str:
+        fields = {
+            "format": FORMAT,
+            "task": self.task,
+            "seed": self.seed,
+            "return": self.total if self.error is None else None,
+            "length": self.length,
+            "success": self.success,
+            "info": self.info,
+            "video": self.video,
+            "error": self.error,
+        }
+        return json.dumps(encode(fields), allow_nan=False) + "\n"
+
+    @classmethod
+    def from_line(cls, line: bytes) -> Outcome:
+        """Raises ValueError, with the reason, for anything but an episode."""
+        fields = json.loads(line)
+        check_format(fields)
+        try:
+            fields = decode(fields)
+        except (KeyError, TypeError, OverflowError) as error:
+            raise ValueError(f"a value in it cannot be decoded ({error!r})") from None
+        for name, types in _TYPES.items():
+            if name not in fields:
+                raise ValueError(f"it has no {name!r}")
+            if type(fields[name]) not in types:
+                raise ValueError(f"its {name!r} is {fields[name]!r}")
+        if fields["return"] is None and fields["error"] is None:
+            raise ValueError("it has neither a 'return' nor an 'error'")
+        return cls(
+            task=fields["task"],
+            seed=fields["seed"],
+            total=math.nan if fields["return"] is None else float(fields["return"]),
+            length=fields["length"],
+            success=fields["success"],
+            info=fields["info"],
+            video=fields["video"],
+            error=fields["error"],
+        )
+
+
+def check_format(fields: object) -> None:
+    number = fields.get("format") if isinstance(fields, dict) else None
+    if type(number) is not int or number < 1:
+        raise ValueError("it is no JSON object with a 'format' number")
+    if number > FORMAT:
+        raise NewerFormat(f"has format {number}, and this envherd reads format {FORMAT}. Upgrade envherd.")
+
+
+# Values as strict JSON. What JSON has no form for becomes an object with one key, which begins with `$`.
+
+
+def encode(value: Any) -> Any:
+    """`decode` gives back plain values, dicts and arrays of numbers. Sequences become lists, and the rest text."""
+    value = as_numpy(value)
+    if isinstance(value, np.bool_ | np.integer | np.floating):
+        value = float(value) if isinstance(value, np.floating) else value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": str(value)}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, np.ndarray):
+        return _encode_array(value)
+    if isinstance(value, list | tuple):
+        return [encode(each) for each in value]
+    if isinstance(value, Mapping):
+        if all(isinstance(key, str) and not key.startswith("$") for key in value):
+            return {key: encode(each) for key, each in value.items()}
+        return {"$dict": [[_encode_key(key), encode(each)] for key, each in value.items()]}
+    return _text(value)
+
+
+def _text(value: object) -> str:
+    """Its `repr`, without the address, which would differ from run to run."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+
+def _encode_array(array: np.ndarray[Any, Any]) -> Any:
+    if array.dtype.kind not in "biuf":
+        return encode(array.tolist())
+    values = array.ravel().tolist()
+    if not np.isfinite(array).all():
+        values = [encode(each) for each in values]
+    return {"$array": {"dtype": array.dtype.name, "shape": list(array.shape), "values": values}}
+
+
+def _encode_key(key: object) -> Any:
+    return encode(key) if key is None or isinstance(key, str | int | float | np.number) else _text(key)
+
+
+def decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return [decode(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if "$float" in value:
+        return float(value["$float"])
+    if "$dict" in value:
+        return {decode(key): decode(each) for key, each in value["$dict"]}
+    if "$array" in value:
+        array = value["$array"]
+        return np.array(decode(array["values"]), array["dtype"]).reshape(array["shape"])
+    return {key: decode(each) for key, each in value.items()}

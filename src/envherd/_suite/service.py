@@ -1,0 +1,216 @@
+"""What runs in a slot's worker: it holds one task's env at a time, and plays the actions that it is sent."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import logging
+import math
+import pickle
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from gymnasium import Space
+
+from envherd._pool.episodes import pickled_info, seeded_reset
+from envherd._runtime.diagnostics import actions
+from envherd._runtime.ipc.channel import Payload
+from envherd._runtime.ipc.status import BEAT, NO_RESTART, STEPS
+from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization.sharing import Call
+from envherd._runtime.worker.seeding import seed_globals
+from envherd._runtime.worker.serving import current_status
+from envherd._suite.video import Video, check_renders
+from envherd._vector.worker.building import check_spaces, require_gymnasium
+
+log = logging.getLogger("envherd")
+
+
+class Rules(NamedTuple):
+    """What holds for every episode.
+
+    Attributes:
+        filming: some episodes of each task are filmed.
+        scratch: where videos are encoded.
+    """
+
+    max_steps: int | None
+    success_key: str | None
+    filming: bool
+    scratch: Path | None
+
+
+class Spaces(NamedTuple):
+    observation: Space[Any]
+    action: Space[Any]
+
+
+class Ending(NamedTuple):
+    """How an episode ended. `success` is None if no step's info had the key."""
+
+    total: float
+    success: bool | None
+    video: bytes | None
+
+
+class Turn(NamedTuple):
+    """Where an episode stands after a reset or a request's steps.
+
+    Attributes:
+        observation: None once it has ended, for nobody needs it.
+        seconds: how long the request took.
+    """
+
+    observation: Any
+    info: Any
+    steps: int
+    seconds: float
+    ending: Ending | None
+
+    @classmethod
+    def load(cls, answer: Payload) -> Turn:
+        *fields, ending = pickling.loads(answer)
+        return cls._make([*fields, ending and Ending(*ending)])
+
+
+@dataclasses.dataclass
+class _Episode:
+    observation: Any
+    info: Any
+    video: Video | None
+    steps: int = 0
+    total: float = 0.0
+    success: bool | None = None
+
+
+class SlotService:
+    """The caller calls `build` and `begin` by name. Any other request is a pickled list of actions."""
+
+    def __init__(self, slot: int, rules: Rules) -> None:
+        self._slot = slot
+        self._rules = rules
+        self._status = current_status()
+        self._status.noun = "env"
+        self._task = ""
+        self._env: Any = None
+        self._episode: _Episode | None = None
+        self._show_progress()
+
+    def _show_progress(self) -> None:
+        """A build is timed as a start is: from the last beat, or without one from the birth of the process."""
+        self._status.words[BEAT] += 1
+
+    @contextlib.contextmanager
+    def _callers_mistake(self) -> Iterator[None]:
+        """An exception in here would come in every episode, so it ends the evaluation and is not tried again."""
+        try:
+            yield
+        except Exception:
+            self._status.words[NO_RESTART] = 1
+            raise
+
+    def build(self, task: str, factory: bytes) -> Spaces:
+        self._status.item = self._slot
+        self._show_progress()
+        self._drop_env()
+        self._task = task
+        self._status.stage = f"the building of task {task!r}"
+        make = pickling.loads(factory)
+        seed_globals(0)  # an env that draws as it is built must be the same in every slot
+        self._env = require_gymnasium(make())
+        check_spaces(self._env)
+        if self._rules.filming:
+            with self._callers_mistake():
+                check_renders(self._env, task)
+        self._show_progress()
+        return Spaces(self._env.observation_space, self._env.action_space)
+
+    def _drop_env(self) -> None:
+        if self._env is None:
+            return
+        self._status.stage = f"the closing of task {self._task!r}"
+        try:
+            self._env.close()
+        except Exception:  # its episodes are all in, and the next task is not to blame
+            log.exception("envherd: the env of task %r failed to close", self._task)
+        self._env = None
+        gc.collect()  # an env in a cycle would keep its memory beside the next one's
+
+    def begin(self, seed: int, filmed: bool) -> tuple[Any, ...]:
+        began = perf_counter()
+        self._show_progress()
+        self._status.stage = f"the reset with seed {seed} of task {self._task!r}"
+        seed_globals(seed)
+        observation, info = seeded_reset(self._env, seed)
+        video = Video(self._env, self._rules.scratch) if filmed else None
+        self._episode = _Episode(observation, info, video)
+        if video is not None:
+            video.add_frame()
+        self._status.stage = f"the episode with seed {seed} of task {self._task!r}"
+        return observation, Call(pickle.loads, pickled_info(info)), 0, perf_counter() - began, None
+
+    def handle(self, request: Payload) -> Payload:
+        began = perf_counter()
+        episode = self._episode
+        assert episode is not None
+        ending = None
+        for action in pickle.loads(request):
+            if self._step(episode, action):
+                ending = episode.total, episode.success, episode.video and episode.video.finish()
+                episode.observation = None
+                self._episode = None
+                break
+        rest = episode.steps, perf_counter() - began, ending
+        try:
+            return pickling.dumps_data((episode.observation, episode.info, *rest), "the step")
+        except pickle.PicklingError:
+            info = Call(pickle.loads, pickled_info(episode.info))
+            return pickling.dumps((episode.observation, info, *rest), "the observation")
+
+    def _step(self, episode: _Episode, action: Any) -> bool:
+        """Returns whether the episode is over."""
+        self._check(episode, action)
+        episode.observation, reward, terminated, truncated, episode.info = self._env.step(action)
+        episode.steps += 1
+        episode.total += float(reward)
+        self._status.words[STEPS] += 1
+        if math.isnan(episode.total):
+            raise ValueError(f"the return is NaN: step {episode.steps} gave the reward {reward}")
+        if not isinstance(episode.info, dict):
+            raise TypeError(f"the info of step {episode.steps} must be a dict, got {episode.info!r}")
+        key = self._rules.success_key
+        if key is not None and key in episode.info and not episode.success:
+            episode.success = self._is_true(episode.info[key])
+        if episode.video is not None:
+            episode.video.add_frame()
+        return bool(terminated or truncated) or episode.steps == self._rules.max_steps
+
+    def _check(self, episode: _Episode, action: Any) -> None:
+        complaint = actions.complaint(action, self._env.action_space)
+        if complaint is None:
+            return
+        if actions.has_nan(episode.observation):
+            raise ValueError(f"the observation after {episode.steps} steps holds NaN, so the policy had no action")
+        with self._callers_mistake():
+            raise ValueError(f"for step {episode.steps + 1} of task {self._task!r}, act {complaint}")
+
+    def _is_true(self, value: Any) -> bool:
+        try:
+            return bool(value) and bool(value == value)  # NaN is true to Python
+        except (ValueError, TypeError, RuntimeError):
+            with self._callers_mistake():
+                raise ValueError(
+                    f"info[{self._rules.success_key!r}] of task {self._task!r} is {value!r}, which is neither true "
+                    "nor false. Pass another key as success=, or a function of the last info."
+                ) from None
+
+    def closers(self) -> list[Callable[[], object]]:
+        closers: list[Callable[[], object]] = []
+        if self._episode is not None and self._episode.video is not None:
+            closers.append(self._episode.video.discard)
+        if self._env is not None:
+            closers.append(self._env.close)
+        return closers

@@ -1,0 +1,176 @@
+"""The `out` folder, videos, and what a terminal is shown."""
+
+import functools
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import support
+from marks import posix_only
+from suite_envs import Troubled, Walk, act, explode, outcomes, plain_loop, walks
+
+from envherd import evaluate_policy
+from envherd._suite.outcome import Outcome
+
+HERE = Path(__file__).parent
+# The program of the tests that need one. Its arguments are `out`, and the seconds that a step takes.
+PROGRAM = f"""
+import sys
+sys.path[:0] = [{str(HERE)!r}, {str(HERE.parent)!r}]
+import envherd
+from suite_envs import act, walks
+envherd.evaluate_policy(act, walks(pause=float(sys.argv[2])), episodes=6, num_envs=2, out=sys.argv[1])
+"""
+
+
+def never(observations, episodes):
+    raise AssertionError("nothing was left to play")
+
+
+def lines_of(out):
+    return [json.loads(line) for line in (out / "episodes.jsonl").read_bytes().splitlines()]
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A folder that the first release with `evaluate_policy` wrote, for `walks()` and two episodes."""
+    return Path(shutil.copytree(HERE / "stored" / "format-1", tmp_path / "out"))
+
+
+def test_a_folder_of_format_1_opens_whole(stored):
+    report = evaluate_policy(never, walks(), episodes=2, out=stored)
+    assert report.as_dict() == evaluate_policy(act, walks(), episodes=2).as_dict()
+
+
+def test_a_killed_program_plays_only_what_is_missing(script, tmp_path):
+    out = tmp_path / "out"
+    file = out / "episodes.jsonl"
+    with subprocess.Popen([sys.executable, script(PROGRAM), out, "0.02"]) as program:
+        support.wait_until(lambda: file.exists() and file.read_bytes().count(b"\n") >= 3)
+        program.kill()
+    kept = len(lines_of(out))
+    with file.open("ab") as torn:
+        torn.write(b'{"format": 1, "task": "wal')
+    report = evaluate_policy(act, walks(log=tmp_path / "log"), episodes=6, out=out)
+    assert outcomes(report) == plain_loop(walks(), range(6))
+    assert 0 < (tmp_path / "log").read_text().count("reset") == 18 - kept
+    assert len(lines_of(out)) == 18
+
+
+def test_a_file_may_be_cut_at_any_byte(stored):
+    from envherd._suite.folder import Folder
+    from envherd._suite.plan import Plan
+
+    plan = Plan.parse(walks(), 2, 0, None, None, "is_success", 0)
+    whole = b"".join((stored / "episodes.jsonl").read_bytes().splitlines(keepends=True)[:2])
+    for size in [*range(0, len(whole), 17), len(whole) - 1]:
+        (stored / "episodes.jsonl").write_bytes(whole[:size])
+        Folder(stored, plan).add(Outcome("walk3", 1, 0.0))
+        assert len(lines_of(stored)) == whole[: size + 1].count(b"\n") + 1
+
+
+def test_a_failed_episode_is_stored_and_tried_again_by_the_next_call(tmp_path):
+    evaluate_policy(act, {"a": functools.partial(Troubled, explode, 1)}, episodes=3, out=tmp_path, max_restarts=1)
+    assert [line["seed"] for line in lines_of(tmp_path) if line["error"]] == [1]
+    report = evaluate_policy(act, {"a": Walk}, episodes=3, out=tmp_path)
+    assert outcomes(report) == plain_loop({"a": Walk}, range(3))
+    assert [line["error"] for line in lines_of(tmp_path)] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"tasks": {"walk1": Walk, "walk2": Walk, "push": Walk}}, "has the task 'walk3'.*lacks the task 'push'"),
+        ({"seed": 1}, "its seeds are 0-1, not 1-2"),
+        ({"episodes": 9}, "its seeds are 0-1, not 0-8"),
+        ({"max_steps": 5}, "its max_steps is None, not 5"),
+        ({"chunk": 2}, "its chunk is None, not 2"),
+        ({"success": bool}, "its success is 'is_success', not a function"),
+    ],
+    ids=str,
+)
+def test_a_folder_of_another_evaluation_is_refused_and_left_alone(stored, arguments, words):
+    before = {path: path.read_bytes() for path in stored.iterdir()}
+    with pytest.raises(ValueError, match=words):
+        evaluate_policy(never, **{"tasks": walks(), "episodes": 2, "out": stored, **arguments})
+    assert {path: path.read_bytes() for path in stored.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("episodes.jsonl", lambda text: text.replace(b'"format": 1', b'"format": 2'), "line 1 .* format 2.*Upgrade"),
+        ("episodes.jsonl", lambda text: text.replace(b"\n", b"\nnotes\n", 1), "line 2 .* is not an episode"),
+        ("episodes.jsonl", lambda text: text.replace(b'"seed": 1', b'"seed": "1"'), "its 'seed' is '1'"),
+        ("episodes.jsonl", lambda text: text.replace(b"walk2", b"other"), "task 'other', which is no part"),
+        ("episodes.jsonl", lambda text: text.replace(b"\n", b"\r"), "line 1 .* one JSON object on each line"),
+        ("episodes.jsonl", lambda text: text.decode().encode("utf-16"), "must be UTF-8"),
+        ("suite.json", lambda text: text[:20], "suite.json.* cannot be read"),
+        ("suite.json", lambda text: text.replace(b'"format": 1', b'"format": 2'), "format 2.*Upgrade"),
+    ],
+)
+def test_a_damaged_folder_is_named_and_left_alone(stored, name, change, words):
+    damaged = change((stored / name).read_bytes())
+    (stored / name).write_bytes(damaged)
+    with pytest.raises(ValueError, match=words):
+        evaluate_policy(never, walks(), episodes=2, out=stored)
+    assert (stored / name).read_bytes() == damaged
+
+
+def test_a_folder_that_an_editor_saved_reads_the_same(stored):
+    clean = evaluate_policy(never, walks(), episodes=2, out=stored).as_dict()
+    for path in stored.iterdir():
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    assert evaluate_policy(never, walks(), episodes=2, out=stored).as_dict() == clean
+
+
+def test_infos_survive_strict_json():
+    array = np.array([[np.inf, 0.1]], np.float32)
+    info = {"array": array, "low": -np.inf, 3: {"$float": "x"}, "pair": (np.int8(1), np.True_), "thing": object()}
+    line = Outcome("a", 0, np.inf, info=info).as_line()
+    json.loads(line, parse_constant=pytest.fail)
+    back = Outcome.from_line(line.encode())
+    assert back.total == np.inf
+    support.assert_same(back.info, {**info, "pair": [1, True], "thing": "<object object>"})
+
+
+def test_videos_are_filmed_and_names_stay_text(tmp_path):
+    imageio = pytest.importorskip("imageio.v2")
+    pytest.importorskip("imageio_ffmpeg")
+    names = ["../../up", "[bold]UP[/]\x1b[2J\n", "up"]
+    tasks = dict.fromkeys(names, functools.partial(Walk, render_mode="rgb_array"))
+    out = tmp_path / "a" / "b"
+    report = evaluate_policy(act, tasks, episodes=2, seed=4, videos=1, out=out, num_envs=2)
+    videos = [task.videos[4] for task in report.tasks.values()]
+    assert sorted(tmp_path.rglob("*.mp4")) == sorted(videos) == sorted((out / "videos").iterdir())
+    with imageio.get_reader(videos[0]) as reader:
+        frames = list(reader.iter_data())
+    assert frames[0].shape == (34, 48, 3)
+    assert [frame.mean() for frame in frames] == pytest.approx(8 * np.arange(report.tasks["up"].lengths[0] + 1), abs=3)
+    assert str(report).splitlines()[2].startswith(repr(names[1]))
+    again = evaluate_policy(never, tasks, episodes=2, seed=4, videos=1, out=out)
+    assert [task.videos for task in again.tasks.values()] == [{4: video} for video in videos]
+
+
+def test_an_env_that_cannot_be_filmed_is_named(tmp_path):
+    pytest.importorskip("imageio_ffmpeg")
+    with pytest.raises(ValueError, match="render_mode of task 'Walk' is None"):
+        evaluate_policy(act, Walk, videos=1, out=tmp_path, max_restarts=3)
+
+
+def test_without_a_terminal_nothing_is_printed(run, tmp_path):
+    done = run(PROGRAM, tmp_path / "out", 0)
+    assert done.stdout + done.stderr == ""
+
+
+@posix_only
+def test_a_terminal_gets_episodes_and_the_success_rate(script, tmp_path, monkeypatch):
+    pexpect = pytest.importorskip("pexpect")
+    monkeypatch.setenv("TERM", "xterm")
+    with pexpect.spawn(sys.executable, [str(script(PROGRAM)), str(tmp_path / "out"), "0"], timeout=60) as program:
+        program.expect(r"18/18.* episodes, 33\.3% success")
+        program.expect(pexpect.EOF)
