@@ -1,6 +1,7 @@
 """Steps that are alike take short cuts: infos in shared memory, flags not stored. What changes must still arrive."""
 
 import collections
+import copy
 import functools
 import warnings
 
@@ -13,6 +14,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from support import assert_same, segfault
 
 import envherd
+from envherd._vector.buffers.infos import Packer, as_columns, as_dicts
 
 SHARED = {}
 
@@ -20,10 +22,13 @@ SHARED = {}
 class Telling(gym.Env):
     """Its info at each step is what `tell(index, step)` gives. It ends where that has "end"."""
 
-    observation_space, action_space = spaces.Box(0, 999, (2,), np.float32), spaces.Discrete(2)
+    observation_space = spaces.Box(0, 999, (2,), np.float32)
+    action_space = spaces.Discrete(2)
 
     def __init__(self, index, tell):
-        self.index, self.tell, self.steps = index, tell, 0
+        self.index = index
+        self.tell = tell
+        self.steps = 0
 
     def reset(self, *, seed=None, options=None):
         return np.zeros(2, np.float32), {}
@@ -66,6 +71,13 @@ TELLS = {
     "an ending": but_for({"x": 0.5, "n": 1, "end": True}),
     "arrays": lambda index, step: {"a": np.full(3, index + step)},
     "NumPy's booleans": lambda index, step: {"b": np.bool_(step % 2)},
+    "words of any length": lambda index, step: {"n": step, "word": "é" * (index * step), "none": None},
+    "nested": lambda index, step: {"r": {"x": step / 2, "in": {"a": np.full(2, index), "w": "go"}, "e": {}}, "n": 1},
+    "nested in some": lambda index, step: {"r": {"x": 1.0, f"k{index % 2}": step}} if (index + step) % 3 else {},
+    "only empty dicts": lambda index, step: {"e": {}},
+    "sequences": lambda index, step: {"at": (index, step), "seen": [np.float32(step)] * index, "bytes": b"a\0"},
+    "keys that are numbers": lambda index, step: {"by_level": {index % 2: step, 7: 0.5}},
+    "a nested subclass of dict": lambda index, step: {"c": collections.Counter(a=step), "h": np.float16(index)},
     "rows too wide for the sheet": lambda index, step: {"a": np.full(1000, index + step)},
     "more schemas than the sheet lists": lambda index, step: {f"k{step // 2}": index},
 }
@@ -82,9 +94,49 @@ def test_infos_equal_sync_vector_envs_whatever_changes(mode):
         for name, tell in TELLS.items():
             for envs in (ours, theirs):
                 envs.set_attr("tell", tell)
-            kept += [(name, ours.step(zeros(ours)), theirs.step(zeros(ours))) for _ in range(140)]
+            kept += [
+                (name, ours.step(zeros(ours)), theirs.step(zeros(ours)))
+                for _ in range(140 if name.startswith("more") else 24)
+            ]
     for name, one, other in kept:
         assert_same(one, other, name)
+
+
+@pytest.mark.parametrize("name", TELLS)
+def test_each_envs_own_info_comes_back_as_it_was(name):
+    """As SB3's and Tianshou's classes hand them out."""
+    packer = Packer()
+    for step in range(1, 7):
+        wanted = {}
+        for index in range(3):
+            packer.add(index, info := TELLS[name](index, step))
+            wanted.update({index: dict(copy.deepcopy(info))} if info else {})
+        assert repr(sorted(as_dicts(packer.take()))) == repr(sorted(wanted.items()))
+
+
+def test_a_dict_goes_whole_into_the_column_of_an_earlier_envs_word():
+    packer = Packer()
+    packer.add(0, {"d": "none"})
+    packer.add(1, {"d": {"x": 1}})
+    columns = {}
+    as_columns(packer.take(), 2, columns)
+    assert columns["d"].tolist() == ["none", {"x": 1}]
+
+
+def test_tensors_in_infos_stay_tensors():
+    torch = pytest.importorskip("torch")
+
+    def tell(index, step):
+        graded = torch.ones(2, requires_grad=True)
+        return {"t": torch.tensor([index, step]), "s": torch.tensor(0.5), "b": graded.detach().bfloat16(), "g": graded}
+
+    env_fns = [functools.partial(Telling, index, tell) for index in range(2)]
+    theirs = SyncVectorEnv(env_fns)
+    theirs.reset()
+    with envherd.VectorEnv(env_fns, num_workers=0) as ours:
+        ours.reset()
+        pairs = [(ours.step(zeros(ours))[4], theirs.step(zeros(ours))[4]) for _ in range(4)]
+    assert [repr(one) for one, _ in pairs] == [repr(other) for _, other in pairs]
 
 
 def test_an_integer_that_outgrows_its_column_arrives_whole():

@@ -47,8 +47,8 @@ def _vector_infos(report: Report | None, count: int, places: dict[int, int] | No
     result: Infos = {}
     if report is None:
         return result
-    if report.columns is not None:
-        return {key: column.copy() for key, column in report.columns}
+    if report.vector_info is not None:
+        return report.vector_info()
     infos.as_columns(report.infos, count, result, places)
     if report.final_observations:
         result["final_obs"], result["final_info"], ended = np.full(count, None), {}, []

@@ -32,6 +32,16 @@ def as_numpy(value: Any) -> Any:
     return value
 
 
+def view_of_tensor(value: Any) -> Any:
+    """The NumPy array of a tensor that `torch.from_numpy` would give back just as it is. None for any other value."""
+    if type(value) is not getattr(sys.modules.get("torch"), "Tensor", None):
+        return None
+    try:
+        return value.numpy()
+    except (TypeError, RuntimeError):  # it has a gradient, another device, or a dtype or layout that NumPy lacks
+        return None
+
+
 def with_numpy(value: Any) -> Any:
     """`as_numpy` for each array in some nested dicts, lists and tuples. Parts that hold none are not copied."""
     if isinstance(value, dict):

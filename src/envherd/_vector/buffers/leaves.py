@@ -43,7 +43,8 @@ class Leaf:
 
     def fit(self, value: Any, env: int) -> Any:
         """`value` as an array of this leaf's shape and dtype. Floats may be rounded; nothing else may change."""
-        shape, dtype = self.space.shape, self.space.dtype
+        shape = self.space.shape
+        dtype = self.space.dtype
         assert dtype is not None
 
         def refuse(problem: str) -> ValueError:

@@ -11,7 +11,7 @@ from numpy import ndarray
 
 from envherd._runtime.serialization import pickling
 from envherd._vector.buffers.info_table import SharedInfoWriter
-from envherd._vector.buffers.infos import SCALARS, Packer
+from envherd._vector.buffers.infos import Packer
 from envherd._vector.buffers.leaves import is_array, leaves
 from envherd._vector.buffers.rewards import RewardWriter
 from envherd._vector.buffers.step_buffer import StepBuffer
@@ -22,15 +22,16 @@ class InfoWriter:
 
     Attributes:
         add: takes an env's index and its info. `begin` chooses it.
-        idle: nothing has been added since a lockstep step began, so the next needs neither `finish` nor `begin`.
+        idle: a lockstep step has begun, and nothing is to go into its reply. The next needs no `begin`.
         pickles: by env, the leaves of its observation that are no arrays.
     """
 
     def __init__(self, table: SharedInfoWriter | None = None) -> None:
         self._table = table
-        self._infos, self._final_infos, self._final_observations = Packer(), Packer(), Packer()
-        self._held: dict[int, Any] = {}
-        self._adders = self._pack, self._hold
+        self._infos = Packer()
+        self._final_infos = Packer()
+        self._final_observations = Packer()
+        self._add_in_lockstep = self._infos.add if table is None else table.writer(otherwise=self._add_row)
         self.add: Callable[[int, Any], None] = self._infos.add
         self.pickles: dict[int, bytes] = {}
         self._attachments: dict[str, dict[int, Any]] = {}
@@ -43,22 +44,16 @@ class InfoWriter:
 
     def begin(self, lockstep: bool) -> None:
         """Only a step of every env may use the shared table."""
-        table = self._table if lockstep else None
-        steady = table is not None and table.steady
-        self.add, self._infos.table = self._adders[steady], None if steady else table
-        if table is not None and table.marked and not steady:
-            table.clear()
-        self.idle = lockstep and not steady
+        self.add = self._add_in_lockstep if lockstep else self._infos.add
+        self.idle = lockstep
 
-    def _pack(self, env: int, info: Any) -> None:
-        self.idle = False
-        self._infos.add(env, info)
-
-    def _hold(self, env: int, info: Any) -> None:
-        if type(info) is dict and SCALARS.issuperset(map(type, info.values())):
-            self._held[env] = info.copy()
-        else:
-            self._infos.add(env, info)
+    def _add_row(self, env: int, info: Any) -> None:
+        if (made := self._infos.make_row(env, info)) is None:
+            return
+        schema, row = made
+        if not (schema and self._table is not None and self._table.write(env, info, schema, row)):
+            self.idle = False
+            self._infos.add_row(env, schema, row)
 
     def add_final(self, env: int, observation: Any, info: Any) -> None:
         self.idle = False
@@ -67,22 +62,13 @@ class InfoWriter:
 
     def finish(self, rows: tuple[list[int], list[bytes]] | None = None) -> bytes:
         """Take all that is to go into the reply: see `Extras`."""
-        table, infos = self._table, self._infos
-        if table is not None and self.add is self._adders[1]:
-            held, self._held = self._held, {}
-            if not table.write_all(held.values()):
-                table.clear()
-                infos.table = table
-                for env, info in held.items():
-                    infos.add(env, info)
-        if infos.table is not None and infos.table.marked:
-            infos.table.review()
-        if not (infos.tables or self._final_observations.tables or self.pickles or rows or self._attachments):
+        if not (self._infos.tables or self._final_observations.tables or self.pickles or rows or self._attachments):
             return b""
-        pickles, attached, self.pickles, self._attachments = self.pickles, self._attachments, {}, {}
-        return pickle.dumps(
-            (infos.take(), self._final_infos.take(), self._final_observations.take(), pickles, rows, attached), 5
-        )
+        tables = self._infos.take(), self._final_infos.take(), self._final_observations.take()
+        extras = *tables, self.pickles, rows, self._attachments
+        self.pickles = {}
+        self._attachments = {}
+        return pickle.dumps(extras, 5)
 
 
 class StepWriter:
@@ -97,8 +83,10 @@ class StepWriter:
 
     def __init__(self, buffer: StepBuffer, envs: range, first_env: int, infos: InfoWriter) -> None:
         space: spaces.Space[Any] = buffer.space
-        self.buffer, self.infos = buffer, infos
-        self.dtype, self.shape = buffer.observed[0].dtype if is_array(space) else None, space.shape
+        self.buffer = buffer
+        self.infos = infos
+        self.dtype = buffer.observed[0].dtype if is_array(space) else None
+        self.shape = space.shape
         self.vectors = self.dtype is not None and len(self.shape or ()) == 1 and self.dtype.isnative
         self._rows = {env: [array[env - first_env, ...] for array in buffer.observed] for env in envs}
         firsts = [rows[0].data if self.vectors else next(iter(rows), None) for rows in self._rows.values()]
@@ -112,7 +100,8 @@ class StepWriter:
 
     def flag(self, at: int, terminated: Any, truncated: Any) -> None:
         self.flagged.add(at)
-        self._terminations[at], self._truncations[at] = terminated, truncated
+        self._terminations[at] = terminated
+        self._truncations[at] = truncated
 
     def lower_flags(self) -> None:
         while self.flagged:

@@ -36,7 +36,8 @@ class Endpoint:
             self._writers = [StepWriter(layout.private_buffer(len(envs)), envs, envs.start, self.infos)] * 2
             return
         memory = layout.block.open()
-        self.infos = InfoWriter(SharedInfoWriter(memory, layout.infos_offset, layout.num_envs, envs))
+        self._table = SharedInfoWriter(memory, layout.infos_offset, layout.num_envs, envs)
+        self.infos = InfoWriter(self._table)
         self._writers = [StepWriter(buffer, envs, 0, self.infos) for buffer in layout.buffers(memory)]
         for operation, actions in enumerate(layout.actions(memory), STEP_ALL):
             for place, writer in enumerate(self._writers):
@@ -51,6 +52,8 @@ class Endpoint:
                 return self._handle_listed(request)
             if not infos.idle:
                 infos.begin(lockstep=True)
+            if self._table.used:
+                self._table.clear()
             if self.stage != "step":
                 self.stage = self._status.stage = "step"
             writer, actions = signalled
