@@ -95,7 +95,7 @@ def _debug(header: dict[str, Any], data: bytes) -> str | None:
 
     faulthandler.enable()
     now = status.Status(memoryview(bytearray(status.SIZE)))
-    identity.swap((identity.WorkerInfo(0, 0), now))
+    identity.swap(identity.Identity(identity.WorkerInfo(0, 0), now))
     body = _load(header, data)
     if "episode" in body and not header["raised"]:
         last = len(body["episode"]["actions"]) + 1

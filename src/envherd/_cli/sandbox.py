@@ -21,6 +21,10 @@ _OWN_START = 300
 _MAX_FRAMES = 4
 
 
+def _with_text(what: str, text: str) -> str:
+    return f"{what}: {text[:600]}" if text else what
+
+
 class SandboxError(Exception):
     """Code in a sandbox raised, crashed or hung.
 
@@ -34,14 +38,14 @@ class SandboxError(Exception):
         self.failure = failure = messages.failure_of(error)
         self.kind = "raised"
         self.evidence = ""
-        self.what = f"raised {type(error).__name__}{': ' * bool(str(error))}{str(error)[:600]}"
+        self.what = _with_text(f"raised {type(error).__name__}", str(error))
         if failure is not None:
             raised = failure.raised
             during = f"during {failure.place.stage}"
             self.kind = failure.kind.value
             self.evidence = "\n".join(messages.evidence(failure, _MAX_FRAMES if raised else 3 * _MAX_FRAMES))
             if raised is not None:
-                self.what = f"raised {raised.types[0]} {during}{': ' * bool(raised.text)}{raised.text[:600]}"
+                self.what = _with_text(f"raised {raised.types[0]} {during}", raised.text)
             elif failure.kind is Kind.TIMED_OUT:
                 self.what = f"hung for {failure.limit:g} s {during}"
             else:

@@ -219,7 +219,7 @@ class Target:
         line = f"import {module}" if self.is_id else f"from {module} import {self.name.partition('.')[0]}"
         if module and not all(map(str.isidentifier, module.split("."))):
             line = f"# Write this in {module}.py, or give that file a name that can be imported."
-        imports = ["import envherd", *[line] * bool(module)]
+        imports = ["import envherd", *([line] if module else [])]
         env = f'"{self.name}"' if self.is_id else self.name
         workers = "" if num_workers is None else f", num_workers={num_workers}"
         return "\n".join([*imports, f"envs = envherd.make_vec({env}, num_envs={num_envs}{workers})"])

@@ -81,7 +81,7 @@ def say(console: Console, text: str, indent: int = 0, style: str = "", label: Te
         width = max(20, min(console.width, 100) - indent)
         rows = textwrap.wrap(line, width, break_long_words=False, break_on_hyphens=False)
         for row in [line] if line.startswith(" ") or not rows else rows:
-            console.print(Text.assemble(label or " " * indent * bool(row), (row, style)), soft_wrap=True)
+            console.print(Text.assemble(label or (" " * indent if row else ""), (row, style)), soft_wrap=True)
             label = None
 
 

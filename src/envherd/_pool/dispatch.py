@@ -39,11 +39,21 @@ def is_taken_back(session: Session, request_id: int) -> bool:
     return request_id <= session.credit
 
 
+class Sent(Generic[Job]):
+    """A job, and the request that carries it."""
+
+    __slots__ = ("job", "request")
+
+    def __init__(self, request: Request, job: Job) -> None:
+        self.request = request
+        self.job = job
+
+
 class WorkerQueue(Generic[Job]):
     """One worker's share.
 
     Attributes:
-        jobs: those sent and not yet answered, in order, with their requests.
+        jobs: those sent and not yet answered, in order.
         depth: how many it should hold.
         done: how many its present process has carried out.
         heard: when it last answered, or was given work after a rest.
@@ -52,7 +62,7 @@ class WorkerQueue(Generic[Job]):
 
     def __init__(self, worker: WorkerHandle) -> None:
         self.worker = worker
-        self.jobs: deque[tuple[Request, Job]] = deque()
+        self.jobs: deque[Sent[Job]] = deque()
         self.depth = 1
         self.done = 0
         self.heard = 0.0
@@ -108,7 +118,7 @@ class Dispatcher(abc.ABC, Generic[Job]):
                     self.take_back(queue)
                     queue.done = self._max_jobs
             if worker.failure is not None:
-                first = queue.jobs.popleft()[1] if queue.jobs else None
+                first = queue.jobs.popleft().job if queue.jobs else None
                 self.clear(queue)
                 self.lost(queue, first, worker.failure)
             elif queue.done >= self._max_jobs and not queue.jobs:
@@ -120,12 +130,17 @@ class Dispatcher(abc.ABC, Generic[Job]):
         jobs = queue.jobs
         inbox = queue.worker.inbox
         count = 0
-        while jobs and jobs[0][0].id in inbox:
-            request, job = jobs.popleft()
-            queue.done += inbox[request.id][1] != DECLINED
+        while jobs and jobs[0].request.id in inbox:
+            sent = jobs.popleft()
+            request = sent.request
+            job = sent.job
+            _, body = inbox[request.id]
+            if body != DECLINED:
+                queue.done += 1
             if not self.group.requests.take_answer(request):
                 self.group.requests.cancel([request])
-                self.raised(queue, job, worker.exception(inbox.pop(request.id)[1]))
+                del inbox[request.id]
+                self.raised(queue, job, worker.exception(body))
             elif request.answer:
                 self.finished(job, request.answer)
                 count += 1
@@ -140,7 +155,7 @@ class Dispatcher(abc.ABC, Generic[Job]):
 
     def clear(self, queue: WorkerQueue[Job]) -> None:
         """Move all that a queue holds to `again`, before its worker is restarted."""
-        self.again.extendleft(job for _, job in reversed(queue.jobs))
+        self.again.extendleft(sent.job for sent in reversed(queue.jobs))
         queue.jobs.clear()
         self.group.requests.cancel(queue.worker.requests.values())
         queue.depth = 1
@@ -184,7 +199,7 @@ class Dispatcher(abc.ABC, Generic[Job]):
             if not jobs:
                 queue.heard = now
             request = Request(queue.worker, request_id, self.payload(job, request_id))
-            jobs.append((request, job))
+            jobs.append(Sent(request, job))
             requests.submit(request)
             if len(jobs) < queue.depth:
                 turns.append(queue)
@@ -200,12 +215,12 @@ class Dispatcher(abc.ABC, Generic[Job]):
         jobs = queue.jobs
         worker = queue.worker
         if len(jobs) > 1:
-            worker.process.send_credit(jobs[-1][0].id)
+            worker.process.send_credit(jobs[-1].request.id)
             done = worker.process.status.words[DONE]
-            while len(jobs) > 1 and jobs[-2][0].id > done:
-                request, job = jobs.pop()
-                self.group.requests.cancel([request])
-                self.again.appendleft(job)
+            while len(jobs) > 1 and jobs[-2].request.id > done:
+                sent = jobs.pop()
+                self.group.requests.cancel([sent.request])
+                self.again.appendleft(sent.job)
 
     def run(self) -> None:
         """It does not poll: the workers need the cores."""

@@ -94,11 +94,12 @@ class Generation(Dispatcher[range]):
 
     def lost(self, queue: WorkerQueue[range], job: range | None, failure: Failure) -> None:
         episode = failure.place.item, failure.place.part
-        self._losses[episode] += failure.place.item is not None
+        if failure.place.item is not None:
+            self._losses[episode] += 1
         losses = self._losses[episode]
         refusal = self.group.restart(queue.worker, failure, tries=losses - 1)
         if refusal is not None:
-            again = f"This episode of {failure.place.subject} has failed {losses} times. " * (losses > 1)
+            again = f"This episode of {failure.place.subject} has failed {losses} times. " if losses > 1 else ""
             raise messages.as_error(self.group.annotate(failure), remark=again + refusal)
         if job is not None:  # one by one, so that a second loss costs no other episode
             self.again.extendleft(range(place, place + 1) for place in reversed(job))

@@ -137,7 +137,7 @@ class Manager(Dispatcher[Task], SupervisingThread):
             self._break(f"the pool has stopped, because its thread raised {error!r}", error)
         with self._lock:
             self.stopping = True
-        running = [task for queue in self.queues for _, task in queue.jobs]
+        running = [sent.job for queue in self.queues for sent in queue.jobs]
         try:
             if self._broken is None:
                 self._cancel_waiting()
@@ -204,7 +204,7 @@ class Manager(Dispatcher[Task], SupervisingThread):
             job.false_starts += 1
             begun = failure.place.item == job.number or disconnected
             if begun or job.false_starts >= _MAX_FALSE_STARTS:
-                job.losses = job.losses + 1
+                job.losses += 1
                 job.false_starts = 0
             if job.losses > self._retries:
                 tried = (

@@ -94,7 +94,7 @@ class HerdEnvManager(EnvManager):  # type: ignore[misc]
         with _as_unity_errors():
             self._players = Players(
                 launch,
-                lambda env: [self._parameters, engine, self._stats[env], *[analytics] * (env == 0)],
+                lambda env: [self._parameters, engine, self._stats[env], *([analytics] if env == 0 else [])],
                 Options(start_timeout=limit, timeout=limit, max_restarts=sys.maxsize),
             )
             self._players.group.policy = _TrainerPolicy(self._players.group.options, settings)

@@ -55,7 +55,7 @@ def _advice(comparison: Comparison, num_envs: int, rows: list[Row]) -> tuple[str
         )
         return text, comparison.target.code(num_envs, 0)
     ratios = " and ".join(f"{ours / rates[peer]:.1f}x as fast as {peer}" for peer in (SYNC, ASYNC) if rates[peer])
-    words = [f"With {counted(num_envs, 'env')}, envherd is {ratios}."] * bool(ratios)
+    words = [f"With {counted(num_envs, 'env')}, envherd is {ratios}."] if ratios else []
     if rates[SYNC] > ours:
         words.append("At this size SyncVectorEnv is the faster: more envs would spread the cost of each exchange.")
     if rates[LIMIT] and apart > 1.5 * rates[LIMIT]:

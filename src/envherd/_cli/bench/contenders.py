@@ -119,7 +119,7 @@ class Comparison:
     def run(self, num_envs: int, advance: Callable[[str, float], None]) -> list[Row]:
         """Start every contender, then measure them in turns, so that the machine's drift touches all alike."""
         shared = min(self.cores, num_envs)
-        rows = [Row(PACKED, shared)] * (shared < num_envs)
+        rows = [Row(PACKED, shared)] if shared < num_envs else []
         rows += [
             Row(APART, num_envs),
             *[Row(OWN, 1)] * self.policy,

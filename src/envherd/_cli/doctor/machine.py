@@ -48,7 +48,7 @@ def software() -> list[Finding]:
 def cores() -> Finding:
     usable = system.machine.usable_cores()
     present = os.cpu_count() or 1
-    why = " Affinity or a cgroup's quota withholds the rest." * (usable < present)
+    why = " Affinity or a cgroup's quota withholds the rest." if usable < present else ""
     return Finding("cores", "ok", f"{usable} usable of {present}.{why}")
 
 

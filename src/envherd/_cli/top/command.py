@@ -30,9 +30,8 @@ def _text(text: str, style: str = "") -> Text:
 def _time(seconds: float | None) -> str:
     if seconds is None:
         return "-"
-    scale, unit = next(
-        each for each in ((1, "s"), (1e3, "ms"), (1e6, "us")) if seconds * each[0] >= 1 or each[1] == "us"
-    )
+    larger = ((scale, unit) for scale, unit in ((1, "s"), (1e3, "ms")) if seconds * scale >= 1)
+    scale, unit = next(larger, (1e6, "us"))
     return f"{seconds * scale:.{int(seconds * scale < 10)}f}{unit}"
 
 
@@ -48,7 +47,7 @@ def _cells(worker: WorkerView, wide: bool) -> dict[str, str]:
         "worst": _time(worker.step_worst),
         "reset": _time(worker.reset_median),
         "worst reset": _time(worker.reset_worst),
-        "MB": f"{(worker.memory or 0) / 2**20:,.0f}" + f" {trend:+.0f}/s" * (abs(trend) >= 0.5),
+        "MB": f"{(worker.memory or 0) / 2**20:,.0f}" + (f" {trend:+.0f}/s" if abs(trend) >= 0.5 else ""),
         "restarts" if wide else "R": str(worker.restarts),
         "note": " ".join(worker.flags),
         "last failure": worker.last_failure or "",
@@ -77,9 +76,12 @@ def _render(jobs: list[JobView], console: Console, rows: int, chosen: WorkerView
             words = name in ("state", "note", "last failure")
             table.add_column(name, justify="left" if words else "right", no_wrap=True, max_width=70 if words else None)
         for worker in ranked[first : first + rows]:
-            style = " ".join([*(_STYLES[flag] for flag in worker.flags[:1]), *["reverse"] * (worker is chosen)])
+            styles = [_STYLES[flag] for flag in worker.flags[:1]]
+            if worker is chosen:
+                styles.append("reverse")
+            style = " ".join(styles)
             table.add_row(*map(_text, _cells(worker, console.width >= _WIDE).values()), style=style)
-        parts += [table, _text(f"and {len(ranked) - rows} more workers" * (len(ranked) > rows), "dim")]
+        parts += [table, _text(f"and {len(ranked) - rows} more workers" if len(ranked) > rows else "", "dim")]
     return parts or [_text("No envherd job of yours is running.")]
 
 

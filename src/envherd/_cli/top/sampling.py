@@ -7,13 +7,13 @@ import dataclasses
 import statistics
 import time
 from collections import Counter, deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from envherd._runtime import system
 from envherd._runtime.backends.local.directory import Group, find_groups
-from envherd._runtime.ipc.status import BEGAN_AT_NS, DONE_AT_NS, ITEM, RECENT, STEPS, WAITING, Status
+from envherd._runtime.ipc.status import BEGAN_AT_NS, DONE_AT_NS, ITEM, STEPS, WAITING, Status
 
 _MB = 1 << 20
 # A worker is stuck after so many seconds in one step, if that is far longer than its steps take.
@@ -78,6 +78,14 @@ def _memory(pid: int) -> int | None:
     return None
 
 
+class _Reading(NamedTuple):
+    time: float
+    value: int
+
+    def rate_since(self, earlier: _Reading) -> float:
+        return (self.value - earlier.value) / max(self.time - earlier.time, 1e-9)
+
+
 class _History:
     """Of one worker's process."""
 
@@ -85,8 +93,8 @@ class _History:
         self._status = status
         self._steps_then = -1
         self.items: Counter[int] = Counter()
-        self.steps = deque([(time.perf_counter(), status.words[STEPS])], maxlen=4)
-        self.memory: deque[tuple[float, int]] = deque()
+        self.steps = deque([_Reading(time.perf_counter(), status.words[STEPS])], maxlen=4)
+        self.memory: deque[_Reading] = deque()
 
     def note_memory(self, pid: int) -> None:
         """While a worker neither steps nor grows, as when another holds up the job, its trend stays as it was."""
@@ -94,12 +102,12 @@ class _History:
         size = _memory(pid)
         if size is None:
             self.memory.clear()
-        elif self.memory and size == self.memory[-1][1] and self._status.words[STEPS] == self._steps_then:
+        elif self.memory and size == self.memory[-1].value and self._status.words[STEPS] == self._steps_then:
             return
         else:
-            self.memory.append((now, size))
+            self.memory.append(_Reading(now, size))
         self._steps_then = self._status.words[STEPS]
-        while self.memory and self.memory[0][0] < now - _WINDOW:
+        while self.memory and self.memory[0].time < now - _WINDOW:
             self.memory.popleft()
 
     def trend(self) -> float | None:
@@ -109,34 +117,58 @@ class _History:
         first = self.memory[0]
         middle = self.memory[len(self.memory) // 2]
         last = self.memory[-1]
-        return min(((b[1] - a[1]) / (b[0] - a[0]) for a, b in ((first, middle), (middle, last))), key=abs)
+        return min(middle.rate_since(first), last.rate_since(middle), key=abs)
 
     def view(self, facts: dict[str, Any], status: Status) -> WorkerView:
         now = time.perf_counter()
         words = status.words
         working = _is_working(status)
-        self.steps.append((now, words[STEPS]))
-        rate = (words[STEPS] - self.steps[0][1]) / max(now - self.steps[0][0], 1e-9)
-        began = max(words[BEGAN_AT_NS], max(status.recent[: 3 * RECENT : 3])) if working else words[DONE_AT_NS]
+        self.steps.append(_Reading(now, words[STEPS]))
+        began = max(words[BEGAN_AT_NS], status.last_step_ended_ns) if working else words[DONE_AT_NS]
         seconds = max(0.0, now - began / 1e9) if began else 0.0
         state = " ".join(filter(None, (status.stage, status.place().subject))) if working or not began else "idle"
-        ranked = self.items.most_common(2)
-        self.items = Counter()
-        stands_out = len(ranked) == 1 or (len(ranked) == 2 and ranked[0][1] > _SLOW_RATIO * ranked[1][1] + 10)
+        item = self._take_slowest_item()
         recent = status.recent_figures()
         trend = self.trend()
-        stuck = working and seconds > max(_STUCK, _STUCK_RATIO * (recent.step_median or 0))
-        flags = ["stuck"] * stuck + ["leaking"] * ((trend or 0) > _LEAK)
-        slowest = ranked[0][0] - 1 if stands_out and ranked[0][0] and status.noun == "env" else None
-        memory = self.memory[-1][1] if self.memory else None
-        known = facts["index"], facts.get("label", ""), facts["pid"], state if memory else "gone", seconds, rate
+        memory = self.memory[-1].value if self.memory else None
+        flags = []
+        if working and seconds > max(_STUCK, _STUCK_RATIO * (recent.step_median or 0)):
+            flags.append("stuck")
+        if (trend or 0) > _LEAK:
+            flags.append("leaking")
         return WorkerView(
-            *known, *recent[1:], slowest, memory, trend, facts.get("restarts", 0), facts.get("failure"), flags
+            index=facts["index"],
+            envs=facts.get("label", ""),
+            pid=facts["pid"],
+            state=state if memory else "gone",
+            seconds_in_state=seconds,
+            steps_per_second=self.steps[-1].rate_since(self.steps[0]),
+            step_median=recent.step_median,
+            step_worst=recent.step_worst,
+            reset_median=recent.reset_median,
+            reset_worst=recent.reset_worst,
+            slowest_env=item - 1 if item and status.noun == "env" else None,
+            memory=memory,
+            memory_trend=trend,
+            restarts=facts.get("restarts", 0),
+            last_failure=facts.get("failure"),
+            flags=flags,
         )
+
+    def _take_slowest_item(self) -> int:
+        """The ITEM that stands out among the samples since the last call, or 0."""
+        ranked = self.items.most_common(2)
+        self.items = Counter()
+        match ranked:
+            case [(item, _)]:
+                return item
+            case [(item, most), (_, next_most)] if most > _SLOW_RATIO * next_most + 10:
+                return item
+        return 0
 
 
 def _name(worker: WorkerView) -> str:
-    return f"worker {worker.index}" + f" ({worker.envs})" * bool(worker.envs)
+    return f"worker {worker.index} ({worker.envs})" if worker.envs else f"worker {worker.index}"
 
 
 def _verdict(workers: list[WorkerView], share: float) -> str:
@@ -149,7 +181,8 @@ def _verdict(workers: list[WorkerView], share: float) -> str:
             findings.append((0, f"{_name(worker)} has been in {worker.state} for {worker.seconds_in_state:.0f} s"))
         if worker.step_median and worker.step_median > _SLOW_RATIO * usual + 20e-6:
             worker.flags.append("slow")
-            most = f", mostly in env {worker.slowest_env}" * (worker.slowest_env is not None and "-" in worker.envs)
+            is_one_of_several = worker.slowest_env is not None and "-" in worker.envs
+            most = f", mostly in env {worker.slowest_env}" if is_one_of_several else ""
             findings.append(
                 (1, f"{_name(worker)} steps {worker.step_median / usual:,.0f}x as slowly as the rest{most}")
             )
@@ -161,7 +194,7 @@ def _verdict(workers: list[WorkerView], share: float) -> str:
     if findings:
         firsts = dict(sorted(findings, reverse=True, key=lambda each: each[0]))
         more = len(findings) - len(firsts)
-        return "; ".join(firsts[kind] for kind in sorted(firsts)) + f"; and {more} more" * bool(more)
+        return "; ".join(firsts[kind] for kind in sorted(firsts)) + (f"; and {more} more" if more else "")
     if share < 0.5:
         return "the caller, for which the workers mostly wait"
     return "the envs, evenly, so more cores or a faster env would help"

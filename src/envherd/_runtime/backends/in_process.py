@@ -67,7 +67,7 @@ class _Process:
         self.status = status.Status(memoryview(bytearray(status.SIZE)))
         self.inbox: dict[int, tuple[int, channel.Payload]] = {}
         self.service: Any = None
-        self.me = identity.WorkerInfo(0, 0), self.status
+        self.me = identity.Identity(identity.WorkerInfo(0, 0), self.status)
         self._queue: deque[tuple[int, int, channel.Payload]] = deque()
         self._generators = GeneratorState()
         self._callers_generators = GeneratorState()
@@ -85,7 +85,8 @@ class _Process:
     @contextlib.contextmanager
     def as_worker(self, own_generators: bool = True) -> Iterator[None]:
         """What user code finds in a worker. The caller's own generators are left as they were."""
-        before = serving.swap_session(self), identity.swap(self.me)
+        session = serving.swap_session(self)
+        me = identity.swap(self.me)
         if own_generators:
             self.take_generators()
         try:
@@ -93,8 +94,8 @@ class _Process:
         finally:
             if own_generators:
                 self.return_generators()
-            serving.swap_session(before[0])
-            identity.swap(before[1])
+            serving.swap_session(session)
+            identity.swap(me)
 
     def take_generators(self) -> None:
         self._callers_generators.save()

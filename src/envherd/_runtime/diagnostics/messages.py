@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from envherd._runtime import system
 from envherd._runtime.diagnostics.failure import Death, Failure, Kind
-from envherd._runtime.serialization.exceptions import Place, is_ours
+from envherd._runtime.serialization.exceptions import Frame, Place, is_ours
 from envherd._runtime.system.interface import StackDump
 from envherd.errors import RemoteError, WorkerCrashed, WorkerTimeout
 
@@ -86,16 +86,21 @@ def read_alike(one: Failure, other: Failure) -> bool:
     return len({re.sub(r"0x[0-9a-f]+|\d+", "", f"{what(each)} {each.place.stage}") for each in (one, other)}) == 1
 
 
+def _is_snapshots_start(frame: Frame) -> bool:
+    return is_ours(frame.file) and frame.function == "_become_reaper"
+
+
 def evidence(failure: Failure, max_frames: int = _MAX_FRAMES) -> list[str]:
     """Indented lines that say where the worker was, and what it last printed."""
     lines = []
     dump = failure.death.dump
     stack = failure.raised.frames if failure.raised else _frames(dump.stack)
     # Below the worker's own first frame, a snapshot has those of the program that it was forked from.
-    stack = list(itertools.takewhile(lambda frame: not (is_ours(frame[0]) and frame[2] == "_become_reaper"), stack))
-    theirs = [frame for frame in stack if not is_ours(frame[0]) and not frame[0].startswith("<frozen")][:max_frames]
+    stack = list(itertools.takewhile(lambda frame: not _is_snapshots_start(frame), stack))
+    theirs = [frame for frame in stack if not is_ours(frame.file) and not frame.file.startswith("<frozen")]
     if theirs:
-        lines += ["  It was in:", *(f'    File "{file}", line {line}, in {name}' for file, line, name in theirs)]
+        lines.append("  It was in:")
+        lines += (f'    File "{file}", line {line}, in {name}' for file, line, name in theirs[:max_frames])
     if output := dump.output.strip().splitlines()[-_MAX_LINES:]:
         lines += ["  Its last output:", *(f"    {line[:300]}" for line in output)]
     return lines
@@ -105,7 +110,7 @@ def describe(failure: Failure, others: Sequence[Failure] = ()) -> str:
     """The report in full. `others` are the other workers' failures at the same time."""
     if failure.raised is not None:
         return f"{headline(failure)}{_remarks(failure, others)}{_note(failure)}\n{failure.raised.traceback}"
-    stopped = ["  It is suspended, by SIGSTOP or a debugger."] * failure.death.dump.stopped
+    stopped = ["  It is suspended, by SIGSTOP or a debugger."] if failure.death.dump.stopped else []
     advice = [f"  {text.strip()}" for text in (_advice(failure), failure.note) if text]
     return "\n".join([headline(failure), *stopped, *evidence(failure), *advice]) + _remarks(failure, others)
 
@@ -122,7 +127,8 @@ def _remarks(failure: Failure, others: Sequence[Failure]) -> str:
         remarks = f"\n  The same happened to {len(alike)} workers in all: {spans(each.worker for each in alike)}."
     while unlike:
         same = [other for other in unlike if read_alike(unlike[0], other)]
-        remarks += f"\n  Also, {headline(same[0])}{f', as did {len(same) - 1} more' * (len(same) > 1)}."
+        more = f", as did {len(same) - 1} more" if len(same) > 1 else ""
+        remarks += f"\n  Also, {headline(same[0])}{more}."
         unlike = [other for other in unlike if not read_alike(same[0], other)]
     return remarks
 
@@ -168,16 +174,18 @@ def spans(numbers: Iterable[int]) -> str:
     return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
 
 
-def _frames(dump: str) -> list[tuple[str, int | None, str]]:
+def _frames(dump: str) -> list[Frame]:
     """The frames in a `faulthandler` dump, innermost first."""
     threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", dump, flags=re.MULTILINE)
     # The thread that crashed, if it runs Python; otherwise the main thread, which is listed last.
     crashed = [text for text in threads if text.startswith("Current") and "Fatal" in dump and _FRAME.search(text)]
     chosen = crashed or [text for text in threads if _FRAME.search(text)] or [""]
-    return [
-        (re.sub(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}", lambda code: chr(int(code[0][2:], 16)), file), line, name)
-        for file, line, name in _FRAME.findall(chosen[-1])
-    ]
+    return [Frame(_unescaped(file), line, name) for file, line, name in _FRAME.findall(chosen[-1])]
+
+
+def _unescaped(file: str) -> str:
+    """`faulthandler` writes only ASCII."""
+    return re.sub(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}", lambda code: chr(int(code[0][2:], 16)), file)
 
 
 def stack_lines(dump: str) -> list[str]:

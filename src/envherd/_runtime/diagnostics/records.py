@@ -92,7 +92,7 @@ def annotate(
 ) -> Failure:
     """Record a failure as the kind and body that `describe` gives, and have its message name the file or the option."""
     if folder is None:
-        note = "To be able to run it again, pass record= a folder." * (failure.raised is None)
+        note = "To be able to run it again, pass record= a folder." if failure.raised is None else ""
     else:
         try:
             note = f"To run it again: envherd replay {shlex.quote(write(folder, failure, *describe(), settings))}"

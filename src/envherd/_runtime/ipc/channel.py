@@ -6,6 +6,14 @@ byte, so one that was sent survives its sender, and one that was half written is
 
 Ctrl-C may strike anywhere. CPython runs signal handlers only at calls and jumps, so each change of state
 below is either a run of plain stores or can be repeated safely.
+
+Two invariants hold without a lock:
+
+- Each counter has one writer. HEAD and TAIL count bytes and only grow, and TAIL <= HEAD <= TAIL + the ring's size.
+  The sender raises HEAD after it has written the bytes, and the reader raises TAIL after it has copied them out.
+- No wakeup is lost. A sender stores HEAD and then loads READER_ASLEEP. A reader stores READER_ASLEEP and then loads
+  HEAD. With a barrier between each store and its load, at least one of them sees the other's store. TAIL and
+  WRITER_STUCK pair up in the same way.
 """
 
 from __future__ import annotations
@@ -19,6 +27,7 @@ import struct
 import threading
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from envherd._runtime.ipc import status
 from envherd._runtime.ipc.buffer_pool import BufferPool
@@ -74,6 +83,22 @@ def memory_size(ring_size: int) -> int:
     return _RINGS + 2 * ring_size
 
 
+class _Unsent(NamedTuple):
+    """A part of a message. `start` is the value that HEAD has when its first byte is next."""
+
+    start: int
+    data: Buffer
+
+
+class _Partial(NamedTuple):
+    """A message that has been read in part. `start` is the value that TAIL has when its payload is next."""
+
+    start: int
+    request_id: int
+    kind: int
+    data: bytearray
+
+
 class Channel:
     """One end. One thread at a time may send, and one may drain.
 
@@ -103,11 +128,11 @@ class Channel:
         self._size = ring_size
         self._lock = threading.Lock()
         self._notices = deque() if notices is None else notices
-        self._partial: tuple[int, int, int, bytearray] | None = None
+        self._partial: _Partial | None = None
         self._buffer_pool = BufferPool()
         self.wakeup = wakeup
         self.inbox: dict[int, tuple[int, Payload]] = {}
-        self.backlog: deque[tuple[int, Buffer]] = deque()
+        self.backlog: deque[_Unsent] = deque()
         self.status = status.Status(view[STATUS])
         wakeup.setblocking(False)
 
@@ -130,12 +155,12 @@ class Channel:
 
     def send_parts(self, kind: int, request_id: int, parts: Sequence[Buffer]) -> None:
         """Send the concatenation of `parts` without making it. They must not change while in `backlog`."""
-        at = self.backlog[-1][0] + len(self.backlog[-1][1]) if self.backlog else self.outward[HEAD]
+        at = self.backlog[-1].start + len(self.backlog[-1].data) if self.backlog else self.outward[HEAD]
         entries = []
         for part in (_FRAME.pack(sum(map(len, parts)), request_id, kind), *parts):
-            entries.append((at, part))
+            entries.append(_Unsent(at, part))
             at += len(part)
-        self.backlog += entries
+        self.backlog += entries  # in one step, so that Ctrl-C leaves the message whole or absent
         self.flush()
 
     def send_credit(self, number: int) -> None:
@@ -201,7 +226,7 @@ class Channel:
                     counters[TAIL] = tail = end
                     continue
             tail = self._drain_piece(tail, head)
-        with self._lock:
+        with self._lock:  # the barrier between TAIL and WRITER_STUCK
             pass
         if counters[WRITER_STUCK]:
             self.wake()
@@ -214,12 +239,13 @@ class Channel:
             header = bytearray(_FRAME_SIZE)
             self._copy_out(tail, memoryview(header))
             size, request_id, kind = _FRAME.unpack(header)
-            self._partial = tail + _FRAME_SIZE, request_id, kind, self._buffer_pool.take(size)
+            self._partial = _Partial(tail + _FRAME_SIZE, request_id, kind, self._buffer_pool.take(size))
         start, request_id, kind, data = self._partial
         tail = max(tail, start)
         end = min(head, start + len(data))
         self._copy_out(tail, memoryview(data)[tail - start : end - start])
         fence()
+        # No call or jump lies between handing a message over and raising TAIL, so Ctrl-C cannot make it come twice.
         if end < start + len(data):
             self.inward[TAIL] = end
         elif kind < READY:

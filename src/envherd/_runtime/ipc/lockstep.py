@@ -2,6 +2,9 @@
 
 A lockstep signal is a request of one byte. It travels in a single word of shared memory, and if its answer is empty,
 that is just the worker's DONE counter. It must only be sent to workers that have nothing else to do.
+
+The caller writes what the request needs and then the word. A worker writes its results, then ANSWERING if it sends a
+reply, and DONE last. So once DONE shows the request's id, the results are whole and ANSWERING is final.
 """
 
 from __future__ import annotations
@@ -56,7 +59,8 @@ class LockstepSignal:
     def _wake_missed(self) -> None:
         fence()
         for _, end in self._senders:
-            if end.outward[READER_ASLEEP] and self._woken.get(end) != self.request_id != end.status.words[DONE]:
+            was_woken = self._woken.get(end) == self.request_id
+            if end.outward[READER_ASLEEP] and not was_woken and end.status.words[DONE] != self.request_id:
                 self._woken[end] = self.request_id
                 end.wake()
 
@@ -105,7 +109,8 @@ class LockstepSignal:
         answered = [end for words, end in self._receivers if words[ANSWERING] == self.request_id]
         for end in answered:
             end.drain()
-            if end.inbox.get(self.request_id, (None,))[0] != REPLY:
+            kind, _ = end.inbox.get(self.request_id, (None, b""))
+            if kind != REPLY:
                 return None
         return [end.inbox.pop(self.request_id)[1] for end in answered]
 

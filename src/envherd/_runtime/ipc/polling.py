@@ -36,7 +36,9 @@ class Poller:
         """The more processes poll on a core, the fewer turns each gets, and the longer a short wait is."""
         load = max(1.0, workers_per_core)
         self.turns = self._all_turns = range(max(_FEWEST_TURNS, int(_MAX_TURNS / load**2)))
-        self._short_wait, self.too_long = (seconds * max(1.0, load / 4) for seconds in (_SHORT_WAIT, _TIME_SLICE))
+        stretch = max(1.0, load / 4)
+        self._short_wait = _SHORT_WAIT * stretch
+        self.too_long = _TIME_SLICE * stretch
 
     def poll(self, arrived: Callable[[], bool]) -> bool:
         """Poll until `arrived()`. On False the caller blocks."""

@@ -10,12 +10,40 @@ from envherd._runtime.serialization.exceptions import Place
 RECENT = 32  # how many steps and resets are remembered
 SIZE = 256 + 8 * (4 * RECENT + 2)
 _WORST_FOR = 10**10  # nanoseconds
-ITEM, STEPS, BUSY_NS, BEAT, DONE_AT_NS, RESETTING, NO_RESTART, PART = range(8)
-DONE, ANSWERING, WAITING, CLOSING, BEGAN_AT_NS, RESET_NS = range(
-    8, 14
-)  # in a cache line of their own, because the caller polls it
+
+# The places in `Status.words`.
+ITEM = 0
+STEPS = 1
+BUSY_NS = 2
+BEAT = 3
+DONE_AT_NS = 4
+RESETTING = 5
+NO_RESTART = 6
+PART = 7
+# These have a cache line of their own, because the caller polls it.
+DONE = 8
+ANSWERING = 9
+WAITING = 10
+CLOSING = 11
+BEGAN_AT_NS = 12
+RESET_NS = 13
+
 _NOUN = slice(128, 160)
 _STAGE = slice(160, 256)
+
+# `Status.recent` holds a ring of `_Step`s, a ring of the times that resets took, and the worst time of each kind.
+_RESETS = 3 * RECENT
+_WORST = 4 * RECENT
+_STEP = 0
+_RESET = 1
+
+
+class _Step(NamedTuple):
+    """One call of `note_step`. `steps` is STEPS as it was then."""
+
+    ended_ns: int
+    took_ns: int
+    steps: int
 
 
 class Recent(NamedTuple):
@@ -30,6 +58,9 @@ class Recent(NamedTuple):
 
 class Status:
     """Written by the worker, read by the caller.
+
+    There is no lock. Each word is stored whole, but two words, or a text, may be read from different moments. So a
+    decision rests on single words, and the rest is only reported. DONE is written last, after the answer has gone.
 
     Hot loops write `words` directly:
         DONE: the id of the last request that was answered.
@@ -51,7 +82,6 @@ class Status:
     def __init__(self, memory: memoryview) -> None:
         self.memory = memory
         self.words = memory[:128].cast("q")
-        # For each recent step when it ended, how long it took and STEPS; for each reset how long; the worst of each.
         self.recent = memory[256:].cast("q")
         self._step_at = 0
         self._reset_at = 0
@@ -64,42 +94,55 @@ class Status:
         words = self.words
         at = self._step_at
         if words[RESET_NS]:
-            took = took - words[RESET_NS]
+            took -= words[RESET_NS]
             words[RESET_NS] = 0
         recent[at] = now
         recent[at + 1] = took
         recent[at + 2] = words[STEPS]
-        self._step_at = (at + 3) % (3 * RECENT)
-        if took > self._worst[0] or now > self._worst_until[0]:
-            self._note_worst(0, took * (words[STEPS] != recent[(at - 1) % (3 * RECENT)]), now)
+        self._step_at = (at + 3) % _RESETS
+        if took > self._worst[_STEP] or now > self._worst_until[_STEP]:
+            steps_before = recent[(at - 1) % _RESETS]
+            if words[STEPS] != steps_before:  # or the request was no step
+                self._note_worst(_STEP, took, now)
 
     def note_reset(self, took: int, now: int) -> None:
         self.words[RESET_NS] += took
-        self.recent[3 * RECENT + self._reset_at] = took
+        self.recent[_RESETS + self._reset_at] = took
         self._reset_at = (self._reset_at + 1) % RECENT
-        if took > self._worst[1] or now > self._worst_until[1]:
-            self._note_worst(1, took, now)
+        if took > self._worst[_RESET] or now > self._worst_until[_RESET]:
+            self._note_worst(_RESET, took, now)
 
-    def _note_worst(self, which: int, took: int, now: int) -> None:
+    def _note_worst(self, kind: int, took: int, now: int) -> None:
         if took:
-            self.recent[4 * RECENT + which] = self._worst[which] = took
-            self._worst_until[which] = now + _WORST_FOR
+            self.recent[_WORST + kind] = self._worst[kind] = took
+            self._worst_until[kind] = now + _WORST_FOR
+
+    @property
+    def last_step_ended_ns(self) -> int:
+        return max(self.recent[:_RESETS:3])
 
     def recent_figures(self) -> Recent:
         values = self.recent.tolist()
-        rows = sorted(row for row in zip(*(values[at : 3 * RECENT : 3] for at in range(3)), strict=True) if row[0])
-        counts = [after[2] - before for before, after in zip([0, *(row[2] for row in rows)], rows, strict=False)]
-        steps = [(row[1] / count, count) for row, count in zip(rows, counts, strict=True) if count > 0][
-            len(rows) == RECENT :
-        ]
-        resets = [each for each in values[3 * RECENT : 4 * RECENT] if each]
-        span = (rows[-1][0] - rows[0][0]) / 1e9 if rows else 0.0
+        rows = sorted(_Step(*values[at : at + 3]) for at in range(0, _RESETS, 3) if values[at])
+        # One row may stand for the steps of several envs.
+        counts = []
+        times = []
+        steps_before = 0
+        for row in rows:
+            if (count := row.steps - steps_before) > 0:
+                counts.append(count)
+                times.append(row.took_ns / count)
+            steps_before = row.steps
+        if len(rows) == RECENT:  # the row before the oldest is gone, so its count is unknown
+            del counts[:1], times[:1]
+        resets = [each for each in values[_RESETS:_WORST] if each]
+        span = (rows[-1].ended_ns - rows[0].ended_ns) / 1e9 if rows else 0.0
         return Recent(
-            (rows[-1][2] - rows[0][2]) / span if span else None,
-            statistics.median(took for took, _ in steps) / 1e9 if steps else None,
-            values[-2] / statistics.median(count for _, count in steps) / 1e9 if steps else None,
-            statistics.median(resets) / 1e9 if resets else None,
-            values[-1] / 1e9 if resets else None,
+            steps_per_second=(rows[-1].steps - rows[0].steps) / span if span else None,
+            step_median=statistics.median(times) / 1e9 if times else None,
+            step_worst=values[_WORST + _STEP] / statistics.median(counts) / 1e9 if times else None,
+            reset_median=statistics.median(resets) / 1e9 if resets else None,
+            reset_worst=values[_WORST + _RESET] / 1e9 if resets else None,
         )
 
     def _text(self, field: slice) -> str:

@@ -30,6 +30,14 @@ class Place(NamedTuple):
         return "" if self.item is None else f"{self.noun} {self.item}"
 
 
+class Frame(NamedTuple):
+    """One line of a stack."""
+
+    file: str
+    line: int | str | None
+    function: str
+
+
 def is_ours(file: str) -> bool:
     """Whether a stack frame is envherd's own, and so no help to a user."""
     return file.startswith(_PACKAGE)
@@ -58,7 +66,7 @@ class Raised:
 
     types: tuple[str, ...]
     traceback: str
-    frames: list[tuple[str, int | None, str]]
+    frames: list[Frame]
     place: Place
     pickles: list[bytes]
     text: str
@@ -78,7 +86,7 @@ class Raised:
         return cls(
             types=tuple(kind.__qualname__ for kind in type(error).__mro__),
             traceback="".join(traceback.format_exception(type(error), error, frames)).rstrip(),
-            frames=[(each.filename, each.lineno, each.name) for each in traceback.extract_tb(frames)][::-1],
+            frames=[Frame(each.filename, each.lineno, each.name) for each in traceback.extract_tb(frames)][::-1],
             place=place,
             pickles=pickles,
             text=text,

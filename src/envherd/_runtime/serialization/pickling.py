@@ -169,8 +169,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if module in sys.modules and getattr(sys.modules[module], name, None) is obj:
                 return _member, (module, name)
         if kind is object and (home := instances.home_of_sentinel(obj)):
-            self.code.append(home[0])
-            return instances.sentinel, (home[0].__name__, home[1])
+            holder, name = home
+            self.code.append(holder)
+            return instances.sentinel, (holder.__name__, name)
         return instances.reduce_config(obj)
 
     def _reduce_code(self, obj: Any) -> Any:

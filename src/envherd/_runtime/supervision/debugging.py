@@ -5,13 +5,13 @@ from __future__ import annotations
 import pickle
 import sys
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from envherd._runtime.backends.interface import Backend, Process
 from envherd._runtime.ipc.channel import RAW
 from envherd._runtime.ipc.status import DONE
 from envherd._runtime.system import keyboard
-from envherd._runtime.worker.debugger import ANSWER
+from envherd._runtime.worker.debugger import ANSWER, Notice
 
 
 def _has_terminal() -> bool:
@@ -21,44 +21,60 @@ def _has_terminal() -> bool:
     return keyboard.is_attached()
 
 
+class Waiting(NamedTuple):
+    """A worker's pickled `Notice`, or its request for the terminal."""
+
+    process: Process
+    notice: Any
+
+
+class _Owner(NamedTuple):
+    """Who has the terminal, and its DONE at that time."""
+
+    process: Process
+    done: int
+
+
 class DebugConsole:
     """`waiting` has the workers' notices that have not been served: see `debugger`."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self.waiting: list[tuple[Process, Any]] = []
-        self._owner: tuple[Process, int] | None = None
+        self.waiting: list[Waiting] = []
+        self._owner: _Owner | None = None
+
+    def add(self, process: Process, notice: Any) -> None:
+        self.waiting.append(Waiting(process, notice))
 
     def is_held(self, live: Collection[Process]) -> bool:
         """A worker keeps the terminal until it continues, finishes its request or is lost."""
-        return (
-            self._owner is not None and self._owner[0] in live and self._owner[0].status.words[DONE] == self._owner[1]
-        )
+        owner = self._owner
+        return owner is not None and owner.process in live and owner.process.status.words[DONE] == owner.done
 
     def serve(self, live: Collection[Process]) -> None:
-        self.waiting = [each for each in self.waiting if each[0] in live]
+        self.waiting = [each for each in self.waiting if each.process in live]
         while self.waiting:
-            own = [each for each in self.waiting if self._owner and each[0] is self._owner[0]]
+            own = [each for each in self.waiting if self._owner and each.process is self._owner.process]
             if not own and self.is_held(live):
                 return
-            process, notice = (own or self.waiting)[0]
-            self.waiting.remove((process, notice))
-            self._owner = process, process.status.words[DONE]
-            self._serve(process, pickle.loads(notice))
+            first = (own or self.waiting)[0]
+            self.waiting.remove(first)
+            self._owner = _Owner(first.process, first.process.status.words[DONE])
+            self._serve(first.process, pickle.loads(first.notice))
 
-    def _serve(self, process: Process, notice: tuple[str, str | None] | None) -> None:
+    def _serve(self, process: Process, notice: Notice | None) -> None:
         if notice is None:
             self._owner = self._owner if _has_terminal() else None
             process.send(RAW, ANSWER, pickle.dumps(self._owner is not None))
             return
         self._backend.flush_output()
-        print(notice[0], end="", flush=True)
-        if notice[1] is None:
+        print(notice.text, end="", flush=True)
+        if notice.prompt is None:
             self._owner = None
             return
         line = None
         try:
-            line = input(notice[1])
+            line = input(notice.prompt)
         except EOFError:
             pass
         finally:  # after Ctrl-C too, for the worker must not wait for ever

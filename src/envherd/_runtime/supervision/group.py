@@ -340,7 +340,8 @@ class WorkerGroup(Supervisor):
             worker.restarts += restart
             self._spawn(worker, old)
             words = old.status.words
-            worker.earlier = worker.earlier[0] + words[STEPS], worker.earlier[1] + words[BUSY_NS]
+            worker.earlier_steps += words[STEPS]
+            worker.earlier_busy_ns += words[BUSY_NS]
             for request in list(worker.requests.values()):
                 self.requests.submit(request)
 

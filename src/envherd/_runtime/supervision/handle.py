@@ -28,7 +28,7 @@ class WorkerHandle:
         start_request: the id of a request that counts as part of its start.
         cut_short: the id of the last request that it had been sent when the caller gave up waiting.
         start_failures: how many starts in a row have failed.
-        earlier: steps and nanoseconds at work in its earlier processes.
+        earlier_steps, earlier_busy_ns: its STEPS and BUSY_NS, summed over its earlier processes.
     """
 
     process: Process
@@ -39,18 +39,23 @@ class WorkerHandle:
         self.label = label
         self.service_spec = service_spec
         self.requests: dict[int, Any] = {}
-        self.start_request = self.cut_short = self.restarts = self.processes = self.start_failures = 0
+        self.start_request = 0
+        self.cut_short = 0
+        self.restarts = 0
+        self.processes = 0
+        self.start_failures = 0
         self.ready = False
         self.envs = range(0)
         self.failure: Failure | None = None
         self.last_failure: Failure | None = None
         self.restart_times: deque[float] = deque()
         self.created = self.spawned = 0.0
-        self.earlier = (0, 0)
+        self.earlier_steps = 0
+        self.earlier_busy_ns = 0
 
     @property
     def starting(self) -> bool:
-        return not self.ready or 0 != self.start_request == self.process.last_sent
+        return not self.ready or (self.start_request != 0 and self.start_request == self.process.last_sent)
 
     @property
     def busy(self) -> bool:

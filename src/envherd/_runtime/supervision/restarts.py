@@ -37,7 +37,7 @@ class RestartPolicy:
             return "" if failure.raised or failure.starting else "To carry on after this, pass max_restarts=."
         if max(len(times), tries) >= self._allowed:
             within = f" within restart_window={window:g} seconds" if window and len(times) >= tries else ""
-            starts = f" It failed to start {worker.start_failures} times in a row." * (worker.start_failures > 1)
+            starts = f" It failed to start {worker.start_failures} times in a row." if worker.start_failures > 1 else ""
             return f"It had used up max_restarts={self._allowed}{within}.{starts}"
         if worker.start_failures >= _MAX_START_FAILURES:
             return f"It failed to start {worker.start_failures} times in a row, so it was not restarted again."

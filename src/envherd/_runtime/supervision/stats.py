@@ -43,8 +43,8 @@ class WorkerStats:
     @classmethod
     def of(cls, worker: WorkerHandle, now: float, stalled: float, memory: int | None, closed: bool) -> WorkerStats:
         status = worker.process.status
-        steps = worker.earlier[0] + status.words[STEPS]
-        seconds = (worker.earlier[1] + status.words[BUSY_NS]) / 1e9
+        steps = worker.earlier_steps + status.words[STEPS]
+        seconds = (worker.earlier_busy_ns + status.words[BUSY_NS]) / 1e9
         if closed or worker.failure is not None:
             state = "closed" if closed else "failed"
         elif worker.ready and worker.busy:
@@ -74,9 +74,11 @@ class Stats(tuple[WorkerStats, ...]):
 
     def as_dict(self, prefix: str = "envherd/") -> dict[str, float]:
         """Each number, under a key such as "envherd/worker0/step_median", for TensorBoard or Weights & Biases."""
-        fields = ((row.index, *item) for row in self for item in vars(row).items() if item[0] not in ("index", "pid"))
         return {
-            f"{prefix}worker{index}/{name}": value for index, name, value in fields if isinstance(value, int | float)
+            f"{prefix}worker{row.index}/{name}": value
+            for row in self
+            for name, value in vars(row).items()
+            if name not in ("index", "pid") and isinstance(value, int | float)
         }
 
     def __repr__(self) -> str:

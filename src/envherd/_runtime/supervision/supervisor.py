@@ -117,7 +117,7 @@ class Supervisor:
                 if isinstance(body, Death):
                     worker.failure = worker.failure_now(Kind.CRASHED, death=body)
                 elif kind == DEBUG:
-                    self._console.waiting.append((process, body))
+                    self._console.add(process, body)
                 elif kind == START_FAILED:
                     worker.failure = worker.exception(body)
                 elif kind == READY:

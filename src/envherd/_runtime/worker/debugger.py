@@ -7,7 +7,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from envherd._runtime.ipc.status import NO_RESTART
 from envherd._runtime.worker import identity, imports
@@ -18,8 +18,15 @@ ANSWER = -1
 Ask = Callable[[bytes, bool], Any]
 
 
+class Notice(NamedTuple):
+    """What pdb has written so far, and its prompt. That is None once pdb lets the env go on."""
+
+    text: str
+    prompt: str | None
+
+
 class _Console:
-    """pdb's input and output. A notice is the text so far, and the prompt; or None once pdb lets the env go on."""
+    """pdb's input and output."""
 
     def __init__(self, ask: Ask) -> None:
         self._ask = ask
@@ -35,13 +42,13 @@ class _Console:
         text, newline, prompt = self._text.rpartition("\n")
         self._text = ""
         sys.stdout.flush()
-        line = self._ask(pickle.dumps((text + newline, prompt)), True)
+        line = self._ask(pickle.dumps(Notice(text + newline, prompt)), True)
         return "" if line is None else f"{line}\n"
 
     def release(self) -> None:
         text = self._text
         self._text = ""
-        self._ask(pickle.dumps((text, None)), False)
+        self._ask(pickle.dumps(Notice(text, None)), False)
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import socket
+from typing import NamedTuple
 
 from envherd._runtime.ipc.status import Status
 from envherd.errors import ResourceLimitError
@@ -44,11 +45,16 @@ class WorkerInfo:
         raise ResourceLimitError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free")
 
 
+class Identity(NamedTuple):
+    info: WorkerInfo
+    status: Status
+
+
 _claims: list[socket.socket] = []
-_me: tuple[WorkerInfo, Status] | None = None
+_me: Identity | None = None
 
 
-def swap(me: tuple[WorkerInfo, Status] | None) -> tuple[WorkerInfo, Status] | None:
+def swap(me: Identity | None) -> Identity | None:
     """Mark this process as a worker, or as none. Returns what it was."""
     global _me
     before = _me
@@ -70,10 +76,11 @@ def set_title(label: str) -> None:
         os.environ["SPT_NOENV"] = "1"  # or it would overwrite the variables by which the reaper knows its descendants
         import setproctitle
 
-        setproctitle.setproctitle(f"envherd worker {_me[0].index}" + f": {label}" * bool(label))
+        title = f"envherd worker {_me.info.index}"
+        setproctitle.setproctitle(f"{title}: {label}" if label else title)
         del os.environ["SPT_NOENV"]
 
 
 def status() -> Status:
     assert _me is not None
-    return _me[1]
+    return _me.status

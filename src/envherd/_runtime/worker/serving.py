@@ -104,7 +104,8 @@ class Session:
         self._poller = Poller()
         self._selector = selectors.DefaultSelector()
         self._selector.register(channel.wakeup, selectors.EVENT_READ)
-        self._owner = os.getpid(), threading.get_ident()
+        self._pid = os.getpid()
+        self._thread = threading.get_ident()
         self._in_user_code = self._warned = False
         self._beat = 1.0
         self._pushes = 0
@@ -158,7 +159,7 @@ class Session:
         return BroadcastReader()
 
     def send_warning(self, payload: bytes) -> bool:
-        if not self._in_user_code or self._owner != (os.getpid(), threading.get_ident()) or self.channel.closed:
+        if not self._in_user_code or not self._is_serving_thread or self.channel.closed:
             return False
         self._warned = True
         self.channel.send(WARNING, 0, payload)
@@ -166,7 +167,7 @@ class Session:
 
     def _ask_caller(self, payload: bytes, answered: bool) -> Any:
         """For the debugger: send a notice, and perhaps wait for its answer."""
-        if self._owner != (os.getpid(), threading.get_ident()):
+        if not self._is_serving_thread:
             raise RuntimeError(
                 "breakpoint() works only in a worker's main thread. To debug others, pass num_workers=0."
             )
@@ -176,7 +177,12 @@ class Session:
 
     @property
     def is_child(self) -> bool:
-        return self._owner[0] != os.getpid()
+        return self._pid != os.getpid()
+
+    @property
+    def _is_serving_thread(self) -> bool:
+        """Only that thread may send, for the channel has no lock."""
+        return not self.is_child and self._thread == threading.get_ident()
 
     def on_interrupt(self) -> None:
         """An interrupt means nothing while the caller is there; afterwards it unsticks the worker."""
@@ -199,7 +205,7 @@ class Session:
         status = self.channel.status
         self.wait_until(lambda: channel.inbox)
         setup: Setup = pickle.loads(channel.inbox.pop(0)[1])
-        identity.swap((identity.WorkerInfo(setup.worker, setup.restarts), status))
+        identity.swap(identity.Identity(identity.WorkerInfo(setup.worker, setup.restarts), status))
         self._poller.adapt(setup.workers_per_core)
         self._beat = setup.beat
         status.words[BEGAN_AT_NS] = perf_counter_ns()
@@ -345,7 +351,7 @@ class Session:
             memory.make_private()
             self.channel.detach()
             me = identity.swap(None)
-            identity.swap(me and (me[0], self.channel.status))
+            identity.swap(me and me._replace(status=self.channel.status))
 
 
 _session: Session | None = None

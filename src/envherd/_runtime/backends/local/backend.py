@@ -40,7 +40,7 @@ class _LocalProcess(channel.Channel):
     pid: int | None = None
     process_id: int
     index: int
-    block: tuple[Block, mmap.mmap]
+    block: Block
 
     awaited_signal = last_sent = fed = 0
     disconnected = False
@@ -140,7 +140,7 @@ class LocalBackend:
         process = self._processes[process_id] = _LocalProcess(memory, self._ring_size, wakeup, self.events)
         process.process_id = process_id
         process.index = index
-        process.block = (block, memory)
+        process.block = block
         self._selector.register(wakeup, selectors.EVENT_READ, process)
         return process
 
@@ -184,14 +184,14 @@ class LocalBackend:
                 if not isinstance(event, Ended):
                     process = self._processes[event.process_id]
                     process.pid = event.pid
-                    self._directory.update(process.index, {"pid": event.pid, "offset": process.block[0].offset})
+                    self._directory.update(process.index, {"pid": event.pid, "offset": process.block.offset})
                     continue
                 process = self._processes.pop(event.process_id)
                 process.drain()
                 self._ignore(process.wakeup)
+                memory = process.mapping
                 process.retire()
-                self._allocator.free(*process.block)
-                del process.block
+                self._allocator.free(process.block, memory)
                 self.events.append((process, channel.DIED, self._death(event)))
             if not self._launcher.alive:
                 self._ignore(self._launcher.signal)
@@ -298,9 +298,8 @@ class LocalBackend:
             finally:
                 del self._broadcast
                 while self._processes:
-                    process = self._processes.popitem()[1]
+                    _, process = self._processes.popitem()
                     process.retire()
-                    del process.block
 
     def disown(self) -> None:
         """In a forked child: drop the copies of our descriptors, so that the workers still end with the caller."""

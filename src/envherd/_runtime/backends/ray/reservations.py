@@ -145,7 +145,7 @@ class Reservations:
         each = ", ".join(f"{amount:,.10g} {name}" for name, amount in self._need.items())
         room = sum(map(self._fit, free.values()))
         lack = f"lacks {' and '.join(missing)}" if missing else f"has room for {room}, as a worker cannot span nodes"
-        more = "more " * bool(self._reservations)
+        more = "more " if self._reservations else ""
         return ResourceLimitError(
             f"{count} {more}worker{'s' * (count != 1)} cannot be placed: each needs {each}, "
             f"and the Ray cluster of {len(totals)} node{'s' * (len(totals) != 1)} {lack}. Add nodes, close what holds "
@@ -157,10 +157,10 @@ class Reservations:
         """Give up a node for good."""
         self._lost.add(node)
         self._reservations = [reservation for reservation in self._reservations if reservation.node != node]
-        for held in [held for held in self._groups if held[0] == node]:
-            self._groups.remove(held)
+        for group in [group for place, group in self._groups if place == node]:
+            self._groups.remove((node, group))
             if ray.is_initialized():
-                remove_placement_group(held[1])
+                remove_placement_group(group)
 
     def release(self) -> None:
         """Give everything back, and wait until the next group would see it as free."""

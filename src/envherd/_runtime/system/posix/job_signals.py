@@ -29,7 +29,7 @@ def die(number: int) -> None:
     signal.raise_signal(number)
 
 
-def follow_caller(otherwise: Callable[[int], object] = die, always: Callable[[], bool] = bool) -> None:
+def follow_caller(otherwise: Callable[[int], object] = die, always: Callable[[], bool] | None = None) -> None:
     """Let each of the signals pass if the caller handles it, and `otherwise` call this. With `always()`, none passes.
 
     They are caught and not ignored, for a simulator would inherit an ignored SIGTERM, and its env could not end it.
@@ -40,7 +40,7 @@ def follow_caller(otherwise: Callable[[int], object] = die, always: Callable[[],
     def handle(number: int, _: object) -> None:
         if os.getpid() != owner:
             die(number)
-        elif always() or not _caller_handles(number, described):
+        elif (always is not None and always()) or not _caller_handles(number, described):
             otherwise(number)
 
     for number in SIGNALS:

@@ -17,7 +17,7 @@ import signal
 import socket
 import sys
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 assert sys.platform != "win32"
 
@@ -46,6 +46,13 @@ class _Child:
     doomed: bool = False
 
 
+class _Remains(NamedTuple):
+    """What was killed after a worker, and until when to wait for it."""
+
+    pids: list[int]
+    deadline: float
+
+
 class Reaper:
     """The loop. Each of the caller's messages names one of the `do_` methods."""
 
@@ -64,9 +71,7 @@ class Reaper:
         self._forking: set[int] = set()
         self._closing = False
         self._ended_by = ""
-        self._remains: dict[
-            int, tuple[list[int], float]
-        ] = {}  # by worker: what was killed after it, and until when to wait
+        self._remains: dict[int, _Remains] = {}  # by worker
         self._timers = sched.scheduler(time.monotonic)
         self._selector = selectors.DefaultSelector()
         self._signals = children.Signals()
@@ -222,19 +227,20 @@ class Reaper:
         link = self._fork_server
         if link is None:
             return
-        for event, *details in link.receive():
-            if event == "ready":
-                self._fork_server_ready = True
-            elif event == "hazard":
-                self._control.send_soon(f"workers are started by exec, not forked: {details[0]}")
-            elif event == "ended":
-                self._process_ended(*details)
-            else:
-                self._forking.remove(details[0])
-                if event == "forked":
-                    self._started(self._children[details[0]], details[1])
-                else:
-                    self._ended(self._children[details[0]], None, f"could not be started: {details[1]}")
+        for message in link.receive():
+            match message:
+                case ["ready"]:
+                    self._fork_server_ready = True
+                case ["hazard", reason]:
+                    self._control.send_soon(f"workers are started by exec, not forked: {reason}")
+                case ["ended", pid, code]:
+                    self._process_ended(pid, code)
+                case ["forked", process_id, pid]:
+                    self._forking.remove(process_id)
+                    self._started(self._children[process_id], pid)
+                case ["refused", process_id, reason]:
+                    self._forking.remove(process_id)
+                    self._ended(self._children[process_id], None, f"could not be started: {reason}")
         if not link.open:
             self._selector.unregister(link.socket)
             link.socket.close()
@@ -272,7 +278,7 @@ class Reaper:
                 ours = {each.pid for each in self._children.values()}
                 mapped = (os.fstat(self._memory).st_ino, child.channel[0]) if self._adopts else None
                 killed = descendants.kill_marked(self._marker, child.process_id, self._adopts, mapped, ours)
-                self._remains[child.process_id] = killed, time.monotonic() + _REMAINS_WAIT
+                self._remains[child.process_id] = _Remains(killed, time.monotonic() + _REMAINS_WAIT)
                 self._await_remains(child.process_id)
 
     def _await_remains(self, process_id: int) -> None:

@@ -154,7 +154,8 @@ class ReaperClient:
             if isinstance(message, str):
                 _log.info("%s", message)
             elif isinstance(message, tuple):
-                self._answers[message[0]] = message[1]
+                ticket, dumps = message
+                self._answers[ticket] = dumps
             else:
                 self._events.append(message)
                 self._close_sent(message.process_id)
