@@ -18,7 +18,7 @@ LAYERS = {
         "_runtime",
         "_vector _pool _actors _async",
         "_collector _suite",
-        "__init__ _sb3 _pettingzoo _unity",
+        "__init__ _sb3 _pettingzoo _tianshou _unity",
         "sb3 pettingzoo tianshou unity",
         "_cli",
         "__main__",
@@ -35,7 +35,7 @@ LAYERS = {
         "supervision",
     ],
     "_runtime/worker": [
-        "imports segments",
+        "imports segments cuda_generators",
         "identity seeding generator_memory registry processes logs",
         "output generators inherit debugger",
         "context",
@@ -50,7 +50,16 @@ LAYERS = {
         "limits",
         "openmp",
     ],
-    "_vector": ["buffers", "worker checks", "replay flavours", "service", "engine", "gym_env", "make"],
+    "_vector": ["buffers", "worker checks", "replay flavours", "service", "local_envs engine", "gym_env", "make"],
+    "_vector/engine": [
+        "listeners placement",
+        "transports",
+        "history totals",
+        "recovery calls",
+        "features",
+        "engine",
+        "states front_end",
+    ],
     "_cli": [
         "finding target",
         "sandbox terminal",
@@ -79,8 +88,8 @@ def files():
 
 def test_the_public_names():
     assert sorted(envherd.__all__) == [
-        *("Actors", "AsyncEnvs", "Collector", "Evaluator", "Pool", "RemoteError", "ResourceLimitError", "VectorEnv"),
-        *("WorkerCrashed", "WorkerError", "WorkerTimeout", "evaluate_policy", "make_vec", "worker_info"),
+        *("Actors", "AsyncEnvs", "Batch", "Collector", "Evaluator", "Pool", "RemoteError", "ResourceLimitError"),
+        *("VectorEnv", "WorkerCrashed", "WorkerError", "WorkerTimeout", "evaluate_policy", "make_vec", "worker_info"),
     ]
     modules = {path.stem for path in SOURCE.iterdir() if re.match(r"[a-z0-9]+(\.py)?$", path.name)}
     assert modules == {"errors", "pettingzoo", "sb3", "tianshou", "unity"}

@@ -8,6 +8,7 @@ from envherd.errors import RemoteError, ResourceLimitError, WorkerCrashed, Worke
 if TYPE_CHECKING:
     from envherd._actors.learner import Actors
     from envherd._async.envs import AsyncEnvs
+    from envherd._collector.batch import Batch
     from envherd._collector.collector import Collector
     from envherd._pool.evaluator import Evaluator
     from envherd._pool.pool import Pool
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Actors",
     "AsyncEnvs",
+    "Batch",
     "Collector",
     "Evaluator",
     "Pool",
@@ -37,6 +39,7 @@ __all__ = [
 _HOMES = {
     "Actors": "envherd._actors.learner",
     "AsyncEnvs": "envherd._async.envs",
+    "Batch": "envherd._collector.batch",
     "Collector": "envherd._collector.collector",
     "Evaluator": "envherd._pool.evaluator",
     "Pool": "envherd._pool.pool",

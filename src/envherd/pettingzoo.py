@@ -17,7 +17,7 @@ from envherd._pettingzoo.registry import RegisteringAdapter
 from envherd._pettingzoo.turn_based import TurnBased
 from envherd._runtime.options import Options, VectorArgs
 from envherd._runtime.serialization.arrays import with_numpy
-from envherd._runtime.supervision.front_end import FrontEnd, single_threaded
+from envherd._runtime.supervision.front_end import single_threaded
 from envherd._vector import checks
 from envherd._vector.buffers import infos
 from envherd._vector.buffers.infos import Report
@@ -25,6 +25,7 @@ from envherd._vector.buffers.leaves import is_array
 from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.engine import states
 from envherd._vector.engine.engine import Engine
+from envherd._vector.engine.front_end import EngineFrontEnd
 
 with requires("pettingzoo", "pettingzoo", "envherd.pettingzoo"):
     import pettingzoo as _pettingzoo
@@ -56,7 +57,7 @@ def _common_spaces(engine: Engine) -> joint_env.AgentSpaces:
 
 
 @single_threaded
-class ParallelVectorEnv(FrontEnd):
+class ParallelVectorEnv(EngineFrontEnd):
     """Runs PettingZoo parallel envs in supervised workers. Each value is `{agent: batch over envs}`.
 
     Args:
@@ -82,14 +83,13 @@ class ParallelVectorEnv(FrontEnd):
         **options: Unpack[VectorArgs],
     ) -> None:
         self.autoreset_mode, self.copy = checks.autoreset_mode(autoreset_mode), copy
-        self._engine = engine = Engine(
+        engine = Engine(
             env_fns,
             num_workers,
             Options.parse(options, VectorArgs),
             joint_env.PETTINGZOO._replace(adapt=RegisteringAdapter()),
         )
-        self._adopt(engine.group)
-        with engine.group.closed_on_error():
+        with self._starting(engine):
             self._spaces = agent_spaces = _common_spaces(engine)
             engine.attach(engine.descriptions[0].observation_space, self.autoreset_mode, shared_memory)
         self.num_envs, self.num_workers = engine.num_envs, engine.num_workers
@@ -149,7 +149,7 @@ class ParallelVectorEnv(FrontEnd):
             raise TypeError(f"actions must be a dict of a batch for each agent, got {repr(actions)[:200]}")
         if unknown := [agent for agent in actions if agent not in self._action_spaces]:
             raise ValueError(f"actions has the keys {unknown}, but the possible agents are {list(self._agents)}")
-        buffer = self._engine.transport.current
+        buffer = self._engine.results
         acting = buffer.observed[0][~buffer.truncations, 3].any(axis=0)
         if missing := [agent for agent, acts in zip(self._agents, acting, strict=True) if acts > (agent in actions)]:
             raise ValueError(f"actions lacks {missing}: every agent that `agent_mask` shows in some env needs a batch")
@@ -164,7 +164,7 @@ class ParallelVectorEnv(FrontEnd):
         return [{agent: batch[env] for agent, batch in each.items()} for env in range(self.num_envs)]
 
     def _results(self, report: Report | None) -> tuple[_Batches, _Batches, _Batches, _Batches, _Batches]:
-        buffer, agents = self._engine.transport.current, self._agents
+        buffer, agents = self._engine.results, self._agents
         if self._all_arrays:
             arrays = buffer.observed[1:]
             observations = dict(zip(agents, map(np.ndarray.copy, arrays) if self.copy else arrays, strict=False))
@@ -201,7 +201,7 @@ class ParallelVectorEnv(FrontEnd):
         for env, holder in infos.as_dicts(report.final_observations):
             final = holder["obs"]
             table[:3, :, env] = final[TABLE][:3]
-            if self._engine.transport.current.truncations[env]:
+            if self._engine.results.truncations[env]:
                 table[1, :, env], table[2, :, env] = 0, final[TABLE][3]
             for place in np.flatnonzero(table[1:3, :, env].any(axis=0)):
                 agent = self._agents[place]
@@ -222,11 +222,7 @@ class ParallelVectorEnv(FrontEnd):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, looking through wrappers. An attribute that is no method is returned."""
         checks.check_callable_name(name)
-        self._engine.check_open()
-        if args or kwargs:
-            self._engine.recovery.called(range(self.num_envs), name)
-        operation = joint_env.call, name, (args, kwargs)
-        return tuple(self._engine.call(f"the call of {name!r}", range(self.num_envs), operation))
+        return tuple(self._engine.call_method(name, range(self.num_envs), [(args, kwargs)] * self.num_envs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """An attribute of every env, looking through wrappers."""

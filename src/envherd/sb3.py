@@ -14,14 +14,15 @@ from gymnasium.vector import AutoresetMode
 
 from envherd._extras import requires
 from envherd._runtime.options import Options, VectorArgs
-from envherd._runtime.supervision.front_end import FrontEnd, single_threaded
+from envherd._runtime.supervision.front_end import single_threaded
 from envherd._sb3 import operations
 from envherd._sb3.masks import METHOD, Masks
-from envherd._vector import checks, flavours
+from envherd._vector import checks
 from envherd._vector.buffers import infos
 from envherd._vector.buffers.infos import Report
 from envherd._vector.engine import states
 from envherd._vector.engine.engine import Engine
+from envherd._vector.engine.front_end import EngineFrontEnd
 
 with requires("stable_baselines3", "sb3", "envherd.sb3"):
     from stable_baselines3.common.vec_env import base_vec_env as _base
@@ -33,7 +34,7 @@ __all__ = ["VecEnv"]
 
 
 @single_threaded
-class VecEnv(FrontEnd, _base.VecEnv):
+class VecEnv(EngineFrontEnd, _base.VecEnv):
     """Runs envs in supervised worker processes. Takes the place of `SubprocVecEnv`, also as `vec_env_cls=`.
 
     Args:
@@ -51,10 +52,9 @@ class VecEnv(FrontEnd, _base.VecEnv):
         num_workers: int | Literal["auto"] = "auto",
         **options: Unpack[VectorArgs],
     ) -> None:
-        self._engine = engine = Engine(env_fns, num_workers, Options.parse(options, VectorArgs), operations.SB3)
-        self._adopt(engine.group)
+        engine = Engine(env_fns, num_workers, Options.parse(options, VectorArgs), operations.SB3)
         self.waiting = False
-        with engine.group.closed_on_error():
+        with self._starting(engine):
             first = engine.descriptions[0]
             engine.attach(first.observation_space, AutoresetMode.SAME_STEP)
             self._masks = Masks(engine)
@@ -85,7 +85,7 @@ class VecEnv(FrontEnd, _base.VecEnv):
         self.reset_infos = [found.get(env, {}) for env in range(self.num_envs)]
         self._reset_seeds()
         self._reset_options()
-        return self._engine.transport.current.observations()
+        return self._engine.results.observations()
 
     def _split(self, actions: Any) -> list[Any]:
         return checks.split_actions(None, actions, self.num_envs)
@@ -103,10 +103,12 @@ class VecEnv(FrontEnd, _base.VecEnv):
         if not self.waiting:
             raise NoAsyncCallError("Calling `step_wait` without any prior call to `step_async`.", "step")
         self.waiting = False
-        report, buffer = self._engine.collect(), self._engine.transport.current
+        report = self._engine.collect()
+        buffer = self._engine.results
         step_infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]
         if report is not None:
-            found, finals = dict(infos.as_dicts(report.infos)), dict(infos.as_dicts(report.final_infos))
+            found = dict(infos.as_dicts(report.infos))
+            finals = dict(infos.as_dicts(report.final_infos))
             for env, holder in infos.as_dicts(report.final_observations):
                 self.reset_infos[env] = found.pop(env, {})
                 step_infos[env] = info = finals.get(env, {})
@@ -128,11 +130,22 @@ class VecEnv(FrontEnd, _base.VecEnv):
             raise IndexError(f"indices must be from {-self.num_envs} to {self.num_envs - 1}, got {chosen}")
         return [range(self.num_envs)[env] for env in chosen]
 
+    def _before_call(self, method: str, envs: Sequence[int]) -> None:
+        self._envs(None)
+        self._masks.drop()
+
+    def _results_of_calls(self, results: list[Any]) -> Sequence[Any]:
+        return results
+
+    def _apply(self, stage: str, indices: _base.VecEnvIndices, operation: tuple[Any, ...]) -> list[Any]:
+        envs = self._envs(indices)
+        return self._engine.apply(stage, envs, [operation] * len(envs))
+
     def get_attr(self, attr_name: str, indices: _base.VecEnvIndices = None) -> list[Any]:
-        return self._engine.call(f"get_attr({attr_name!r})", self._envs(indices), (operations.get, attr_name))
+        return self._apply(f"get_attr({attr_name!r})", indices, (operations.get, attr_name))
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._engine.call(f"has_attr({attr_name!r})", self._envs(None), (operations.has, attr_name)))
+        return all(self._apply(f"has_attr({attr_name!r})", None, (operations.has, attr_name)))
 
     def set_attr(self, attr_name: str, value: Any, indices: _base.VecEnvIndices = None) -> None:
         envs = self._envs(indices)
@@ -146,10 +159,8 @@ class VecEnv(FrontEnd, _base.VecEnv):
         if for_masks and (masks := self._masks.take()) is not None:
             return masks
         self._masks.drop()
-        if method_args or method_kwargs:
-            self._engine.recovery.called(self._envs(indices), method_name)
-        operation = flavours.configure, method_name, (method_args, method_kwargs)
-        results = self._engine.call(f"the call of {method_name!r}", self._envs(indices), operation)
+        envs = self._envs(indices)
+        results = self._engine.call_method(method_name, envs, [(method_args, method_kwargs)] * len(envs))
         if for_masks:
             self._masks.start()
         return results
@@ -172,7 +183,7 @@ class VecEnv(FrontEnd, _base.VecEnv):
         return self._after_reset(states.load_state_dict(self._engine, state)), list(self.reset_infos)
 
     def env_is_wrapped(self, wrapper_class: type[Any], indices: _base.VecEnvIndices = None) -> list[bool]:
-        return self._engine.call("env_is_wrapped", self._envs(indices), (operations.is_wrapped, wrapper_class))
+        return self._apply("env_is_wrapped", indices, (operations.is_wrapped, wrapper_class))
 
     def get_images(self) -> Sequence[Any]:
         if self.render_mode != "rgb_array":

@@ -15,14 +15,17 @@ from gymnasium.vector import AutoresetMode
 from envherd._extras import requires
 from envherd._runtime.diagnostics.messages import failure_of
 from envherd._runtime.options import Options, VectorArgs, check_count, check_seconds
-from envherd._runtime.supervision.front_end import FrontEnd, single_threaded
-from envherd._vector import checks, flavours
+from envherd._runtime.supervision.front_end import single_threaded
+from envherd._tianshou import operations
+from envherd._vector import checks
 from envherd._vector.buffers import infos
 from envherd._vector.buffers.infos import Report
 from envherd._vector.buffers.leaves import is_array
 from envherd._vector.buffers.rewards import RewardReader
 from envherd._vector.buffers.step_buffer import Array
+from envherd._vector.engine import states
 from envherd._vector.engine.engine import Engine
+from envherd._vector.engine.front_end import EngineFrontEnd
 
 with requires("tianshou", "tianshou", "envherd.tianshou"):
     from tianshou.env import BaseVectorEnv as _Base
@@ -30,29 +33,6 @@ with requires("tianshou", "tianshou", "envherd.tianshou"):
 __all__ = ["VectorEnv"]
 
 Ids = int | Sequence[int] | Array | None
-
-
-def _operations() -> tuple[Callable[..., Any], ...]:
-    """What workers do to envs. Local functions are pickled whole, so no worker imports Tianshou and torch for them."""
-
-    def get(env: Any, name: str) -> Any:
-        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
-
-    def assign(env: Any, name: str, value: Any) -> None:
-        setattr(env.unwrapped, name, value)
-
-    def seed(env: Any, value: int | None) -> tuple[bool, Any]:
-        """Whether the env has a `seed` method, and what that returned."""
-        if hasattr(env, "seed"):
-            return True, env.seed(value)
-        env.action_space.seed(value)
-        return False, None
-
-    return get, assign, seed
-
-
-_get, _assign, _seed = _operations()
-_FLAVOUR = flavours.GYMNASIUM._replace(setters={**flavours.GYMNASIUM.setters, "set_attr": _assign})
 
 
 def _objects(values: Sequence[Any]) -> Array:
@@ -65,11 +45,11 @@ def _infos(report: Report | None, envs: Sequence[int]) -> list[dict[str, Any]]:
 
 
 @single_threaded
-class VectorEnv(FrontEnd, _Base):  # type: ignore[misc, unused-ignore]
+class VectorEnv(EngineFrontEnd, _Base):  # type: ignore[misc, unused-ignore]
     """Runs envs in supervised worker processes. Takes the place of `SubprocVectorEnv` and `ShmemVectorEnv`.
 
     Args:
-        env_fns: functions that each make one Gymnasium env. They are called in the workers.
+        env_fns: functions that each make one Gymnasium env, or a `PettingZooEnv`. They are called in the workers.
         wait_num: `step` returns once this many envs are ready, and the others carry on. By default it waits for all.
         timeout: seconds after which `step` returns the envs that are ready, or else the first that becomes so.
         share_memory: accepted, and changes nothing: arrays come through shared memory.
@@ -94,9 +74,8 @@ class VectorEnv(FrontEnd, _Base):  # type: ignore[misc, unused-ignore]
         # The base class's constructor is not called: it would start workers of its own.
         self.timeout = check_seconds("timeout", timeout)
         options["timeout"] = check_seconds("worker_timeout", worker_timeout)
-        self._engine = engine = Engine(env_fns, num_workers, Options.parse(options, VectorArgs), _FLAVOUR)
-        self._adopt(engine.group)
-        with engine.group.closed_on_error():
+        engine = Engine(env_fns, num_workers, Options.parse(options, VectorArgs), operations.TIANSHOU)
+        with self._starting(engine):
             self.env_num = engine.num_envs
             self.wait_num = check_count("wait_num", wait_num or self.env_num, most=self.env_num)
             space = checks.single_observation_space(engine.descriptions, "different")
@@ -105,7 +84,8 @@ class VectorEnv(FrontEnd, _Base):  # type: ignore[misc, unused-ignore]
             engine.attach(space, AutoresetMode.DISABLED, reward_space=checks.reward_space(engine.descriptions))
         self._rewards = RewardReader()
         self.is_async = self.wait_num != self.env_num or timeout is not None
-        self._all, self._stacks = list(range(self.env_num)), is_array(space)
+        self._all = list(range(self.env_num))
+        self._stacks = is_array(space)
 
     @property
     def num_workers(self) -> int:
@@ -136,8 +116,15 @@ class VectorEnv(FrontEnd, _Base):  # type: ignore[misc, unused-ignore]
             cure = "wait for them with `step(None)`, or reset all envs" if self.is_async else "reset all envs"
             raise AlreadyPendingCallError(f"Cannot {verb} envs {busy}, which are still stepping: {cure}.", "step")
 
+    def _before_call(self, method: str, envs: Sequence[int]) -> None:
+        self._engine.check_open()
+        self._check_ready(envs, "change")
+
+    def _results_of_calls(self, results: list[Any]) -> Sequence[Any]:
+        return results
+
     def _observations(self, envs: Sequence[int]) -> Any:
-        buffer = self._engine.transport.current
+        buffer = self._engine.results
         return buffer.observations(envs=envs) if self._stacks else _objects([buffer.observation(env) for env in envs])
 
     def reset(self, env_id: Ids = None, **kwargs: Any) -> tuple[Array, Array]:
@@ -155,14 +142,11 @@ class VectorEnv(FrontEnd, _Base):  # type: ignore[misc, unused-ignore]
         return self._observations(envs), _objects(_infos(report, envs))
 
     def _reset(self, arguments: dict[int, dict[str, Any]]) -> Report | None:
-        engine, envs = self._engine, sorted(arguments)
+        envs = sorted(arguments)
         if not envs:
             return None
-        if engine.group.memory_limit is not None:  # by the next step, the reset has hidden that an episode ended
-            engine.cancel_pending(resetting=True)
-            engine.replace_large_workers()
-        engine.submit_reset(envs, [arguments[env] for env in envs])
-        return engine.collect()
+        self._engine.submit_reset(envs, [arguments[env] for env in envs])
+        return self._engine.collect()
 
     def step(self, action: Any, id: Ids = None) -> tuple[Array, Array, Array, Array, Array]:
         """Step some envs, by default all. Returns observations, rewards, terminations, truncations and infos.
@@ -170,7 +154,8 @@ class VectorEnv(FrontEnd, _Base):  # type: ignore[misc, unused-ignore]
         With `wait_num` or `timeout`, the rows are those of the envs that are ready, and an `action` of None
         only waits. Each info's `"env_id"` says whose row it is. An env whose episode has ended needs a `reset`.
         """
-        engine, envs = self._engine, self._envs(id)
+        engine = self._engine
+        envs = self._envs(id)
         if action is not None:
             self._check_ready(envs if self.is_async else self._all, "step")
             lockstep = not self.is_async and envs == self._all
@@ -184,7 +169,7 @@ class VectorEnv(FrontEnd, _Base):  # type: ignore[misc, unused-ignore]
             envs, report = self._first_ready()
         else:
             report = engine.collect() if lockstep else engine.collect_first_ready(len(envs), None)[1]
-        buffer = engine.transport.current
+        buffer = engine.results
         return (
             self._observations(envs),
             self._rewards.read(buffer, envs),
@@ -210,18 +195,22 @@ class VectorEnv(FrontEnd, _Base):  # type: ignore[misc, unused-ignore]
         As in Tianshou, an env's own `seed` method is called if it has one, and its result is returned.
         Any other env is reset with the seed, which its action space gets too.
         """
-        engine, seeds = self._engine, checks.seeds(seed, self.env_num)
+        seeds = checks.seeds(seed, self.env_num)
         self._check_ready(self._envs(None), "seed")
-        engine.submit_calls("the seeding", self._all, [(_seed, each) for each in seeds])
-        answers = engine.collect_calls()
-        if own := [env for env in self._all if answers[env][0]]:
-            engine.recovery.called(own, "seed")
-        self._reset({env: {"seed": seeds[env]} for env in self._all if not answers[env][0]})
-        return [result for _, result in answers]
+        has_method = self._engine.apply(
+            "the seeding", self._all, [(operations.has_seed_method, each) for each in seeds]
+        )
+        own = [env for env in self._all if has_method[env]]
+        results = dict(
+            zip(own, self._engine.call_method("seed", own, [((seeds[env],), {}) for env in own]), strict=True)
+        )
+        self._reset({env: {"seed": seeds[env]} for env in self._all if not has_method[env]})
+        return [results.get(env) for env in self._all]
 
     def get_env_attr(self, key: str, id: Ids = None) -> list[Any]:
         """An attribute of some envs, by default all, looking through wrappers. None for an env that lacks it."""
-        return self._engine.call(f"get_env_attr({key!r})", self._envs(id), (_get, key))
+        envs = self._envs(id)
+        return self._engine.apply(f"get_env_attr({key!r})", envs, [(operations.get, key)] * len(envs))
 
     def set_env_attr(self, key: str, value: Any, id: Ids = None) -> None:
         """Set an attribute of some unwrapped envs, by default all, now and after every restart."""
@@ -229,10 +218,28 @@ class VectorEnv(FrontEnd, _Base):  # type: ignore[misc, unused-ignore]
         self._check_ready(envs, "change")
         self._engine.set("set_attr", key, envs, [value] * len(envs))
 
+    def configure(self, name: str, /, *args: Any, id: Ids = None, **kwargs: Any) -> list[Any]:
+        """Call a method of some envs, by default all, and again after a restart: the latest call of each name."""
+        checks.check_callable_name(name)
+        envs = self._envs(id)
+        self._check_ready(envs, "change")
+        return self._engine.set("configure", name, envs, [(args, kwargs)] * len(envs))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where each env is in its episode, as plain data and arrays. It needs `recover="replay"`."""
+        self._check_ready(self._envs(None), "save")
+        return states.state_dict(self._engine)
+
+    def load_state_dict(self, state: dict[str, Any]) -> tuple[Array, Array]:
+        """Go back to a `state_dict`, in place of a reset. Each env's info says whether it was `"restored"`."""
+        self._check_ready(self._envs(None), "load")
+        report = states.load_state_dict(self._engine, state)
+        return self._observations(self._all), _objects(_infos(report, self._all))
+
     def render(self, **kwargs: Any) -> list[Any]:
         """Each env's frame."""
         self._check_ready(self._envs(None), "render")
-        return self._engine.call("the call of 'render'", self._all, (flavours.call, "render", ((), kwargs)))
+        return self._engine.call_method("render", self._all, [((), kwargs)] * self.env_num)
 
     def close(self) -> None:
         """Close the envs and end their workers. May be called twice."""

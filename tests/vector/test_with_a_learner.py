@@ -17,7 +17,8 @@ from support import assert_same, note, wait_until
 
 import envherd
 from envherd._runtime.system import omp_runtimes, openmp
-from envherd._vector.engine.first_steps import FirstSteps
+from envherd._vector.engine.features.first_steps import FirstSteps
+from envherd._vector.engine.listeners import Listeners
 
 
 def noisy():
@@ -82,7 +83,7 @@ def test_send_refuses_to_skip_a_vector_wrapper():
     [(1e-3, 400e-6, "num_workers=2, or set"), (4e-3, 400e-6, ""), (1e-3, 30e-6, "num_workers=0: ")],
 )
 def test_the_advice_counts_the_callers_time(turn, work, words, caplog):
-    FirstSteps(SimpleNamespace(cores=lambda: 2), 16, advise=True).advise(turn, 800e-6, work)
+    FirstSteps(SimpleNamespace(cores=lambda: 2), 16, True, Listeners(), None).advise(turn, 800e-6, work)
     assert words in caplog.text and bool(words) == bool(caplog.text)
 
 

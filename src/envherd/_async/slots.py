@@ -195,7 +195,7 @@ class Slots:
         # A new env is handed out whatever its size, or it could be replaced for ever.
         elif limit is not None and slot.used and limit.is_passed(slot.worker):
             slot.used = False
-            self._group.renew(slot.worker)
+            self._group.replace_large(slot.worker)
         else:
             self._free[slot] = None
 

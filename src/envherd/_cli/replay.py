@@ -9,6 +9,7 @@ import pickle
 import platform
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,13 +29,20 @@ from envherd._runtime.serialization.exceptions import is_ours
 from envherd._runtime.worker import identity, imports
 from envherd._runtime.worker.inherit.settings import Carrier
 from envherd._sb3.operations import SB3
+from envherd._tianshou.operations import TIANSHOU
 from envherd._vector.buffers.layout import Layout
 from envherd._vector.flavours import GYMNASIUM
+from envherd._vector.replay import formats
 from envherd._vector.replay.player import Player
+from envherd._vector.replay.recorder import Recorder
 from envherd._vector.worker.building import reward_space
-from envherd._vector.worker.slot import EnvSlot
+from envherd._vector.worker.slot import EnvSlot, nothing_to_enter
 
-_FLAVOURS = {flavour.name: flavour for flavour in (GYMNASIUM, SB3, PETTINGZOO)}
+_FLAVOURS = {flavour.name: flavour for flavour in (GYMNASIUM, SB3, PETTINGZOO, TIANSHOU)}
+_KINDS = (*_FLAVOURS, "collector", "evaluator")
+# A failure at one of these stages is not the recorded one.
+_LOADING = "the loading of its code"
+_BUILDING = "the building of its env"
 
 
 def _load(header: dict[str, Any], data: bytes) -> dict[str, Any]:
@@ -62,31 +70,83 @@ def _load(header: dict[str, Any], data: bytes) -> dict[str, Any]:
     return body
 
 
-def _run(kind: str, body: dict[str, Any], now: status.Status) -> str | None:
-    """Returns how the results differed from the recorded ones, if they did."""
-    if kind == "evaluator":
-        with Evaluator(body["env_fn"], body["policy_fn"], num_workers=0) as evaluator:
-            evaluator.evaluate([body["parameters"]], seed=[body["seed"]], max_steps=body["max_steps"])
-        return None
-    if kind == "collector":
+class _NoCaller:
+    """A recorder's `Outbox`. A replay reports no resets."""
+
+    def started(self, env: int) -> None:
+        pass
+
+    def attach(self, name: str, env: int, value: object) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def _building(now: status.Status) -> Iterator[None]:
+    now.stage = _BUILDING
+    try:
+        yield
+    except TargetError:
+        raise
+    except Exception as error:
+        raise TargetError(f"the env cannot be built here, so the failure was not run again: {error!r}") from error
+    now.stage = "the replay"
+
+
+def _run_vector(header: dict[str, Any], body: dict[str, Any], now: status.Status) -> str | None:
+    flavour = _FLAVOURS[header["kind"]]
+    now.noun = "env"
+    now.item = body["env"]
+    with _building(now):
+        with formats.reading("the record's episode"):
+            mode = AutoresetMode(body["autoreset_mode"])
+            episode = formats.load_episode(body["episode"], header["format"])
+        make = Target.parse(body["env_fn"]).resolved() if isinstance(body["env_fn"], str) else body["env_fn"]
+        env = flavour.adapt(make())
+    with contextlib.closing(env):
+        layout = Layout(env.observation_space, None, 1, mode, flavour.setters, True, reward_space=reward_space(env))
+        recorder = Recorder(body["env"], env, layout, nothing_to_enter, _NoCaller())
+        slot = EnvSlot(body["env"], env, mode, now, observer=recorder)
+        return Player(slot, recorder, layout, now).play(episode, strict=False).obstacle
+
+
+def _run_collector(body: dict[str, Any], now: status.Status) -> str | None:
+    with _building(now):
         given = body["env_fns"], body["policy_fn"], body["weights"], body["state"]["steps"]
-        with Collector(*given, groups=1, num_workers=0, recover="replay") as collector:
-            restored = collector.load_state_dict(body["state"])
-            collector.collect()
-        return None if restored.all() else "not every env came back to where the rollout began"
-    flavour, mode = _FLAVOURS[kind], AutoresetMode(body["autoreset_mode"])
-    now.noun, now.item, now.stage = "env", body["env"], "the building of its env"
-    make = Target.parse(body["env_fn"]).resolved() if isinstance(body["env_fn"], str) else body["env_fn"]
-    with contextlib.closing(flavour.adapt(make())) as env:
-        layout = Layout(env.observation_space, None, 1, mode, flavour.setters, reward_space=reward_space(env))
-        return Player(EnvSlot(body["env"], env, mode, now), layout, now, lambda *_: None).play(
-            body["episode"], strict=False
-        )
+        keys = body.get("policy_infos", ())
+        collector = Collector(*given, seed=0, groups=1, num_workers=0, recover="replay", policy_infos=keys)
+    with collector:
+        restored = collector.load_state_dict(body["state"])
+        collector.collect()
+    return None if restored.all() else "not every env came back to where the rollout began"
+
+
+def _run_evaluator(body: dict[str, Any], now: status.Status) -> None:
+    with _building(now):
+        evaluator = Evaluator(body["env_fn"], body["policy_fn"], num_workers=0)
+    with evaluator:
+        evaluator.evaluate([body["parameters"]], seed=[body["seed"]], max_steps=body["max_steps"])
+
+
+def _run(header: dict[str, Any], body: dict[str, Any], now: status.Status) -> str | None:
+    """Returns how the results differed from the recorded ones, if they did."""
+    if header["kind"] == "evaluator":
+        _run_evaluator(body, now)
+        return None
+    return _run_collector(body, now) if header["kind"] == "collector" else _run_vector(header, body, now)
 
 
 def _in_sandbox(header: dict[str, Any], data: bytes) -> str | None:
-    doing("the loading of its code")
-    return _run(header["kind"], _load(header, data), identity.status())
+    doing(_LOADING)
+    return _run(header, _load(header, data), identity.status())
+
+
+def _verdict(header: dict[str, Any], failed: SandboxError) -> tuple[str, int]:
+    """What to say of a failure in the replay, and the exit status."""
+    if failed.failure is None or failed.failure.place.stage in (_LOADING, _BUILDING):
+        return "The failure was not run again, for the env cannot be built here", 2
+    if header.get("cause", records.cause(failed.failure)) != records.cause(failed.failure):
+        return "It failed in another way", 1
+    return "It came back", 1
 
 
 def _debug(header: dict[str, Any], data: bytes) -> str | None:
@@ -112,7 +172,9 @@ def _debug(header: dict[str, Any], data: bytes) -> str | None:
 
         sys.setprofile(stop_in_last_step)
     try:
-        return _run(header["kind"], body, now)
+        return _run(header, body, now)
+    except TargetError:
+        raise
     except Exception as error:
         traceback.print_exc()
         pdb.post_mortem(error.__traceback__)
@@ -129,6 +191,8 @@ def replay(
     console = terminal.output()
     try:
         header, data = records.read(file)
+        if header["kind"] not in _KINDS:
+            raise ValueError(f"{file} is damaged: its header has the unknown kind {header['kind']!r}")
         terminal.say(console, f"Recorded: {header['failure']}")
         if debug:
             difference = _debug(header, data)
@@ -139,6 +203,7 @@ def replay(
         terminal.say(console, f"envherd: {error}", style="red")
         raise typer.Exit(2) from None
     except SandboxError as failed:
-        terminal.say(console, f"It came back: it {failed.what}\n{failed.evidence}".rstrip(), style="red")
-        raise typer.Exit(1) from None
+        verdict, code = _verdict(header, failed)
+        terminal.say(console, f"{verdict}: it {failed.what}\n{failed.evidence}".rstrip(), style="red")
+        raise typer.Exit(code) from None
     terminal.say(console, f"It did not come back{f', and {difference}' if difference else ''}.")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import functools
+import dataclasses
+import os
 import pickle
 import secrets
 import sys
+import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium
@@ -17,33 +18,98 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from envherd._actors.codec import Encoder, decode
-from envherd._collector.batch import Batch, GroupState
-from envherd._collector.drivers import CallerDriver, Pending, WorkerDriver
+from envherd._collector import states as stored
+from envherd._collector import worker as remote
+from envherd._collector.batch import Batch
+from envherd._collector.drivers import CallerDriver, Driver, Pending, WorkerDriver
+from envherd._collector.infos import InfoJoiner, blank_like, captured
+from envherd._collector.plan import Group, GroupState, Plan
 from envherd._collector.policy import structure
-from envherd._collector.worker import GroupStart, Plan
-from envherd._runtime.diagnostics.failure import Failure
-from envherd._runtime.options import MAX_ENVS, MAX_LAG, MAX_STEPS, Options, VectorArgs, at_most, check_count
+from envherd._collector.rollout import observations_of
+from envherd._runtime.ipc.channel import Buffer
+from envherd._runtime.options import (
+    MAX_ENVS,
+    MAX_LAG,
+    MAX_STEPS,
+    Options,
+    VectorArgs,
+    at_most,
+    check_count,
+    check_texts,
+)
 from envherd._runtime.supervision import inheritance
-from envherd._runtime.supervision.front_end import FrontEnd, single_threaded
+from envherd._runtime.supervision.front_end import single_threaded
+from envherd._runtime.supervision.group import log
 from envherd._runtime.system import limits
+from envherd._runtime.system.interrupts import uninterrupted
 from envherd._runtime.worker.seeding import derive_seed
 from envherd._vector import checks
-from envherd._vector.buffers.infos import as_dicts
-from envherd._vector.buffers.leaves import is_array, leaves
+from envherd._vector.buffers.infos import Report, as_dicts
 from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.engine import states
-from envherd._vector.engine.engine import Engine
-from envherd._vector.engine.placement import split
+from envherd._vector.engine.engine import Engine, split
+from envherd._vector.engine.front_end import EngineFrontEnd
+from envherd._vector.service import Operation
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 # What a transition takes at the least, whatever its spaces: its reward, its flags, and a byte each of the rest.
 _LEAST_BYTES = 13
+_FORGETS = "its policy has a `reset`, and so a memory, of which nothing is kept. Name its attributes in keep="
+
+
+class _DefaultSeed(int):
+    """0, in a form that can be told from a 0 which the user passed."""
+
+
+_DEFAULT_SEED = _DefaultSeed(0)
+
+
+def _is_one_of_several_ranks() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return bool(distributed.get_world_size() > 1)
+    return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"  # as torchrun sets them
+
+
+def _checked_seed(seed: int | None) -> int:
+    if seed is None:
+        return secrets.randbelow(2**31 - MAX_ENVS)  # so that each env's fits in 31 bits
+    if seed is _DEFAULT_SEED and _is_one_of_several_ranks():
+        warnings.warn(
+            "envherd: this Collector has no seed, so every rank of this job collects the same rollouts. "
+            "Pass seed=rank * num_envs, or seed=None for a random one.",
+            stacklevel=3,
+        )
+    return check_count("seed", seed, least=0)
+
+
+class _Companion:
+    """The engine's view of a `Collector`. It does not keep that alive."""
+
+    def __init__(self, collector: Collector) -> None:
+        self._collector: Collector = weakref.proxy(collector)
+
+    def _group_in_worker(self, env: int) -> Group | None:
+        if not isinstance(self._collector._driver, WorkerDriver):
+            return None
+        return next(group for group in self._collector._groups if env in group.envs)
+
+    def features(self, envs: range) -> list[Operation]:
+        return self._collector._driver.features(envs)
+
+    def obstacle(self, env: int) -> str | None:
+        group = self._group_in_worker(env)
+        return _FORGETS if group is not None and group.state.policy and group.state.policy.forgets else None
+
+    def record_of(self, env: int) -> tuple[str, dict[str, Any]] | None:
+        group = self._group_in_worker(env)
+        return None if group is None else ("collector", self._collector._record_of(group))
 
 
 @single_threaded
-class Collector(FrontEnd):
+class Collector(EngineFrontEnd):
     """Runs a policy beside the envs, and hands over whole rollouts.
 
     Args:
@@ -59,7 +125,10 @@ class Collector(FrontEnd):
             each worker. If it is given, batches are the same to the byte for any worker count or back end.
         policy_in: "caller" runs the policy in your process, as one on a GPU needs. `lag` must then be 0.
         num_workers: as for `VectorEnv`.
-        **options: the common options, and `recover`, `record` and `max_worker_memory`.
+        infos: the keys of the steps' infos that each batch is to hold.
+        policy_infos: with these, `act` is called as `act(observations, infos)`. It gets those keys from the info that
+            came with each observation.
+        **options: the common options, and `recover`, `keep`, `record` and `max_worker_memory`.
 
     Attributes:
         num_envs: how many envs there are.
@@ -74,92 +143,166 @@ class Collector(FrontEnd):
     def __init__(
         self,
         env_fns: Iterable[Callable[[], gymnasium.Env[Any, Any]]],
-        policy_fn: Callable[[Any], Callable[[Any], Any]],
+        policy_fn: Callable[[Any], Callable[..., Any]],
         weights: Any = None,
         steps: int = 128,
-        seed: int | None = 0,
+        seed: int | None = _DEFAULT_SEED,
         lag: int = 0,
         groups: int | None = None,
         policy_in: Literal["workers", "caller"] = "workers",
         num_workers: int | Literal["auto"] = "auto",
+        *,
+        infos: Iterable[str] = (),
+        policy_infos: Iterable[str] = (),
         **options: Unpack[VectorArgs],
     ) -> None:
-        checked = Options.parse(options, VectorArgs)
-        self.steps, self.lag = (
-            check_count("steps", steps, most=MAX_STEPS),
-            check_count("lag", lag, least=0, most=MAX_LAG),
-        )
-        seed = secrets.randbits(31) if seed is None else check_count("seed", seed, least=0)
+        self._options = Options.parse(options, VectorArgs)
+        self.steps = check_count("steps", steps, most=MAX_STEPS)
+        self.lag = check_count("lag", lag, least=0, most=MAX_LAG)
+        self._seed = _checked_seed(seed)
+        self._info_keys = check_texts("infos", infos)
+        self._policy_info_keys = check_texts("policy_infos", policy_infos)
         if not callable(policy_fn):
             raise TypeError(f"policy_fn must be a function that takes weights and returns a policy, got {policy_fn!r}")
         if policy_in not in ("workers", "caller"):
             raise ValueError(f"policy_in must be 'workers' or 'caller', got {policy_in!r}")
         if policy_in == "caller" and lag:
             raise ValueError("lag must be 0 with policy_in='caller', for the caller cannot collect while it learns")
-        if isinstance(env_fns, Iterable) and not isinstance(env_fns, str):
+        shares = None
+        if isinstance(env_fns, Iterable) and not isinstance(env_fns, str):  # the engine refuses anything else
             env_fns = at_most("env_fns", env_fns, MAX_ENVS)
-            groups = None if groups is None else check_count("groups", groups, most=max(1, len(env_fns)))
+            if groups is not None:
+                shares = split(len(env_fns), check_count("groups", groups, most=max(1, len(env_fns))))
             self._check_room(len(env_fns), self.steps * len(env_fns) * _LEAST_BYTES)
-        self._encoder, self._structure = Encoder("the weights", classes_change=True), dict(structure(weights))
-        self._weights, self.weights_version = b"".join(self._encoder.encode(weights, 0)), 0
-        code = inheritance.pack(policy_fn, "policy_fn", checked) if policy_in == "workers" else None
-        if code is not None and self._encoder.saw_torch:
-            code.code.append(sys.modules["torch"])
-        copy_of_policy: Callable[[], Any] = functools.partial(copy.copy, policy_fn)
-        if code is not None:
-            code.always_copied = True  # each group has a policy of its own
-            copy_of_policy = lambda: pickle.loads(code.for_worker())  # noqa: E731
-        self._engine = engine = Engine(env_fns, num_workers, checked, groups=groups, policy=[code] if code else [])
-        self._adopt(engine.group)
-        self._policy_fn, self._pending, self._error = policy_fn, list[Pending](), ""
-        with engine.group.closed_on_error():
-            plan = self._attach()
-            shards = [shard.envs for shard in engine.placement.shards]
-            self._groups = [
-                self._new_group(*each, seed) for each in enumerate(split(self.num_envs, groups) if groups else shards)
-            ]
-            self.groups, self.num_workers = len(self._groups), engine.num_workers
-            engine.submit_reset(range(self.num_envs), [{"seed": seed + env} for env in range(self.num_envs)])
-            engine.collect()
-            together = all(len(engine.placement.by_worker(group.envs)) == 1 for group in self._groups)
-            self._driver: WorkerDriver | CallerDriver
-            if code is not None and together and self.num_workers:
-                self._driver = WorkerDriver(engine, plan, self._groups, code, self.lag)
-                engine.recovery.describe_failure = functools.partial(Collector._describe_failure, weakref.proxy(self))
-            elif code is not None:  # the envs of a group need a process each, or there is none
-                self._driver = CallerDriver(engine, plan, self._groups, copy_of_policy, checked.threads_per_worker)
-            else:
-                self._driver = CallerDriver(engine, plan, self._groups, lambda: policy_fn, None)
-            self._begin()
+        self._env_fns = env_fns
+        self._policy_fn = policy_fn
+        self._policy_in = policy_in
+        self._wanted_workers = num_workers
+        self._has_own_groups = groups is not None
+        self._encoder = Encoder("the weights", classes_change=True)
+        self._structure = dict(structure(weights))
+        self.weights_version = 0
+        self._pending: list[Pending] = []
+        self._error = ""
+        self._open(shares, self._encoder.encode(weights, 0))
+
+    # Starting
 
     def _check_room(self, num_envs: int, size: int) -> None:
         limits.check_memory(
             (self.lag + 2) * size, f"batches of steps={self.steps:,} for {num_envs:,} envs need", "fewer steps or envs"
         )
 
+    def _open(self, shares: Sequence[range] | None, weights: Sequence[Buffer]) -> None:
+        """Start the workers, and reset the envs. `shares` are each group's envs; by default each worker's."""
+        self._code = None
+        if self._policy_in == "workers":
+            self._code = inheritance.pack(self._policy_fn, "policy_fn", self._options)
+            self._code.always_copied = True  # each group has a policy of its own
+            if self._encoder.saw_torch:
+                self._code.code.append(sys.modules["torch"])
+        policy = [] if self._code is None else [self._code]
+        engine = Engine(
+            self._env_fns, self._wanted_workers, self._options, groups=shares, policy=policy, companion=_Companion(self)
+        )
+        with self._starting(engine):
+            self.num_envs = engine.num_envs
+            self.num_workers = engine.num_workers
+            shares = shares or engine.shards
+            plan = self._attach()
+            self._select_infos(shares)
+            envs = range(self.num_envs)
+            engine.submit_reset(envs, [{"seed": self._seed + env} for env in envs])
+            report = engine.collect()
+            self._plan = dataclasses.replace(
+                plan, policy_infos=self._blanks(report), keep_required=tuple(engine.unknown_kept_names())
+            )
+            self._joiner = InfoJoiner(self._info_keys, self.num_envs)
+            self._groups: list[Group] = []
+            for index, share in enumerate(shares):
+                state = GroupState([], {}, np.zeros(len(share)), np.zeros(len(share), np.int64))
+                self._groups.append(Group(index, share, derive_seed(self._seed, spawn_key=(index,)), state))
+            self._choose_driver(weights)
+            self._begin(report)
+
     def _attach(self) -> Plan:
         engine = self._engine
-        self.num_envs = engine.num_envs
         self.single_observation_space = checks.single_observation_space(engine.descriptions, "same")
         checks.check_action_spaces(engine.descriptions)
         self.single_action_space = engine.descriptions[0].action_space
-        plan = Plan(self.steps, self.num_envs, self.single_observation_space, self.single_action_space)
-        for leaf in (*leaves(plan.observed), *leaves(plan.acted)):
-            if not is_array(leaf.space):
-                raise TypeError(f"a Collector needs spaces of arrays, or dicts and tuples of them, got {leaf.space}")
+        plan = Plan(
+            self.steps,
+            self.num_envs,
+            self.single_observation_space,
+            self.single_action_space,
+            infos=self._info_keys,
+            keep=self._options.keep,
+        )
         self._check_room(self.num_envs, plan.size)
-        engine.attach(plan.observed, AutoresetMode.SAME_STEP)
+        engine.attach(plan.observed, AutoresetMode.SAME_STEP, reward_space=checks.reward_space(engine.descriptions))
         return plan
 
-    def _new_group(self, index: int, envs: range, seed: int) -> GroupStart:
-        state = GroupState(None, np.zeros(len(envs)), np.zeros(len(envs), np.int64))
-        return GroupStart(index, envs, derive_seed(seed, spawn_key=(index,)), state, [])
+    def _runs_in_workers(self, shares: Sequence[range]) -> bool:
+        if self._code is None or not self.num_workers:
+            return False
+        boundaries = {share.start for share in shares}
+        return all(shard.start in boundaries for shard in self._engine.shards)
 
-    def _begin(self) -> None:
+    def _select_infos(self, shares: Sequence[range]) -> None:
+        keys = tuple({*self._info_keys, *self._policy_info_keys})
+        self._engine.extend(lambda envs: (remote.select_infos, keys, not self._runs_in_workers(shares)))
+
+    def _blanks(self, report: Report | None) -> dict[str, Any]:
+        """See `Plan.policy_infos`. The first resets show what each key's values are like."""
+        infos = [info for _, info in sorted(as_dicts(report.infos), key=lambda each: each[0])] if report else []
+        blanks = {}
+        for key in self._policy_info_keys:
+            given = [info[key] for info in infos if info.get(key) is not None]
+            if not given:
+                raise ValueError(
+                    f"policy_infos names {key!r}, which is in no env's info from its reset. The policy needs it with "
+                    "the first observation: check the spelling, or have `reset` give it too."
+                )
+            blanks[key] = blank_like(captured(given[0]))
+        return blanks
+
+    def _choose_driver(self, weights: Sequence[Buffer]) -> None:
+        self.groups = len(self._groups)
+        code = self._code
+        given = self._engine, self._plan, self._groups, self._joiner
+        self._driver: Driver
+        if code is None:
+            policy_fn = self._policy_fn
+            self._driver = CallerDriver(*given, lambda: policy_fn, threads=None)
+        elif self._runs_in_workers([group.envs for group in self._groups]):
+            self._driver = WorkerDriver(*given, code, self.lag)
+        else:
+            self._driver = CallerDriver(
+                *given, lambda: pickle.loads(code.for_worker()), self._options.threads_per_worker
+            )
+            if self.num_workers:
+                log.warning(
+                    "envherd: the policy runs in your process%s, because each of the %d groups needs its envs in one "
+                    "worker, and these %d envs have %d. If they can share a process, pass num_workers=%d. Otherwise "
+                    "pass groups=%d, or policy_in='caller' to keep it so.",
+                    f", so lag={self.lag} overlaps nothing" if self.lag else "",
+                    *(self.groups, self.num_envs, self.num_workers, self.groups, self.num_envs),
+                )
+        self._weights = self._driver.store(weights, [])
+
+    def _begin(self, report: Report | None) -> None:
+        """After the envs have been reset or restored."""
+        infos = dict(as_dicts(report.infos)) if report else {}
         for group in self._groups:
-            rows = slice(group.envs.start, group.envs.stop)
-            group.observations = [each[rows].copy() for each in self._engine.transport.current.observed]
+            views = observations_of(self._engine.results, slice(group.envs.start, group.envs.stop), self._plan.observed)
+            group.state = dataclasses.replace(
+                group.state,
+                observations=[view.copy() for view in views],
+                infos={key: [infos.get(env, {}).get(key) for env in group.envs] for key in self._plan.info_keys},
+            )
         self._driver.begin()
+
+    # Collecting
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
@@ -186,12 +329,12 @@ class Collector(FrontEnd):
         """
         with self._working():
             while len(self._pending) <= self.lag:
-                pending = Pending(self.weights_version, self._weights)
-                try:
-                    self._driver.start(pending, list(self._pending))
-                finally:
-                    self._pending += [pending] * (bool(pending.requests) or isinstance(self._driver, CallerDriver))
+                self._driver.start(Pending(self.weights_version, self._weights), self._pending)
             batch = self._driver.finish(self._pending[0])
+        if self._joiner.problems:
+            problems = "\n".join(self._joiner.problems)
+            self._joiner.problems.clear()
+            raise ValueError(problems)
         del self._pending[0]
         return batch
 
@@ -199,11 +342,22 @@ class Collector(FrontEnd):
         """Make a copy of `weights` the newest version, for the batches that start from now on. Returns its number."""
         self._engine.check_open()
         found = dict(structure(weights))
-        for path in (path for path in {**self._structure, **found} if self._structure.get(path) != found.get(path)):
-            before, now = (f"of shape {each[path]}" if path in each else "missing" for each in (self._structure, found))
-            raise ValueError(f"the structure of the weights has changed: {path} was {before}, and is {now}")
-        self._weights, self.weights_version = b"".join(self._encoder.encode(weights, 0)), self.weights_version + 1
+        for path in {**self._structure, **found}:
+            if self._structure.get(path) != found.get(path):
+                before, now = (
+                    f"of shape {each[path]}" if path in each else "missing" for each in (self._structure, found)
+                )
+                raise ValueError(f"the structure of the weights has changed: {path} was {before}, and is {now}")
+        encoded = self._encoder.encode(weights, 0)
+        with uninterrupted():  # storing them drops the last ones
+            self._weights = self._driver.store(encoded, self._pending)
+            self.weights_version += 1
         return self.weights_version
+
+    # Calls
+
+    def _before_call(self, method: str, envs: Sequence[int]) -> None:
+        self._finish_all()
 
     def configure(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, after the batches that have been started, and again after a restart."""
@@ -211,70 +365,112 @@ class Collector(FrontEnd):
         self._finish_all()
         return tuple(self._engine.set("configure", name, range(self.num_envs), [(args, kwargs)] * self.num_envs))
 
-    def _state(self, groups: list[GroupStart], envs: dict[str, Any], batches: list[dict[str, Any]]) -> dict[str, Any]:
-        rows = [{"size": len(group.envs), "seed": group.seed, **vars(group.state)} for group in groups]
-        facts = {
-            "format": states.FORMAT,
-            "kind": "collector",
-            "steps": self.steps,
-            "weights_version": self.weights_version,
-        }
-        return copy.deepcopy({**facts, "envs": envs, "groups": rows, "batches": batches})
+    # Saving and loading
 
     def state_dict(self) -> dict[str, Any]:
-        """The envs' episodes, the groups' generators and any batch in flight, as plain data and arrays.
+        """The envs' episodes, the groups' generators, what `keep` names and any batch in flight.
 
-        It needs `recover="replay"`. It holds neither the weights nor a recurrent policy's memory.
+        It needs `recover="replay"`. It does not hold the weights.
         """
         self._finish_all()
-        return self._state(self._groups, states.state_dict(self._engine), [vars(each.batch) for each in self._pending])
+        states.require_idle(self._engine, "state_dict")
+        batches = [pending.batch for pending in self._pending if pending.batch is not None]
+        envs = states.save(self._engine)
+        return stored.dump(stored.CollectorState(self.steps, self.weights_version, envs, self._groups, batches))
 
-    def load_state_dict(self, state: dict[str, Any]) -> Array:
-        """Go back to a `state_dict`, with the present weights. Returns a mask of the envs that are as they were."""
-        states.check_format(state, "collector")
-        self._finish_all()
-        sizes, theirs = [len(group.envs) for group in self._groups], [row["size"] for row in state["groups"]]
-        if sum(sizes) == sum(theirs) and sizes != theirs:
-            raise ValueError(
-                f"the state has {len(theirs)} groups, and there are {self.groups} here. Pass groups={len(theirs)}."
-            )
-        if state["batches"] and (state["steps"], len(state["batches"])) != (
-            self.steps,
-            min(len(state["batches"]), self.lag + 1),
-        ):
-            raise ValueError(
-                f"the state has batches in flight. Pass steps={state['steps']} and lag={len(state['batches'])}."
-            )
-        report = states.load_state_dict(self._engine, state["envs"])
-        infos = dict(as_dicts(report.infos)) if report else {}
-        restored = np.array([infos[env]["restored"] for env in range(self.num_envs)])
-        state = copy.deepcopy(state)
-        for group, row in zip(self._groups, state["groups"], strict=True):
-            kept = restored[group.envs.start : group.envs.stop]
-            group.seed, group.state = (
-                row["seed"],
-                GroupState(row["generators"], row["returns"] * kept, row["lengths"] * kept),
-            )
-        self._pending = [Pending(each["weights_version"], b"", batch=Batch(**each)) for each in state["batches"]]
-        self.weights_version = state["weights_version"]
-        with self._working():
-            self._begin()
-        return restored
-
-    def _describe_failure(self, failure: Failure, env: int) -> tuple[str, dict[str, Any]]:
-        group = next(group for group in self._groups if env in group.envs)
+    def _record_of(self, group: Group) -> dict[str, Any]:
+        """The body of a failure's record: one group, as its rollout began."""
         pending = next((each for each in self._pending if each.batch is None and group.index not in each.parts), None)
         if pending is None:
             raise ValueError("it was in no rollout")
-        return "collector", {
-            "env_fns": [self._engine.placement.factory(each) for each in group.envs],
+        envs = states.remembered(self._engine, group.envs)
+        return {
+            "env_fns": [self._engine.factory(env) for env in group.envs],
             "policy_fn": self._policy_fn,
-            "weights": decode(bytearray(pending.weights))[0],
-            "state": self._state([group], states.save(self._engine, group.envs), []),
+            "policy_infos": list(self._policy_info_keys),
+            "weights": decode(self._driver.read(pending.weights))[0],
+            "state": stored.dump(stored.CollectorState(self.steps, pending.version, envs, [group], [])),
         }
+
+    def load_state_dict(self, state: dict[str, Any]) -> Array:
+        """Go back to a `state_dict`, with the present weights. Returns a mask of the envs that are as they were.
+
+        The log says why any other is not. A collector that was given no `groups` takes them from the state.
+        """
+        loaded = stored.load(state)
+        self._finish_all()
+        states.require_idle(self._engine, "load_state_dict")
+        states.check(self._engine, loaded.envs)
+        self._check_fits(loaded)
+        self._drop_episodes_of_forgetful_policies(loaded)
+        shares = [group.envs for group in loaded.groups]
+        if shares != [group.envs for group in self._groups]:
+            with self._working():
+                self._regroup(shares)
+        report, outcomes = states.load(self._engine, loaded.envs)
+        with self._working():
+            going_on = np.array([outcome.obstacle is None for outcome in outcomes])
+            self._groups[:] = [_with_episodes(group, going_on) for group in loaded.groups]
+            self._pending = [Pending(batch.weights_version, None, batch=batch) for batch in loaded.batches]
+            self.weights_version = loaded.weights_version
+            self._begin(report)
+        return np.array([outcome.exact for outcome in outcomes])
+
+    def _check_fits(self, loaded: stored.CollectorState) -> None:
+        if self._has_own_groups and [each.envs for each in loaded.groups] != [each.envs for each in self._groups]:
+            raise ValueError(
+                f"the state has {len(loaded.groups)} groups, and there are {self.groups} here. "
+                f"Pass groups={len(loaded.groups)}, or leave groups out."
+            )
+        if loaded.batches and (loaded.steps != self.steps or len(loaded.batches) > self.lag + 1):
+            raise ValueError(
+                f"the state has batches in flight. Pass steps={loaded.steps} and lag={len(loaded.batches)}."
+            )
+
+    def _drop_episodes_of_forgetful_policies(self, loaded: stored.CollectorState) -> None:
+        """A new memory is right only for a new episode."""
+        # Format 1 does not say whether the policy had a memory, so the present one is asked.
+        unknown = any(group.state.generators and group.state.policy is None for group in loaded.groups)
+        has_reset = unknown and self._driver.has_reset(self._weights)
+        for group in loaded.groups:
+            if has_reset if group.state.policy is None else group.state.policy.forgets:
+                for env in group.envs:
+                    loaded.envs.envs[env].episode = None
+                    loaded.envs.envs[env].obstacle = _FORGETS
+
+    def _regroup(self, shares: list[range]) -> None:
+        """Go on as if these groups had been given. Where the workers would then differ, they are started anew."""
+        weights = [self._driver.read(self._weights)]
+        self._pending = []
+        if self._code is not None and 0 < self.num_workers < self.num_envs and not self._runs_in_workers(shares):
+            self._engine.close()
+            self._open(shares, weights)
+            return
+        # Until the load is done, a new worker is given these.
+        self._groups[:] = [
+            Group(index, share, 0, GroupState([], {}, np.zeros(len(share)), np.zeros(len(share), np.int64)))
+            for index, share in enumerate(shares)
+        ]
+        self._choose_driver(weights)
+        self._select_infos(shares)
 
     def close(self) -> None:
         """Close the envs and end their workers. Batches in flight are dropped. May be called twice."""
         self._engine.close()
         self._pending = []
         vars(self).pop("_driver", None)
+
+
+def _with_episodes(group: Group, going_on: Array) -> Group:
+    """A loaded group, given which of all the envs go on with their episodes."""
+    state = group.state
+    rows = going_on[group.envs.start : group.envs.stop]
+    begun_anew = ~rows if state.begun_anew is None else ~rows | state.begun_anew
+    has_memory = state.policy is not None and bool(state.policy.kept)
+    state = dataclasses.replace(
+        state,
+        returns=(state.returns.T * rows).T,
+        lengths=state.lengths * rows,
+        begun_anew=begun_anew if has_memory and begun_anew.any() else None,
+    )
+    return dataclasses.replace(group, state=state)

@@ -1,11 +1,13 @@
-"""One group's policy: its weights, its generators, and the checks on what it returns."""
+"""One group's policy: its weights, its kept attributes, and the checks on what it returns."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import operator
+import pickle
 from collections.abc import Callable, Iterator, Mapping
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -13,15 +15,24 @@ from gymnasium import spaces
 from numpy import ndarray
 
 from envherd._actors.codec import decode
+from envherd._collector.infos import objects
+from envherd._collector.plan import Group, Plan, PolicyState
 from envherd._runtime.diagnostics.messages import spans
-from envherd._vector.buffers.leaves import leaves
+from envherd._runtime.serialization.arrays import as_numpy
+from envherd._runtime.worker.generators import GeneratorState
+from envherd._runtime.worker.seeding import generator_states, set_generator_states
+from envherd._vector.buffers.leaves import Leaf, is_array, leaves
 from envherd._vector.buffers.step_buffer import Array
+from envherd._vector.replay import kept
+
+# Gives the encoded weights, in memory that the policy may keep.
+ReadWeights = Callable[[], Any]
 
 
 def _as_array(value: Any) -> Array:
-    if type(value) is ndarray:
+    if type(value) is ndarray and value.dtype.isbuiltin == 1:
         return value
-    return value.numpy(force=True) if hasattr(value, "requires_grad") else np.asarray(value)
+    return np.asarray(as_numpy(value))
 
 
 def structure(weights: Any, path: str = "weights") -> Iterator[tuple[str, Any]]:
@@ -36,34 +47,105 @@ def structure(weights: Any, path: str = "weights") -> Iterator[tuple[str, Any]]:
 class Policy:
     """`failed` says that the last exception came from here, and not from an env."""
 
-    def __init__(
-        self, policy_fn: Callable[[Any], Any], group: int, envs: range, action_space: spaces.Space[Any]
-    ) -> None:
-        self._policy_fn, self._envs = policy_fn, envs
-        self._name = f"the policy of group {group} (env{'s' * (len(envs) > 1)} {spans(envs)})"
-        self._space, self._leaves = action_space, leaves(action_space)
-        self._shapes = [(len(envs), *(leaf.space.shape or ())) for leaf in self._leaves]
+    def __init__(self, policy_fn: Callable[[Any], Any], group: Group, plan: Plan) -> None:
+        self._policy_fn = policy_fn
+        self._plan = plan
+        self._count = len(group.envs)
+        self._name = f"the policy of group {group.index} (env{'s' * (self._count > 1)} {spans(group.envs)})"
+        self._leaves = leaves(plan.acted)
+        # For each leaf, the shape of its actions; None if they are no arrays.
+        self._shapes = [
+            (self._count, *(leaf.space.shape or ())) if is_array(leaf.space) else None for leaf in self._leaves
+        ]
         self._extras: dict[str, tuple[int, ...]] | None = None
+        # The state of the group's policy in an earlier process, until this one has taken it on.
+        self._predecessor = group.state.policy
         self._version = -1
+        self._made_with: dict[str, Any] = {}
         self.failed = False
 
-    @contextlib.contextmanager
-    def named(self) -> Iterator[None]:
-        """Around a rollout: says in an exception whose policy raised it."""
-        try:
-            yield
-        except Exception as error:
-            if self.failed:
-                vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"This came from {self._name}."]
-            raise
+    def name_in(self, error: Exception) -> None:
+        """Say in an exception from a rollout whose policy raised it, if this one did."""
+        if self.failed:
+            vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"This came from {self._name}."]
 
-    def load(self, version: int, read: Callable[[], bytearray]) -> None:
+    # Making `act`
+
+    def load(self, version: int, read: ReadWeights) -> None:
+        """Have `act` be that of a version of the weights. The process must have the group's generators."""
+        self.failed = True
+        if self._predecessor is not None:
+            self._take_over(self._predecessor, version, read)
+            self._predecessor = None
         if version != self._version:
-            self.failed = True
-            self._act = self._policy_fn(decode(read())[0])
-            if not callable(self._act):
-                raise TypeError(f"policy_fn must return a function from observations to actions, got {self._act!r}")
-            self._version, self._reset, self.failed = version, getattr(self._act, "reset", None), False
+            self._made_with = generator_states()
+            self._make(read)
+            self._version = version
+        self.failed = False
+
+    def _make(self, read: ReadWeights) -> None:
+        self._act = self._policy_fn(decode(read())[0])
+        if not callable(self._act):
+            raise TypeError(f"policy_fn must return a function from observations to actions, got {self._act!r}")
+        self._reset = getattr(self._act, "reset", None)
+
+    def _take_over(self, state: PolicyState, version: int, read: ReadWeights) -> None:
+        """Make the `act` that the group had, in a call of `policy_fn` which an unbroken run does not make.
+
+        So the call draws what the first one drew, and leaves the generators as they are. If the weights are newer,
+        `policy_fn` is then called as usual, and finds the kept values wherever the unbroken run would have them.
+        """
+        if state.version != version and not state.kept:
+            return
+        generators = GeneratorState()
+        try:
+            set_generator_states(state.generators)
+            self._make(read)
+        finally:
+            generators.load()
+        for path, value in (pickle.loads(state.kept) if state.kept else {}).items():
+            kept.write(self._holder, path, value)
+        self._version = state.version
+        self._made_with = state.generators
+
+    def has_reset(self, read: ReadWeights) -> bool:
+        """Finds out by a call of `policy_fn` that leaves the generators as they are."""
+        generators = GeneratorState()
+        try:
+            return hasattr(self._policy_fn(decode(read())[0]), "reset")
+        finally:
+            generators.load()
+
+    # Its memory
+
+    @property
+    def _holder(self) -> Any:
+        """What has the attributes of `act`."""
+        return self._act.__self__ if isinstance(self._act, MethodType) else self._act
+
+    def _kept_values(self) -> dict[str, Any]:
+        values = {}
+        for path in self._plan.keep:
+            with contextlib.suppress(AttributeError):
+                values[path] = operator.attrgetter(path)(self._holder)
+        return values
+
+    def _check_keep(self) -> None:
+        values = self._kept_values()
+        if missing := [path for path in self._plan.keep_required if path not in values]:
+            raise ValueError(
+                f"keep names {', '.join(map(repr, missing))}, which no env or wrapper has after its first reset, and "
+                "`act` has not after its first call. Check the spelling."
+            )
+        for path in values:
+            if kept.is_read_only(self._holder, path):
+                raise ValueError(f"keep names {path!r}, a property with no setter, so its value could not be put back")
+
+    def state(self) -> PolicyState:
+        self.failed = True
+        values = kept.pickled(self._kept_values())
+        self.failed = False
+        return PolicyState(self._version, self._made_with, values, forgets=self._reset is not None and not values)
 
     def reset(self, done: Array) -> None:
         if self._reset is not None:
@@ -71,50 +153,60 @@ class Policy:
             self._reset(done)
             self.failed = False
 
-    def act(self, observations: Any) -> tuple[list[Array], dict[str, Array]]:
+    # Acting
+
+    def act(self, observations: Any, infos: dict[str, Array] | None) -> tuple[list[Array], dict[str, Array]]:
         """The actions, as an array for each leaf of their space, and the extras."""
         self.failed = True
-        output, extras = self._act(observations), {}
-        if (
-            type(output) is tuple
-            and len(output) == 2
-            and isinstance(output[1], Mapping)
-            and not self._is_action(output)
-        ):
-            output, extras = output[0], {name: _as_array(value) for name, value in output[1].items()}
-        try:
-            actions = [_as_array(functools.reduce(operator.getitem, leaf.path, output)) for leaf in self._leaves]
-        except (KeyError, IndexError, TypeError) as error:
-            raise ValueError(
-                f"{self._name} returned {repr(output)[:100]}, which does not fit {self._space}: {error!r}"
-            ) from None
-        for leaf, array, shape in zip(self._leaves, actions, self._shapes, strict=True):
-            if array.shape != shape or array.dtype.kind not in "biuf":
-                hint = " Does it lack a `return`?" * (output is None)
-                raise ValueError(
-                    f"{self._name} returned actions{''.join(f'[{key!r}]' for key in leaf.path)} "
-                    f"of shape {array.shape} and "
-                    f"dtype {array.dtype}. They must be numbers of shape {shape}: a row for each env.{hint}"
-                )
+        output = self._act(observations) if infos is None else self._act(observations, infos)
+        extras = {}
+        if type(output) is tuple and self._has_extras(output):
+            extras = {name: _as_array(value) for name, value in output[1].items()}
+            output = output[0]
+        actions = [self._actions(output, leaf, shape) for leaf, shape in zip(self._leaves, self._shapes, strict=False)]
         shapes = {name: array.shape for name, array in extras.items()}
         if shapes != self._extras:
-            self._check_extras(shapes)
+            self._check_first_call(shapes)
         self.failed = False
         return actions, extras
 
-    def _is_action(self, pair: tuple[Any, Any]) -> bool:
-        """Whether a pair that ends in a dict is an action of such a Tuple space, and not actions with extras."""
-        last = self._space[1] if isinstance(self._space, spaces.Tuple) and len(self._space) == 2 else None
-        return isinstance(last, spaces.Dict) and set(last.spaces) == set(pair[1])
+    def _has_extras(self, output: tuple[Any, ...]) -> bool:
+        """A pair that ends in a dict may also be an action of such a Tuple space."""
+        if len(output) != 2 or not isinstance(output[1], Mapping):
+            return False
+        space = self._plan.acted
+        last = space[1] if isinstance(space, spaces.Tuple) and len(space) == 2 else None
+        return not (isinstance(last, spaces.Dict) and set(last.spaces) == set(output[1]))
 
-    def _check_extras(self, shapes: dict[str, tuple[int, ...]]) -> None:
+    def _actions(self, output: Any, leaf: Leaf, shape: tuple[int, ...] | None) -> Array:
+        try:
+            value = functools.reduce(operator.getitem, leaf.path, output)
+            array = objects(value) if shape is None else _as_array(value)
+        except (KeyError, IndexError, TypeError) as error:
+            raise ValueError(
+                f"{self._name} returned {repr(output)[:100]}, which does not fit {self._plan.acted}: {error!r}"
+            ) from None
+        if array.shape == shape and array.dtype.kind in "biuf":
+            return array
+        if shape is None and len(array) == self._count and not isinstance(value, str):
+            return array
+        subscripts = "".join(f"[{key!r}]" for key in leaf.path)
+        wanted = f"a list of {self._count}" if shape is None else f"numbers of shape {shape}"
+        hint = " Does it lack a `return`?" if output is None else ""
+        raise ValueError(
+            f"{self._name} returned actions{subscripts} of shape {array.shape} and dtype {array.dtype}. "
+            f"They must be {wanted}: a row for each env.{hint}"
+        )
+
+    def _check_first_call(self, shapes: dict[str, tuple[int, ...]]) -> None:
         if self._extras is not None:
             raise ValueError(
                 f"{self._name} changed its extras from {self._extras} to {shapes}. They must stay the same."
             )
         for name, shape in shapes.items():
-            if shape[:1] != (len(self._envs),):
+            if shape[:1] != (self._count,):
                 raise ValueError(
                     f"{self._name} returned the extra {name!r} of shape {shape}. It needs a row for each env."
                 )
+        self._check_keep()
         self._extras = shapes

@@ -3,163 +3,115 @@
 from __future__ import annotations
 
 import dataclasses
-import math
+import functools
 import pickle
+from collections import deque
 from time import perf_counter_ns
 from typing import Any
 
-import numpy as np
-from gymnasium import spaces
-
-from envherd._collector.batch import GroupState, Part
-from envherd._collector.policy import Policy
-from envherd._collector.rollout import Rollout
-from envherd._runtime.ipc.memory import Block
+from envherd._collector.batch import Part
+from envherd._collector.infos import InfoSelection
+from envherd._collector.plan import Group, Plan
+from envherd._collector.policy import Policy, ReadWeights
+from envherd._collector.rollout import Rollout, play
 from envherd._runtime.ipc.status import NO_RESTART, PART
-from envherd._runtime.worker.generators import GeneratorState
-from envherd._runtime.worker.seeding import generator_states, seed_globals, set_generator_states
 from envherd._runtime.worker.serving import current_session
-from envherd._vector.buffers.leaves import leaves
-from envherd._vector.buffers.step_buffer import Array, StepBuffer, aligned
-from envherd._vector.buffers.writers import InfoWriter, StepWriter
+from envherd._vector.buffers.step_buffer import Array, StepBuffer
+from envherd._vector.local_envs import LocalEnvs
+from envherd._vector.replay.log import Progress
 from envherd._vector.service import EnvService
-from envherd._vector.worker.runner import EnvRunner
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """What is the same for every group. `blocks` take turns to hold a batch's observations, if memory is shared."""
+def select_infos(service: EnvService, keys: tuple[str, ...], with_steps: bool) -> None:
+    for slot in service.slots.values():
+        slot.put_in_front(functools.partial(InfoSelection, keys=keys, with_steps=with_steps))
 
-    steps: int
-    num_envs: int
-    observed: spaces.Space[Any]
-    acted: spaces.Space[Any]
-    blocks: tuple[Block, ...] = ()
 
-    def _sizes(self) -> list[tuple[tuple[int, ...], np.dtype[Any], int]]:
-        forms = [
-            ((self.steps + 1, self.num_envs, *(leaf.space.shape or ())), np.dtype(leaf.space.dtype))
-            for leaf in leaves(self.observed)
-        ]
-        return [(shape, dtype, aligned(math.prod(shape) * dtype.itemsize)) for shape, dtype in forms]
+def _ignore(env: int, info: Any) -> None:
+    pass
 
-    @property
-    def size(self) -> int:
-        return sum(size for _, _, size in self._sizes())
 
-    def observations(self, memory: Any) -> list[Array]:
-        arrays, offset = [], 0
-        for shape, dtype, size in self._sizes():
-            arrays.append(np.frombuffer(memory, dtype, math.prod(shape), offset).reshape(shape))
-            offset += size
-        return arrays
+class _LocalGroup:
+    """A group in its worker, and its rollouts' `Envs`. `send` takes the whole step."""
+
+    rows = slice(None)
+
+    def __init__(self, service: EnvService, plan: Plan, group: Group, policy_fn: bytes) -> None:
+        self._status = service.status
+        self._plan = plan
+        self._group = group
+        self.policy = Policy(pickle.loads(policy_fn), group, plan)
+        self._envs = LocalEnvs(service, group.envs)
+        self._began = 0
+
+    def send(self, actions: Any) -> None:
+        self._envs.step(actions)
+
+    def receive(self) -> StepBuffer:
+        """The status now says that the policy is at work on the next step."""
+        status = self._status
+        now = perf_counter_ns()
+        status.note_step(now - self._began, now)
+        self._began = now
+        status.item = None
+        status.words[PART] += 1
+        return self._envs.buffer
+
+    def resume(self) -> None:
+        pass
+
+    def run(self, version: int, read_weights: ReadWeights, block: list[Array | None] | None) -> tuple[Part, Progress]:
+        envs = self._group.envs
+        self._status.item = None
+        self._status.stage = f"the rollout of group {self._group.index}"
+        self._status.words[PART] = 1
+        into = block and [None if array is None else array[:, envs.start : envs.stop] for array in block]
+        rollout = Rollout(self._plan, self._group, self.policy, self, version, read_weights, into)
+        self._began = perf_counter_ns()
+        try:
+            with self._envs.stepping(rollout.infos.note if self._plan.info_keys else _ignore, rollout.note_end):
+                play(deque([rollout]))
+        except Exception:
+            self._status.words[NO_RESTART] |= self.policy.failed  # it would do the same in a new worker
+            raise
+        assert rollout.part is not None
+        return rollout.part, self._envs.progress()
 
 
 @dataclasses.dataclass
-class GroupStart:
-    """Where one group stands. `seed` is for its generators, until it has a state of them."""
-
-    index: int
-    envs: range
-    seed: int
-    state: GroupState
-    observations: list[Array]
-    policy_fn: bytes = b""
-
-    def enter(self) -> None:
-        """Give the process this group's generators."""
-        if self.state.generators is None:
-            seed_globals(self.seed)
-        else:
-            set_generator_states(self.state.generators)
+class _Installed:
+    groups: list[_LocalGroup]
+    blocks: list[list[Array | None]]
 
 
-class _Ends(InfoWriter):
-    """Drops the infos, and tells the rollout of each episode's end."""
-
-    rollout: Rollout
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.add = lambda env, info: None
-
-    def add_final(self, env: int, observation: Any, info: Any) -> None:
-        self.rollout.note_end(env, observation, "worker_restarted" in info)
-
-    def attach(self, name: str, env: int, value: object) -> None:
-        self.rollout.part.starts[env] = self.rollout.step, value
-
-
-class _Group:
-    def __init__(self, service: EnvService, plan: Plan, start: GroupStart) -> None:
-        self._service, self._plan, self.start, envs = service, plan, start, start.envs
-        self.policy = Policy(pickle.loads(start.policy_fn), start.index, envs, plan.acted)
-        self.runner, self._ends = EnvRunner([service.slots[env] for env in envs], service.status), _Ends()
-        self._buffer = StepBuffer(plan.observed, len(envs))
-        self._writer = StepWriter(self._buffer, envs, envs.start, self._ends)
-
-    def run(self, into: list[Array] | None) -> Part:
-        service, plan, start, status = self._service, self._plan, self.start, self._service.status
-        both, everything = (plan.observed, plan.acted), slice(None)
-        rollout = self._ends.rollout = Rollout(
-            self.policy, start.envs, plan.steps, start.state, both, start.observations, into
-        )
-        for env in start.envs if service.players else ():
-            service.players[env].attach = self._ends.attach
-        own = GeneratorState()
-        began = perf_counter_ns()
-        for step in range(plan.steps):
-            status.item, status.words[PART] = None, step + 1
-            actions = rollout.choose()
-            # Envs that draw from the global generators have their own, and so does one that a restart has reseeded.
-            swaps = service.isolated or not step
-            if swaps:
-                own.save()
-            self.runner.step(actions, self._writer)
-            if swaps and (service.isolated or not rollout.part.valid[0].all()):
-                service.pause()
-                own.load()
-            if (done := rollout.take(self._buffer, everything)) is not None:
-                self.policy.reset(done)
-            status.note_step((now := perf_counter_ns()) - began, now)
-            began = now
-        part = rollout.finish(generator_states())
-        start.state, start.observations = part.state, [each.copy() for each in self._buffer.observed]
-        return part
-
-
-def install(service: EnvService, plan: Plan, starts: list[GroupStart]) -> None:
+def install(service: EnvService, plan: Plan, groups: list[Group], policy_fns: list[bytes]) -> None:
     """Call it again to move the groups elsewhere, as `load_state_dict` does."""
-    service.status.item, service.status.stage = None, "the loading of its policy"
-    blocks = [plan.observations(block.open()) for block in plan.blocks]
-    service.features["groups"] = [_Group(service, plan, start) for start in starts], blocks
+    service.status.item = None
+    service.status.stage = "the loading of its policy"
+    service.features["collector"] = _Installed(
+        [_LocalGroup(service, plan, *each) for each in zip(groups, policy_fns, strict=True)],
+        [plan.observations(block.open()) for block in plan.blocks],
+    )
 
 
-def run(service: EnvService, version: int, published: int, block: int) -> list[Part]:
-    """One batch, with the weights of `version`, which are among those of broadcast number `published` or later."""
-    session, status, parts = current_session(), service.status, []
-    groups, blocks = service.features["groups"]
+def _read_weights(published: int) -> Any:
+    session = current_session()
+    session.wait_until(lambda: session.broadcast.version >= published)
+    return session.broadcast.read_version(published)
 
-    def weights() -> bytearray:
-        session.wait_until(lambda: session.broadcast.version >= published)
-        return bytearray(pickle.loads(session.broadcast.read()[1])[version])
 
-    try:
-        for group in groups:
-            envs = group.start.envs
-            status.item, status.stage = None, f"the rollout of group {group.start.index}"
-            with group.policy.named():
-                service.pause()
-                group.start.enter()
-                group.policy.load(version, weights)
-                parts.append(group.run([each[:, envs.start : envs.stop] for each in blocks[block]] if blocks else None))
-    except Exception as error:
-        group.runner.judge(error, status)
-        status.words[NO_RESTART] |= group.policy.failed  # it would do the same in a new worker
-        raise
-    finally:
-        for player in service.players.values():
-            player.attach = service.endpoint.infos.attach
+def has_reset(service: EnvService, published: int) -> bool:
+    installed: _Installed = service.features["collector"]
+    service.pause()
+    return installed.groups[0].policy.has_reset(functools.partial(_read_weights, published))
+
+
+def run(service: EnvService, version: int, published: int, block: int) -> tuple[list[Part], list[Progress]]:
+    """One batch, with the weights of `version`, which have the number `published` in the broadcast."""
+    installed: _Installed = service.features["collector"]
+    read_weights = functools.partial(_read_weights, published)
+    into = installed.blocks[block] if installed.blocks else None
+    results = [group.run(version, read_weights, into) for group in installed.groups]
     service.watch.tick()
-    status.words[PART] = 0
-    return parts
+    service.status.words[PART] = 0
+    return [part for part, _ in results], [progress for _, progress in results]

@@ -168,4 +168,4 @@ def assign(joint: JointEnv, name: str, value: Any) -> None:
     setattr(owner_of(joint.env, name), name, value)
 
 
-PETTINGZOO = Flavour("pettingzoo", JointEnv, {"set_attr": assign, "configure": call})
+PETTINGZOO = Flavour("pettingzoo", JointEnv, {"set_attr": assign, "configure": call}, call)

@@ -83,6 +83,7 @@ class Dispatcher(abc.ABC, Generic[Job]):
         self._max_jobs = max_jobs or sys.maxsize
         self.queues: list[WorkerQueue[Job]] = [WorkerQueue(worker) for worker in group.workers]
         self.again: deque[Job] = deque()
+        self._too_large: set[WorkerHandle] = set()
 
     @abc.abstractmethod
     def go_on(self) -> bool:
@@ -117,13 +118,19 @@ class Dispatcher(abc.ABC, Generic[Job]):
                 if self.group.memory_limit is not None and self.group.memory_limit.is_passed(worker):
                     self.take_back(queue)
                     queue.done = self._max_jobs
+                    self._too_large.add(worker)
             if worker.failure is not None:
                 first = queue.jobs.popleft().job if queue.jobs else None
                 self.clear(queue)
+                self._too_large.discard(worker)
                 self.lost(queue, first, worker.failure)
             elif queue.done >= self._max_jobs and not queue.jobs:
                 self.clear(queue)
-                self.group.renew(worker)
+                if worker in self._too_large:
+                    self.group.replace_large(worker)
+                else:
+                    self.group.renew(worker)
+                self._too_large.discard(worker)
 
     def _read(self, queue: WorkerQueue[Job]) -> None:
         worker = queue.worker

@@ -49,6 +49,7 @@ class EvaluatorArgs(PoolArgs, total=False):
 
 class VectorArgs(EvaluatorArgs, total=False):
     recover: Literal["truncate", "replay"]
+    keep: Iterable[str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Options:
     max_worker_memory: int | None = None
     record: str | os.PathLike[str] | None = None
     recover: Literal["truncate", "replay"] = "truncate"
+    keep: tuple[str, ...] = ()
     in_process: bool = False
 
     @classmethod
@@ -105,6 +107,9 @@ class Options:
             )
         if self.recover not in ("truncate", "replay"):
             raise ValueError(f"recover must be 'truncate' or 'replay', got {self.recover!r}")
+        object.__setattr__(self, "keep", check_texts("keep", self.keep))
+        if not all(part.isidentifier() for name in self.keep for part in name.split(".")):
+            raise ValueError(f"keep must be a list of attribute names, such as ['level'], got {list(self.keep)}")
         if self.record is not None:
             if not isinstance(self.record, str | os.PathLike):
                 raise TypeError(f"record must be the path of a folder, got {self.record!r}")
@@ -137,6 +142,16 @@ def check_names(what: str, given: Mapping[str, Any], known: Collection[str]) -> 
             close = difflib.get_close_matches(str(name), known, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
             raise TypeError(f"unexpected {what} {name!r}. {hint}")
+
+
+def check_texts(name: str, value: object) -> tuple[str, ...]:
+    """Return a list of names without repeats. None stands for an empty one."""
+    if isinstance(value, str):
+        raise TypeError(f"{name} must be a list of names: write {name}=[{value!r}]")
+    texts: list[Any] = list(value) if isinstance(value, Iterable) else [] if value is None else [value]
+    if not all(isinstance(text, str) for text in texts):
+        raise TypeError(f"{name} must be a list of names, got {value!r}")
+    return tuple(dict.fromkeys(texts))
 
 
 def check_count(name: str, value: object, least: int = 1, most: int | None = None) -> int:

@@ -21,7 +21,8 @@ class _Sender:
         self._service = service
 
     def __call__(self, envs: Sequence[int]) -> None:
-        slots, attach = self._service.slots, self._service.endpoint.infos.attach
+        slots = self._service.slots
+        attach = self._service.attach
         for env in envs:
             with contextlib.suppress(Exception):
                 slots[env].enter()
@@ -46,7 +47,7 @@ class Masks:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._arrived: dict[int, Any] = {}
-        engine.transport.listeners[METHOD] = self._arrived.update
+        engine.on_attachment(METHOD, self._arrived.update)
 
     def take(self) -> list[Any] | None:
         """Each env's mask since its last step, if all have come."""
@@ -56,7 +57,7 @@ class Masks:
         return None
 
     def start(self) -> None:
-        self._engine.extend(_switch, True)
+        self._engine.extend(lambda envs: (_switch, True))
 
     def drop(self) -> None:
         """Before anything that may change the envs."""
@@ -65,4 +66,4 @@ class Masks:
     def before_step(self) -> None:
         if self._arrived:
             self._arrived.clear()
-            self._engine.extend(_switch, False)
+            self._engine.extend(lambda envs: (_switch, False))

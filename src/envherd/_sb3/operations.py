@@ -36,4 +36,4 @@ def is_wrapped(env: gymnasium.Env[Any, Any], wrapper: type) -> bool:
     return False
 
 
-SB3 = flavours.Flavour("sb3", adapt, {"set_attr": setattr, "configure": flavours.configure})
+SB3 = flavours.Flavour("sb3", adapt, {"set_attr": setattr, "configure": flavours.configure}, flavours.configure)

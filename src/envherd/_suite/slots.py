@@ -134,7 +134,7 @@ class Slots:
         if worker.failure is not None:  # while it had no episode
             self._restart(slot, worker.failure)
         elif self._group.memory_limit is not None and slot.spaces and self._group.memory_limit.is_passed(worker):
-            self._group.renew(worker)
+            self._group.replace_large(worker)
             slot.spaces = None
         if slot.task != slot.episode.task:
             slot.task = slot.episode.task

@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space, iterate
 
 from envherd._runtime.options import check_count
+from envherd._runtime.serialization.arrays import as_numpy
 from envherd._vector.buffers.layout import Description
 from envherd._vector.buffers.leaves import is_array
 
@@ -74,7 +75,7 @@ def env_ids(given: Any, num_envs: int) -> Sequence[int]:
     """Distinct env indices; all of them for None."""
     if given is None:
         return range(num_envs)
-    array = np.asarray(given)
+    array = np.asarray(as_numpy(given))
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(f"env_ids must be a sequence of integers, got {given!r}")
     envs: list[int] = array.tolist()
@@ -111,6 +112,26 @@ def attribute_values(values: Any, num_envs: int) -> Sequence[Any]:
             f"Got `{len(values)}` values for {num_envs} environments."
         )
     return values
+
+
+def one_for_each(what: str, values: Any, count: int) -> list[Any]:
+    """One value for each of `count` envs, from a sequence or an array of them."""
+    values = as_numpy(values)
+    if isinstance(values, str | bytes) or not (isinstance(values, Sequence) or getattr(values, "ndim", 0) > 0):
+        raise TypeError(f"{what} needs a list with a value for each of {count} envs, got {repr(values)[:200]}")
+    if len(values) != count:
+        raise ValueError(f"{what} needs one value for each of {count} envs, got a list of length {len(values)}")
+    return list(values)
+
+
+def reset_options(options: Any, num_envs: int) -> list[Any]:
+    """A dict or None for each env, from a list of them, or from one for all."""
+    for_all = options is None or isinstance(options, Mapping)
+    each = [options] * num_envs if for_all else one_for_each("set_reset_options", options, num_envs)
+    for env, given in enumerate(each):
+        if not (given is None or isinstance(given, Mapping)):
+            raise TypeError(f"the reset options of env {env} must be a dict or None, got {repr(given)[:200]}")
+    return each
 
 
 def split_actions(batched: Space | None, actions: Any, count: int) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -11,11 +12,17 @@ from envherd._vector.worker.building import require_gymnasium
 
 
 class Flavour(NamedTuple):
-    """`name` is stored in states and records."""
+    """One library's way with envs.
+
+    Attributes:
+        name: is stored in states and records.
+        call: calls an env's method, given the env, the name and the `(args, kwargs)`.
+    """
 
     name: str
     adapt: Adapt
     setters: Setters
+    call: Callable[[Any, str, Any], Any]
 
 
 def call(env: gymnasium.Env[Any, Any], name: str, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
@@ -31,4 +38,4 @@ def set_attr(env: gymnasium.Env[Any, Any], name: str, value: Any) -> None:
     env.set_wrapper_attr(name, value)
 
 
-GYMNASIUM = Flavour("gymnasium", require_gymnasium, {"set_attr": set_attr, "configure": configure})
+GYMNASIUM = Flavour("gymnasium", require_gymnasium, {"set_attr": set_attr, "configure": configure}, call)

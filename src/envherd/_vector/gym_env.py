@@ -17,14 +17,15 @@ from gymnasium.vector.utils import batch_space
 from envherd._runtime.diagnostics.messages import failure_of
 from envherd._runtime.options import Options, VectorArgs, check_wait
 from envherd._runtime.serialization.exceptions import is_ours
-from envherd._runtime.supervision.front_end import FrontEnd, single_threaded
-from envherd._vector import checks, flavours
+from envherd._runtime.supervision.front_end import single_threaded
+from envherd._vector import checks
 from envherd._vector.buffers import infos
 from envherd._vector.buffers.infos import Report
 from envherd._vector.buffers.rewards import RewardReader
 from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.engine import states
 from envherd._vector.engine.engine import Engine
+from envherd._vector.engine.front_end import EngineFrontEnd
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -51,7 +52,9 @@ def _vector_infos(report: Report | None, count: int, places: dict[int, int] | No
         return report.vector_info()
     infos.as_columns(report.infos, count, result, places)
     if report.final_observations:
-        result["final_obs"], result["final_info"], ended = np.full(count, None), {}, []
+        result["final_obs"] = np.full(count, None)
+        result["final_info"] = {}
+        ended = []
         for env, holder in infos.as_dicts(report.final_observations):
             ended.append(env if places is None else places[env])
             result["final_obs"][ended[-1]] = holder["obs"]
@@ -62,7 +65,7 @@ def _vector_infos(report: Report | None, count: int, places: dict[int, int] | No
 
 
 @single_threaded
-class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ignore]
+class VectorEnv(EngineFrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ignore]
     """Runs envs in supervised worker processes. Takes the place of `gymnasium.vector.AsyncVectorEnv`.
 
     Args:
@@ -105,12 +108,15 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         self.autoreset_mode = checks.autoreset_mode(autoreset_mode)
         checks.check_observation_mode(observation_mode)
         checks.check_max_concurrency(max_concurrency)
-        self.env_fns, self.shared_memory, self.copy = env_fns, shared_memory, copy
-        self.context, self.daemon = context, daemon
-        self.observation_mode, self.max_concurrency = observation_mode, max_concurrency
-        self._engine = engine = Engine(env_fns, num_workers, Options.parse(options, VectorArgs))
-        self._adopt(engine.group)
-        with engine.group.closed_on_error():
+        self.env_fns = env_fns
+        self.shared_memory = shared_memory
+        self.copy = copy
+        self.context = context
+        self.daemon = daemon
+        self.observation_mode = observation_mode
+        self.max_concurrency = max_concurrency
+        engine = Engine(env_fns, num_workers, Options.parse(options, VectorArgs))
+        with self._starting(engine):
             first = engine.descriptions[0]
             self.num_envs = engine.num_envs
             self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
@@ -127,7 +133,7 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
             # After the check on shared memory: a batched space takes several times as much as a batch.
             self.observation_space = checks.batched_observation_space(engine.descriptions, observation_mode)
         if max_concurrency is not None:
-            engine.group.requests.max_busy = max_concurrency
+            engine.limit_concurrency(max_concurrency)
         # The `_async` call that awaits its `_wait`. After a timeout it may be waited for again, or given up.
         self._pending: str | None = None
         self._timed_out: str | None = None
@@ -156,6 +162,9 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
                 f"Calling `{method}` while waiting for a pending call to `{pending}` to complete.", pending
             )
         self._timed_out = None
+
+    def _before_call(self, method: str, envs: Sequence[int]) -> None:
+        self._begin(method, alone=False)
 
     def _wait(self, name: str, finish: Callable[[float | None], T], timeout: float | None) -> T:
         self._engine.check_open()
@@ -199,7 +208,7 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         return self._reset_result(self._wait("reset", self._engine.collect, timeout))
 
     def _reset_result(self, report: Report | None) -> tuple[Any, Infos]:
-        return self._engine.transport.current.observations(self.copy), _vector_infos(report, self.num_envs)
+        return self._engine.results.observations(self.copy), _vector_infos(report, self.num_envs)
 
     def _split(self, actions: Any) -> list[Any]:
         return checks.split_actions(self.action_space, actions, self.num_envs)
@@ -222,7 +231,7 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         return self._step_result(self._wait("step", self._engine.collect, timeout))
 
     def _step_result(self, report: Report | None) -> tuple[Any, Array, Array, Array, Infos]:
-        buffer = self._engine.transport.current
+        buffer = self._engine.results
         return (
             buffer.observations(self.copy),
             buffer.rewards.copy() if buffer.reward_vectors is None else self._rewards.read(buffer),
@@ -262,7 +271,8 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
         count = next(each for each in (num_envs, min_envs, 1) if each is not None)
         checks.check_min_envs(count, len(self._engine.out), "min_envs" if num_envs is None else "num_envs")
         envs, report = self._engine.collect_first_ready(count, timeout, exact=num_envs is not None)
-        buffer, ids = self._engine.transport.current, np.array(envs)
+        buffer = self._engine.results
+        ids = np.array(envs)
         places = {env: place for place, env in enumerate(envs)}
         flags = buffer.terminations[ids], buffer.truncations[ids]
         return (
@@ -286,10 +296,7 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
     def _begin_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._begin("call_async", alone=False)
         checks.check_callable_name(name)
-        if args or kwargs:
-            self._engine.recovery.called(range(self.num_envs), name)
-        operations = [(flavours.call, name, (args, kwargs))] * self.num_envs
-        self._engine.submit_calls(f"the call of {name!r}", range(self.num_envs), operations)
+        self._engine.submit_method(name, range(self.num_envs), [(args, kwargs)] * self.num_envs)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Finish a `call_async`. Raises `multiprocessing.TimeoutError` after `timeout` seconds."""
@@ -318,7 +325,7 @@ class VectorEnv(FrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg,
     def load_state_dict(self, state: dict[str, Any]) -> tuple[Any, Infos]:
         """Go back to a `state_dict`, in place of a reset, and return the observations and infos.
 
-        `infos["restored"]` is true for each env that is exactly where it was. The others begin a new episode.
+        `infos["restored"]` is true for each env that is exactly where it was. The log says why any other is not.
         """
         self._begin("load_state_dict")
         return self._reset_result(states.load_state_dict(self._engine, state))

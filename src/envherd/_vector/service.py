@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 from envherd._runtime.diagnostics.messages import spans
 from envherd._runtime.ipc.channel import Payload
@@ -15,32 +16,66 @@ from envherd._runtime.worker.context import program_seeds
 from envherd._runtime.worker.serving import current_status
 from envherd._vector import flavours  # noqa: F401 - every layout needs it, so the fork server is to import it
 from envherd._vector.buffers.layout import RESET, Adapt, Description, InterruptedEpisode, Layout
-from envherd._vector.replay.episodes import Episode, Setting
-from envherd._vector.replay.player import Player, apply_settings
-from envherd._vector.worker import bookkeeping
+from envherd._vector.replay import attributes
+from envherd._vector.replay.episodes import START, EnvState, Snapshot
+from envherd._vector.replay.player import Player
+from envherd._vector.replay.recorder import Recorder
+from envherd._vector.worker import packing, wrappers
 from envherd._vector.worker.building import Builder
 from envherd._vector.worker.endpoint import Endpoint
 from envherd._vector.worker.runner import EnvRunner
 from envherd._vector.worker.slot import EnvSlot
 
-# What to do to an env: a function of the env and further arguments, all picklable.
+wrappers.adapters()  # here, so that the fork server imports them once for all workers
+
+# A function and further arguments, all picklable. The function is given an env, or for `extend` the service.
 Operation = tuple[Any, ...]
 
 
-class EnvService:
-    """Holds a run of envs. It is built in steps, because its layout depends on what all workers have built."""
+@dataclasses.dataclass(frozen=True)
+class Takeover:
+    """What a new env is given in order to take the place of one that is gone.
 
-    handle: Callable[[Payload], Payload]  # from `attach` on
+    Attributes:
+        interrupted: how to end the episode, unless it is replayed.
+        handover: the old env as it was closed, if that happened in good order and between two episodes.
+    """
+
+    state: EnvState
+    interrupted: InterruptedEpisode
+    handover: Snapshot | None = None
+
+
+class CallResult(NamedTuple):
+    """`value` is a pickle. `changes` are what the call did to the env, as far as the caller remembers such things."""
+
+    value: bytes
+    changes: Snapshot | None
+
+
+class EnvService:
+    """Holds a run of envs. It is built in steps, because its layout depends on what all workers have built.
+
+    Attributes:
+        replays: for `RestartNotices.finish`.
+        features: by name, what the functions given to `extend` keep here.
+        unreported: while `LocalEnvs` steps the envs, those that have begun an episode; otherwise None.
+    """
+
+    handle: Callable[[Payload], Payload]  # from `lay_out` on
 
     def __init__(self, first: int, factories: list[bytes], adapt: Adapt, beside_policy: bool, cautious: bool) -> None:
         self._beside_policy = beside_policy
         self.status = current_status()
         self.status.noun = "env"
         self.isolated: dict[int, Any] = {}
+        self.slots: dict[int, EnvSlot] = {}
+        self.recorders: dict[int, Recorder] = {}
         self.replays: dict[int, str | None] = {}
         self.features: dict[str, Any] = {}
+        self.unreported: list[int] | None = None
         self._builder = Builder(adapt, program_seeds())
-        self._envs, self.slots = self._builder.envs, dict[int, EnvSlot]()
+        self._envs = self._builder.envs
         try:
             self.build(first, factories, cautious)
         except BaseException:
@@ -54,39 +89,45 @@ class EnvService:
     @classmethod
     def successor(
         cls,
-        start: tuple[int, list[bytes], Adapt, bool],
+        factories: list[bytes],
+        adapt: Adapt,
+        beside_policy: bool,
         layout: Layout,
-        number: int,
-        lost: dict[int, tuple[InterruptedEpisode, list[Setting]]],
+        predecessors: int,
+        takeovers: dict[int, Takeover],
         features: list[Operation],
     ) -> EnvService:
-        """The service of a worker's process `number`. It is given each env's settings and interrupted episode."""
-        bookkeeping.before_successors()
-        service = cls(*start, cautious=False)
-        service.attach(layout)
-        for index, (episode, settings) in lost.items():
-            bookkeeping.after_successor(service._envs[index], number)
-            service._take_over(service.slots[index], episode, settings)
+        """The service of a worker's later process."""
+        with wrappers.rebuilding():
+            service = cls(min(takeovers), factories, adapt, beside_policy, cautious=False)
+        service.lay_out(layout)
+        for index, takeover in takeovers.items():
+            for layer, support in wrappers.supported(service._envs[index]):
+                support.take_over(layer, predecessors)
+            service._take_over(index, takeover)
         for feature in features:
             service.extend(*feature)
         return service
 
-    def _take_over(self, slot: EnvSlot, episode: InterruptedEpisode, settings: list[Setting]) -> None:
-        reason = episode.record
-        if isinstance(episode.record, dict):
-            reason = self.players[slot.index].play(cast(Episode, episode.record))
-        else:
-            self.status.item, self.status.stage = slot.index, "the making of its settings"
-            apply_settings(slot, self.layout.setters, settings)
-        if episode.generators is not None:
-            slot.enter()
-            self.players[slot.index].generators.restore(episode.generators)
+    def _take_over(self, index: int, takeover: Takeover) -> None:
+        slot = self.slots[index]
+        state = takeover.state
+        outcome = Player(slot, self.recorders.get(index), self.layout, self.status).take_state(state)
+        if takeover.handover is not None:
+            self.recorders[index].restore(takeover.handover)
             slot.await_reset()
-            return
-        if episode.record is not None and episode.running:
-            self.replays[slot.index] = reason
-        if episode.record is None or reason is not None:
-            slot.interrupt(episode)
+            digests = takeover.handover.digests
+            if digests is not None and self.recorders[index].kept.names().issuperset(digests.changed):
+                self.replays[index] = None
+        elif outcome.obstacle is not None:
+            slot.interrupt(takeover.interrupted)
+            if takeover.interrupted.running and (state.episode or state.obstacle):
+                self.replays[index] = f"was not replayed, so its episode ends in a truncation: {outcome.obstacle}"
+        elif outcome.attributes.lost:
+            lost = attributes.described(outcome.attributes.lost)
+            self.replays[index] = f"was replayed and goes on with its episode, but {lost}"
+        else:
+            self.replays[index] = None
 
     def build(self, first: int, factories: list[bytes], cautious: bool) -> None:
         """Build envs. If `cautious`, stop after one that is not known to share a process safely."""
@@ -105,25 +146,60 @@ class EnvService:
     def describe(self) -> list[Description]:
         return list(self._builder.descriptions.values())
 
-    def attach(self, layout: Layout, in_caller: bool = False) -> None:
+    def lay_out(self, layout: Layout) -> None:
+        """Get ready to step."""
+        self.layout = layout
         self._builder.descriptions.clear()
-        self._has_company = in_caller or self._beside_policy
-        self.isolated = isolated = self._builder.isolated(always=self._has_company)
-        self.slots = {
-            index: EnvSlot(index, env, layout.autoreset, self.status, isolated.get(index))
-            for index, env in self._envs.items()
-        }
+        self.isolated = self._builder.isolated(always=layout.in_caller or self._beside_policy)
+        for index, env in self._envs.items():
+            if layout.logged or layout.keep or layout.restartable:
+                recorder = Recorder(index, env, layout, functools.partial(self._enter, index), self)
+                if layout.logged or recorder.kept:
+                    self.recorders[index] = recorder
+            after_call = functools.partial(self._after_call, index) if packing.is_stock(env) else None
+            self.slots[index] = EnvSlot(
+                index,
+                env,
+                layout.autoreset,
+                self.status,
+                self.isolated.get(index),
+                self.recorders.get(index),
+                after_call,
+            )
         self.endpoint = Endpoint(EnvRunner(list(self.slots.values()), self.status), layout, self.status)
-        self.handle, self.layout = self.endpoint.handle, layout
+        self.handle = self.endpoint.handle
         self.watch = self._builder.watch()
         if self.watch.is_on:
             self.endpoint.afterwards.append(self.watch.tick)
-        attach = self.endpoint.infos.attach
-        self.players = {
-            index: Player(slot, layout, self.status, attach) for index, slot in self.slots.items() if layout.logged
-        }
-        if not in_caller:
+        if not layout.in_caller:
             identity.set_title(f"env{'s' * (len(self.slots) > 1)} {spans(self.slots)}")
+
+    def _enter(self, index: int) -> None:
+        self.slots[index].enter()
+
+    def _after_call(self, index: int) -> None:
+        """A call may have given a stock env a function that draws from the global generators."""
+        if packing.is_stock(self._envs[index]):
+            return
+        if index in self.recorders:
+            self.recorders[index].include_globals()
+        if not self.isolated:
+            self.isolated = self._builder.isolated(always=self.layout.in_caller or self._beside_policy)
+            for env, isolated in self.isolated.items():
+                self.slots[env].isolate(isolated)
+
+    # The recorders' `Outbox`
+
+    def started(self, env: int) -> None:
+        if self.unreported is None:
+            self.attach(START, env, self.recorders[env].take_start())
+        else:
+            self.unreported.append(env)
+
+    def attach(self, name: str, env: int, value: object) -> None:
+        self.endpoint.infos.attach(name, env, value)
+
+    # For `num_workers=0`
 
     def is_self_contained(self, request: Payload | None) -> bool:
         """Whether a request, or with None a lockstep step, leaves the process's own state alone."""
@@ -133,22 +209,38 @@ class EnvService:
         """Leave the envs' state, so that other code may run."""
         self._builder.isolation.leave()
 
+    # Calls
+
     def extend(self, feature: Callable[..., object], *arguments: object) -> object:
         """Let a feature that lives in a module of its own act on this service."""
         self.endpoint.stage = ""
         return feature(self, *arguments)
 
-    def apply(self, stage: str, operations: list[tuple[int, bytes]]) -> list[bytes]:
-        """Do a pickled `Operation` to each of some envs. Each result is pickled before the next env runs."""
-        self.status.stage, self.endpoint.stage = stage, ""
+    def apply(self, stage: str, operations: list[tuple[int, bytes]]) -> list[CallResult]:
+        """Do a pickled `Operation` to each of some envs."""
+        return self._call_each(stage, operations, lambda slot, operation: slot.call(*operation))
+
+    def make_settings(self, stage: str, values: list[tuple[int, bytes]], kind: str, name: str) -> list[CallResult]:
+        """Make a setting in each of some envs, with its pickled value."""
+        setters = self.layout.setters
+        return self._call_each(stage, values, lambda slot, value: slot.make_setting(setters, kind, name, value))
+
+    def _call_each(
+        self, stage: str, pickles: list[tuple[int, bytes]], call: Callable[[EnvSlot, Any], object]
+    ) -> list[CallResult]:
+        """Each result is pickled before the next env runs."""
+        self.status.stage = stage
+        self.endpoint.stage = ""
         results = []
-        for index, operation in operations:
+        for index, pickled in pickles:
             self.status.item = index
-            results.append(pickling.dumps(self.slots[index].call(*pickling.loads(operation)), f"the result of {stage}"))
-        if not self.isolated:  # a call may have given a stock env a function that draws
-            self.isolated = self._builder.isolated(always=self._has_company)
-            for index, isolated in self.isolated.items():
-                self.slots[index].isolate(isolated)
+            slot = self.slots[index]
+            slot.prepare_call()
+            recorder = self.recorders.get(index)
+            before = None if recorder is None else recorder.snapshot()
+            value = pickling.dumps(call(slot, pickling.loads(pickled)), f"the result of {stage}")
+            changes = None if recorder is None or before is None else recorder.changes_since(before)
+            results.append(CallResult(value, changes))
         return results
 
     def closers(self) -> list[Callable[[], object]]:

@@ -13,7 +13,8 @@ from envherd._cli.finding import Finding, Level
 from envherd._cli.sandbox import SandboxError, isolated
 from envherd._cli.target import Target
 from envherd._runtime.diagnostics import records
-from envherd._vector.replay.episodes import unplayed
+from envherd._vector.replay import attributes, formats
+from envherd._vector.replay.episodes import Episode
 
 _MAX_REPLAYED_STEPS = 300
 _FIXES = {
@@ -50,7 +51,7 @@ class Examination:
     _trace: replaying.Trace | None = None
 
     def run(self, advance: Callable[[str, float], None]) -> None:
-        """After a failed in a probe that the later ones depend on, those are left out."""
+        """After a failure in a probe that the later ones depend on, those are left out."""
         probes = [
             ("start", "building one env", self._identify, True),
             ("start", "starting two workers", self._start, False),
@@ -77,7 +78,7 @@ class Examination:
             return finding
         try:
             actions = isolated(self.timeout, running.actions_of, self.target, failed.failure.place.part)
-            episode = {**unplayed({"seed": running.SEED}, []), "actions": actions}
+            episode = formats.dump_episode(Episode({"seed": running.SEED}, actions=actions))
             body = {"env_fn": self.target.text, "env": 0, "autoreset_mode": "NextStep", "episode": episode}
             path = records.write(os.getcwd(), failed.failure, "gymnasium", body, None)
         except (SandboxError, OSError):
@@ -95,14 +96,24 @@ class Examination:
             self.findings.append(Finding("replay", "skipped", "It needs a seed that reproduces."))
             return
         try:
-            self.replays = isolated(self.timeout, replaying.resumes, self.target, len(self._trace))
+            trials = isolated(self.timeout, replaying.resumes, self.target, len(self._trace))
         except SandboxError as failed:
             self.findings.append(Finding("replay", "skipped", f"With a second env after the first, it {failed.what}"))
             return
-        text = "An episode replays exactly in a new env, so recover='replay' and state_dict work with it."
-        fix = "Set all of its state in reset, and draw from generators that are attributes of the env or a wrapper."
-        cut = Finding("replay", "warning", "An episode does not replay in a new env, so a restart would cut it.", fix)
-        self.findings.append(Finding("replay", "ok", text) if self.replays else cut)
+        self.replays = not trials.failed and not trials.attributes
+        keep = f"{attributes.described(trials.attributes)}. " if trials.attributes else ""
+        if trials.failed:
+            text = f"{trials.failed} of {trials.made} episodes do not replay in a new env, so a restart would cut them."
+            fix = "Set all other state in reset, and draw from generators that are attributes of the env or a wrapper."
+            self.findings.append(Finding("replay", "warning", text, keep + fix))
+        elif trials.attributes:
+            text = "Its episodes replay in a new env, but some attributes outlive an episode, and would be lost."
+            self.findings.append(Finding("replay", "warning", text, keep.strip()))
+        else:
+            text = (
+                f"{trials.made} episodes replay exactly in a new env, so recover='replay' and state_dict work with it."
+            )
+            self.findings.append(Finding("replay", "ok", text))
 
     def _identify(self) -> None:
         self.target, self._obstacle = isolated(self.timeout, contract.identify, self.target)

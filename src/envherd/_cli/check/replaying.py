@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import pickle
 from collections.abc import Iterator
-from typing import Any
+from time import monotonic
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from envherd._cli.check.playing import Player, build, close, leaves
 from envherd._cli.sandbox import doing
 from envherd._cli.target import Env, Target
+from envherd._vector.engine import states
 from envherd._vector.gym_env import VectorEnv
+from envherd._vector.replay import formats
+from envherd._vector.replay.player import Outcome
 
-_SEED, _OTHER_SEED = 11, 12
+_SEED = 11
+_OTHER_SEED = 12
+# How many episodes are replayed. Beyond the least, no more are begun after so many seconds.
+_LEAST_TRIALS = 3
+_MOST_TRIALS = 12
+_TRIAL_SECONDS = 10
 
 # A digest of the first observation, and of each step's results.
 Trace = list[bytes]
@@ -58,7 +68,8 @@ def in_company(target: Target, steps: int) -> list[Trace]:
 
     The first trace is of the older env, and the second of the younger.
     """
-    older, younger = build(target), build(target)
+    older = build(target)
+    younger = build(target)
     if older.unwrapped is younger.unwrapped:
         raise ValueError("the factory returned the same env object twice")
     pairs = zip(_play(older, _SEED, steps), _play(younger, _OTHER_SEED, steps), strict=True)
@@ -74,17 +85,44 @@ def in_company(target: Target, steps: int) -> list[Trace]:
     return traces
 
 
-def resumes(target: Target, steps: int) -> bool:
-    """Whether a new env can be brought to where another is, in a later episode, as `recover="replay"` does it."""
-    factory = target.factory()
-    with VectorEnv([factory], num_workers=0, recover="replay") as envs:
+class Trials(NamedTuple):
+    """Attempts to bring a new env to where another was: how many were made and failed, and what differed."""
+
+    made: int
+    failed: int
+    attributes: list[str]
+
+
+def _saved_states(target: Target, steps: int) -> list[dict[str, Any]]:
+    """From one env, each in a later episode than the last, and at different depths."""
+    saved: list[dict[str, Any]] = []
+    deadline = monotonic() + _TRIAL_SECONDS
+    with VectorEnv([target.factory()], num_workers=0, recover="replay") as envs:
         envs.action_space.seed(_SEED)
-        for seed in _SEED, None:
-            envs.reset(seed=seed)
+        envs.reset(seed=_SEED)
+        while len(saved) < _MOST_TRIALS and (len(saved) < _LEAST_TRIALS or monotonic() < deadline):
             for _ in range(steps // 2):
                 doing("step")
                 envs.step(envs.action_space.sample())
-        state = envs.state_dict()
-    doing("the replay of its episode")
-    with VectorEnv([factory], num_workers=0, recover="replay") as envs:
-        return bool(envs.load_state_dict(state)[1]["restored"][0])
+            doing("reset")
+            envs.reset()
+            for _ in range(1 + steps * (len(saved) % 3 + 1) // 6):
+                doing("step")
+                envs.step(envs.action_space.sample())
+            saved.append(envs.state_dict())
+    return saved
+
+
+def resumes(target: Target, steps: int) -> Trials:
+    """Tries what `recover="replay"` does, several times: some simulators replay most episodes, but not all."""
+    logging.getLogger("envherd").setLevel(logging.ERROR)  # the finding says what a load would log
+    deadline = monotonic() + 2 * _TRIAL_SECONDS
+    outcomes: list[Outcome] = []
+    for state in _saved_states(target, steps):
+        if len(outcomes) >= _LEAST_TRIALS and monotonic() > deadline:
+            break
+        doing("the replay of its episode")
+        with VectorEnv([target.factory()], num_workers=0, recover="replay") as envs:
+            outcomes += states.load(envs._engine, formats.load_checkpoint(state, "gymnasium")).outcomes
+    lost = dict.fromkeys(name for outcome in outcomes for name in outcome.attributes.lost)
+    return Trials(len(outcomes), sum(outcome.obstacle is not None for outcome in outcomes), list(lost))

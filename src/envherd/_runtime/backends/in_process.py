@@ -222,6 +222,10 @@ class InProcessBackend:
         self._processes.append(_Process(self))
         return self._processes[-1]
 
+    def stop(self, process: Any, grace: float) -> None:
+        self._processes.remove(process)
+        process.close()
+
     def block(self, processes: Sequence[Any], timeout: float, polled: bool) -> None:
         self.refresh()
 
@@ -253,4 +257,4 @@ class InProcessBackend:
     def _nothing(self, *_: object, **__: object) -> Any:
         return None
 
-    admit = diagnose = wake = share_cores = pin = stop = stack_dumps = memory = describe = flush_output = _nothing
+    admit = diagnose = wake = share_cores = pin = stack_dumps = memory = describe = flush_output = _nothing

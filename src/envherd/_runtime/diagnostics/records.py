@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import operator
 import os
 import pickle
 import platform
@@ -19,8 +20,24 @@ import cloudpickle
 from envherd._runtime.diagnostics import messages
 from envherd._runtime.diagnostics.failure import Failure
 
-FORMAT = 1
+FORMAT = 2
 _MAGIC = b"envherd record\n"
+# What the header of every format has.
+_HEADER: dict[str, Any] = {
+    "kind": str,
+    "failure": str,
+    "raised": bool,
+    "timeout": int | float | None,
+    "python": str,
+    "path": list,
+    "folder": str,
+    "size": int,
+}
+
+
+def cause(failure: Failure) -> str:
+    """What is the same in two failures of one kind: the exception's class, or else "crashed" or "hung"."""
+    return failure.kind.value if failure.raised is None else failure.raised.types[0]
 
 
 def write(
@@ -32,6 +49,7 @@ def write(
         "kind": kind,
         "failure": messages.headline(failure),
         "raised": failure.raised is not None,
+        "cause": cause(failure),
         "timeout": failure.limit,
         "python": platform.python_version(),
         "path": [os.path.abspath(entry) for entry in sys.path],
@@ -72,13 +90,18 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], bytes]:
             raise ValueError(f"{path} is no file that record= or `envherd check` has written, or was changed as text")
         try:
             header = json.loads(file.readline(1 << 20))
-            version = header["format"]
-            size = header["size"]
-        except (ValueError, KeyError, TypeError):
+            version = operator.index(header["format"])
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise ValueError(f"{path} is damaged: its header cannot be read") from None
         if version > FORMAT:
             raise ValueError(f"{path} has format {version}, and this envherd reads up to {FORMAT}. Upgrade envherd.")
+        wrong = [key for key, kind in _HEADER.items() if key not in header or not isinstance(header[key], kind)]
+        if not wrong and not all(isinstance(entry, str) for entry in header["path"]):
+            wrong = ["path"]
+        if wrong:
+            raise ValueError(f"{path} is damaged: its header has no valid {wrong[0]!r}")
         data = file.read()
+    size = header["size"]
     if len(data) != size:
         raise ValueError(f"{path} is damaged: it should hold {size:,} bytes after its header, and holds {len(data):,}")
     return header, data

@@ -71,7 +71,7 @@ class StoredArray:
     def __init__(self, source: NDArray[Any]) -> None:
         self._source: NDArray[Any] | None = source
         self._file = system.SharedFile(source.nbytes)
-        self._size = source.nbytes
+        self.size = source.nbytes
         self._token = uuid.uuid4().hex  # a name can come again, for other bytes
 
     def _copy_like(self, memory: mmap.mmap, array: NDArray[Any]) -> NDArray[Any]:
@@ -79,11 +79,11 @@ class StoredArray:
 
     def fill(self) -> None:
         if self._source is not None:
-            limits.check_shared_memory(self._size)
+            limits.check_shared_memory(self.size)
             try:
                 self._memory = self._file.writable()
             except OSError as error:
-                raise limits.shared_memory_refused(self._size, error) from error
+                raise limits.shared_memory_refused(self.size, error) from error
             self._copy_like(self._memory, self._source)[...] = self._source
             self._source = None
 
@@ -96,7 +96,7 @@ class StoredArray:
         return all(np.array_equal(ours[at : at + LARGE], theirs[at : at + LARGE]) for at in range(0, len(ours), LARGE))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _map, (self._file.name, self._size, self._token)
+        return _map, (self._file.name, self.size, self._token)
 
 
 def store(array: NDArray[Any]) -> StoredArray | None:

@@ -217,7 +217,8 @@ class WorkerGroup(Supervisor):
     def submit_calls(self, workers: Sequence[WorkerHandle], method: str, arguments: Iterable[Any]) -> list[Request]:
         """Have each worker call a method of its service, with its tuple of `arguments`. The answers are pickles."""
         payloads = [pickling.dumps((method, each), "an argument") for each in arguments]
-        shared_id, pairs = self.requests.new_id(), zip(workers, payloads, strict=True)
+        shared_id = self.requests.new_id()
+        pairs = zip(workers, payloads, strict=True)
         return [self.requests.submit(Request(worker, shared_id, payload, CALL)) for worker, payload in pairs]
 
     def call(self, workers: Sequence[WorkerHandle], method: str, *arguments: object) -> list[Any]:
@@ -268,14 +269,30 @@ class WorkerGroup(Supervisor):
             raise WaitTimedOut(f"The call to `{call}` has timed out after {timeout} second(s).")
 
     def _take_answer(self, request: Request) -> bool:
-        if request.on_answer is None:
+        worker = request.worker
+        if request.on_answer is None and len(worker.requests) <= 1:
             return self.requests.take_answer(request)
-        request.worker.process.drain()
-        if request.id in request.worker.inbox:
-            with uninterrupted():
-                if self.requests.take_answer(request):
-                    request.on_answer(request.answer or b"")
+        worker.process.drain()
+        if request.id in worker.inbox:
+            self._pass_on_answers(worker, request)
         return request.answer is not None
+
+    def _pass_on_answers(self, worker: WorkerHandle, last: Request | None = None) -> None:
+        """Run `on_answer` for each answer that has come, up to that of `last`, which is taken in any case.
+
+        They run in the order of the requests, which is the order in which the worker carried them out. So what a
+        front end remembers of a worker does not depend on which answer it happened to wait for.
+        """
+        with uninterrupted():
+            for request in list(worker.requests.values()):
+                if request.id in worker.inbox and (request is last or request.on_answer is not None):
+                    if not self.requests.take_answer(request):
+                        if request.abandoned:
+                            self.requests.cancel([request])
+                    elif request.on_answer is not None:
+                        request.on_answer(request.answer or b"")
+                if request is last:
+                    break
 
     # Failures
 
@@ -327,15 +344,34 @@ class WorkerGroup(Supervisor):
             grace = 0.1 if worker.busy else self._grace
             worker.last_failure = failure
             self.renew(worker, grace, restart=True)
-            self.notices.begin(worker)
+            self.notices.begin(worker, failure)
             log.warning("envherd is restarting worker %d (restart %d): %s", worker.index, worker.restarts, reason)
 
-    def renew(self, worker: WorkerHandle, grace: float | None = None, restart: bool = False) -> None:
-        """Have a worker close, and give it a new process. By default this is in good order, and no restart."""
+    def replace_large(self, worker: WorkerHandle, spec: bytes | None = None) -> None:
+        """`renew` a worker that has passed `max_worker_memory`, and tell the user."""
+        with uninterrupted():
+            self.renew(worker, spec=spec)
+            self.notices.begin(worker, None)
+            text = "envherd is replacing worker %d, which has passed max_worker_memory=%d."
+            log.warning(text, worker.index, self.options.max_worker_memory)
+
+    def renew(
+        self, worker: WorkerHandle, grace: float | None = None, restart: bool = False, spec: bytes | None = None
+    ) -> None:
+        """Have a worker close, and give it a new process. By default this is in good order, and no restart.
+
+        `spec` is for a service other than the one that `successor` would give.
+        """
         with uninterrupted():
             old = worker.process
+            if abandoned := [request for request in worker.requests.values() if request.abandoned]:
+                old.drain()
+                self._pass_on_answers(worker, abandoned[-1])
+                self.requests.cancel(abandoned)
             self._backend.stop(old, self._grace if grace is None else grace)
-            if self._successor is not None:
+            if spec is not None:
+                worker.service_spec = spec
+            elif self._successor is not None:
                 worker.service_spec = self._successor(worker)
             worker.restarts += restart
             self._spawn(worker, old)

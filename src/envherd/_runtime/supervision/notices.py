@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from envherd._runtime.diagnostics import messages
+from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.supervision.handle import WorkerHandle
 
 log = logging.getLogger("envherd")
@@ -20,9 +21,10 @@ class Restart:
     Attributes:
         worker: the worker's index.
         envs: the envs that it holds.
-        error: the exception that would have been raised; None if the worker was replaced after Ctrl-C.
+        error: the exception that would have been raised; None if the worker was replaced for its memory,
+            or after Ctrl-C.
         restarts: how often this worker has now been restarted.
-        recovered: the envs that replay brought back. The others' episodes were cut.
+        recovered: the envs that are exactly where they were. The log says what became of the others.
     """
 
     worker: int
@@ -45,17 +47,17 @@ class RestartNotices:
         self._open: dict[WorkerHandle, Restart] = {}
         self.due: deque[Restart] = deque()
 
-    def begin(self, worker: WorkerHandle) -> None:
+    def begin(self, worker: WorkerHandle, failure: Failure | None) -> None:
         self.finish(worker, {})
         if self._callback is not None:
-            error = messages.as_error(worker.last_failure) if worker.last_failure else None
+            error = None if failure is None else messages.as_error(failure)
             self._open[worker] = Restart(worker.index, tuple(worker.envs), error, worker.restarts)
 
     def finish(self, worker: WorkerHandle, replays: dict[int, str | None]) -> None:
-        """`replays` has, for each env whose episode was to be replayed, why it was not."""
+        """`replays` has, for each env that was to be brought back, what became of it instead; None if it was."""
         for env, reason in replays.items():
             if reason is not None:
-                log.warning("envherd: env %d was not replayed, so its episode ends in a truncation: %s.", env, reason)
+                log.warning("envherd: env %d %s.", env, reason)
         if worker in self._open:
             recovered = tuple(env for env, reason in replays.items() if reason is None)
             self.due.append(dataclasses.replace(self._open.pop(worker), recovered=recovered))

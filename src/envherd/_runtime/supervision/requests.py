@@ -25,6 +25,7 @@ class Request:
         weight: what its answer adds to the count of `WorkerGroup.wait`.
         on_answer: takes the answer as soon as it is seen. Ctrl-C is held back meanwhile, so it runs no user code.
         restarts: how many it has cost.
+        abandoned: nobody waits for it, but `on_answer` is to run if it succeeds. A restart does not send it again.
     """
 
     worker: WorkerHandle
@@ -35,6 +36,7 @@ class Request:
     weight: int = 1
     on_answer: Callable[[Payload], None] | None = None
     restarts: int = 0
+    abandoned: bool = False
     answer: Payload | None = None
 
     @property

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from envherd._runtime.worker import generator_memory, seeding
+from envherd._runtime.worker import cuda_generators, generator_memory, seeding
 
 _modules = sys.modules
 # Before NumPy 1.24 the global bit generator cannot be replaced.
@@ -21,7 +21,7 @@ _bit_generator: Callable[[], Any] = getattr(
 
 
 class GeneratorState:
-    """One owner's state of the generators of `random`, NumPy and torch on the CPU. At first it is the present state.
+    """One owner's state of the generators of `random`, NumPy and torch. At first it is the present state.
 
     Unlike `seeding.generator_states`, this is quick, and holds only within this process.
     """
@@ -39,6 +39,7 @@ class GeneratorState:
         # If torch has not been imported, the seed that it is to get.
         self._torch: Any = None
         self._torch_seed: int | None = None
+        self._cuda: cuda_generators.Saved | None = None
         self.save()
 
     def save(self) -> None:
@@ -52,6 +53,7 @@ class GeneratorState:
             self._public = random.getstate(), _bit_generator(), np.random.get_state(legacy=False)
         if "torch" in _modules and (generator := seeding.torch_generator()) is not None:
             self._torch = generator.get_state()
+            self._cuda = cuda_generators.save()
         else:
             self._torch_seed = seeding.torch_seed
 
@@ -73,6 +75,8 @@ class GeneratorState:
             np.random.set_state(numpy_state)
         if self._torch is not None:
             _modules["torch"].default_generator.set_state(self._torch)
+            if self._cuda is not None:
+                cuda_generators.load(self._cuda)
             return
         seeding.torch_seed = self._torch_seed
         if "torch" in _modules:  # another owner has imported it since

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from envherd._runtime.worker import cuda_generators
+
 _NAMES = ("random", "numpy", "torch")
 _last_seen: dict[str, tuple[int, int]] = {}
 # What torch is to be seeded with, if it is imported later.
@@ -20,6 +22,11 @@ torch_seed: int | None = None
 def derive_seed(*entropy: int, spawn_key: tuple[int, ...] = (), bits: int = 32) -> int:
     """A seed of 32 or 64 bits. Users' results depend on these numbers: they must stay the same in every release."""
     return int(np.random.SeedSequence(entropy, spawn_key=spawn_key).generate_state(1, f"uint{bits}")[0])  # type: ignore[arg-type]
+
+
+def derive_env_seed(*entropy: int) -> int:
+    """A seed that envherd makes up for an env's reset. It fits in 31 bits, for SUMO and others refuse larger ones."""
+    return derive_seed(*entropy) % 2**31
 
 
 def _entropy() -> int:
@@ -50,8 +57,7 @@ def seed_torch() -> None:
     torch = sys.modules.get("torch")
     if torch is not None and torch_seed is not None:
         torch.default_generator.manual_seed(torch_seed)
-        if torch.backends.cuda.is_built():  # this only queues the seed, and so leaves the driver alone
-            torch.cuda.manual_seed_all(torch_seed)
+        cuda_generators.seed(torch_seed)
 
 
 def seed_globals(seed: int) -> None:
@@ -60,7 +66,9 @@ def seed_globals(seed: int) -> None:
 
 def generator_states() -> dict[str, Any]:
     """The states of the global generators, as plain data and arrays."""
-    states = {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+    states: dict[str, Any] = {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+    if (cuda := cuda_generators.states()) is not None:
+        states["cuda"] = cuda
     if "torch" in sys.modules:
         return {**states, "torch": sys.modules["torch"].get_rng_state().numpy()}
     return {**states, "torch_seed": torch_seed}
@@ -79,6 +87,8 @@ def set_generator_states(states: dict[str, Any]) -> None:
     elif "torch_seed" in states:
         torch_seed = states["torch_seed"]
         seed_torch()
+    if "cuda" in states:
+        cuda_generators.set_states(states["cuda"])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,8 +24,10 @@ from envherd._vector.buffers.step_buffer import Array, StepBuffer, aligned
 RESET = 0  # then a pickle of the envs and the keyword arguments of each one's `reset`
 STEP = 1  # then a pickle of the envs and their actions
 STEP_ALL = 2  # and up: the actions are in shared memory, with this dtype of ACTION_DTYPES
-# As a keyword argument of a reset: the episode to go back to, in place of beginning one.
+# As a keyword argument of a reset: what to call with the slot and the status, in place of beginning an episode.
 RESTORE = "envherd_restore"
+# The kind of setting that a slot keeps for itself.
+RESET_OPTIONS = "reset_options"
 ACTION_DTYPES = [np.dtype(code) for code in "?bBhHiIlLqQefd"]
 
 
@@ -70,7 +72,11 @@ class Description:
 class Layout:
     """What lies in the shared block, if there is one: two step buffers, the info table, and the action buffer.
 
-    With `logged`, the caller keeps each env's episode.
+    Attributes:
+        logged: the caller keeps each env's episode.
+        keep: the user's names of attributes that outlive an episode.
+        restartable: another env may come to take one's place.
+        in_caller: there is no worker process.
     """
 
     space: spaces.Space[Any]
@@ -81,6 +87,9 @@ class Layout:
     logged: bool = False
     block: Block | None = None
     reward_space: spaces.Box | None = None
+    keep: tuple[str, ...] = ()
+    restartable: bool = False
+    in_caller: bool = False
 
     @property
     def infos_offset(self) -> int:
@@ -122,12 +131,8 @@ class InterruptedEpisode:
     """It had been reset."""
     done: bool
     """Its episode had ended, and no new one had begun."""
-    totals: tuple[float, int] | None = None
+    totals: tuple[Any, int] | None = None
     """Its return and length so far."""
-    record: Any = None
-    """The `Episode` to replay, or why there is none; None if none was to be kept."""
-    generators: dict[str, Any] | None = None
-    """If it was done and its worker was replaced in good order, its generators. No restart is then reported."""
 
 
 # Turns what a factory returned into a Gymnasium env, or raises. Runs in the worker.

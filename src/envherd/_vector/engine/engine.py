@@ -1,39 +1,53 @@
-"""Steps envs in workers. The Gymnasium, SB3 and PettingZoo classes wrap this."""
+"""Steps envs in workers. Every vector env, and `Collector`, is a front end on this."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import mmap
+import pickle
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 from gymnasium import spaces
 from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 from numpy import ndarray
 
 from envherd._runtime.diagnostics.failure import Failure
-from envherd._runtime.ipc.channel import Payload
+from envherd._runtime.ipc.broadcast import Contents
+from envherd._runtime.ipc.channel import Buffer, Payload
+from envherd._runtime.ipc.memory import Block
 from envherd._runtime.options import Options, check_count
 from envherd._runtime.serialization.arrays import with_numpy
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.supervision.group import WorkerGroup, log
 from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._runtime.supervision.requests import Request
-from envherd._runtime.system import openmp
 from envherd._runtime.system.interrupts import uninterrupted
 from envherd._vector.buffers.infos import Report
 from envherd._vector.buffers.layout import RESET, STEP, Layout
 from envherd._vector.buffers.leaves import is_array
+from envherd._vector.buffers.step_buffer import StepBuffer
 from envherd._vector.engine.calls import Calls
-from envherd._vector.engine.first_steps import FirstSteps
-from envherd._vector.engine.placement import Placement, pack_factories
-from envherd._vector.engine.recovery import Recovery
+from envherd._vector.engine.features import kept_names
+from envherd._vector.engine.features.core_sharing import CoreSharing
+from envherd._vector.engine.features.first_steps import FirstSteps
+from envherd._vector.engine.features.memory_limit import MemoryReplacement
+from envherd._vector.engine.history import History
+from envherd._vector.engine.listeners import Listeners
+from envherd._vector.engine.placement import Placement, pack_factories, split
+from envherd._vector.engine.recovery import Companion, Recovery
+from envherd._vector.engine.totals import Totals
 from envherd._vector.engine.transports import open_transport
 from envherd._vector.flavours import GYMNASIUM, Flavour
 from envherd._vector.service import EnvService, Operation
+
+__all__ = ["Arguments", "Companion", "Engine", "split"]
+
+# The positional and the keyword arguments of a call.
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclasses.dataclass
@@ -49,19 +63,14 @@ class _Round:
 _SIGNALLED = _Round("step", signalled=True)
 
 
-def _generators(service: EnvService) -> dict[int, Any]:
-    found = {}
-    for index, player in service.players.items():
-        service.slots[index].enter()
-        found[index] = player.generators.capture()
-    return found
-
-
 class Engine:
-    """`submit` or `submit_reset`, then `collect`. The results are then in `transport.current`.
+    """`submit` or `submit_reset`, then `collect`. The results are then in `results`.
 
     Attributes:
+        descriptions: one for each env.
+        shards: for each worker, the envs that it holds.
         out: the envs that were submitted by their indices, and have not been collected.
+        group, placement, transport, listeners, history, recovery, totals: for this folder alone.
     """
 
     def __init__(
@@ -70,21 +79,25 @@ class Engine:
         num_workers: int | str,
         options: Options,
         flavour: Flavour = GYMNASIUM,
-        groups: int | None = None,
+        groups: Sequence[range] | None = None,
         policy: Sequence[PickledCode] = (),
+        companion: Companion | None = None,
     ) -> None:
         """Start the workers and build the envs. Look at `descriptions`, then call `attach`.
 
-        `policy` is code that the workers are to run beside the envs, on one of so many `groups` at a time.
+        `policy` is code that the workers are to run beside the envs, on one of the `groups` at a time.
         """
         if isinstance(num_workers, str) and num_workers != "auto":
             raise ValueError(f"num_workers must be 'auto' or an integer, got {num_workers!r}")
         count = None if num_workers == "auto" else check_count("num_workers", num_workers, least=0)
-        options = options.without_processes() if count == 0 else options
-        factories = pack_factories(env_fns, options)
+        self.options = options.without_processes() if count == 0 else options
+        self.flavour = flavour
+        factories = pack_factories(env_fns, self.options)
         self.num_envs = len(factories)
         code = [*{id(factory): factory for factory in factories}.values(), *policy]
-        self.group = WorkerGroup(options, code, service=EnvService, successor=self._successor, annotate=self._annotate)
+        self.group = WorkerGroup(
+            self.options, code, service=EnvService, successor=self._successor, annotate=self._annotate
+        )
         with self.group.closed_on_error():
             self.placement = Placement(
                 self.group, factories, flavour.adapt, 1 if count == 0 else count, groups, bool(policy)
@@ -93,15 +106,19 @@ class Engine:
         if all(description.packable for description in self.descriptions):
             self.group.pin()  # not other envs: the threads and simulators that they start would inherit the one core
         self.workers = self.group.workers
+        self.shards = [worker.envs for worker in self.workers]
         self.num_workers = 0 if count == 0 else len(self.workers)
-        self.flavour, self.options = flavour, options
-        self._first_steps = FirstSteps(self.group, self.num_envs, advise=count is None) if count != 0 else None
+        self.out: set[int] = set()
+        self.closed = False
+        self.listeners = Listeners()
+        self._chose_workers = count is None
+        self._companion = companion
         self._round: _Round | None = None
+        self._calls: Calls | None = None
+        # Of the envs that are out: those still at work, by request; and those that have answered, oldest first.
         self._in_flight: dict[Request, list[int]] = {}
         self._ready: list[int] = []
         self._report = Report()
-        self.out: set[int] = set()
-        self.closed, self._sharing_cores = False, self.num_workers > 0 and options.backend == "local"
         self._weak = weakref.proxy(self)  # the group must not keep its owner from being collected
 
     def attach(
@@ -113,7 +130,6 @@ class Engine:
     ) -> None:
         """Lay out the buffers for one env's observation space."""
         options = self.options
-        logged = options.recover == "replay" or options.record is not None or options.max_worker_memory is not None
         action_space = self.descriptions[0].action_space
         layout = Layout(
             space,
@@ -121,19 +137,57 @@ class Engine:
             self.num_envs,
             autoreset,
             self.flavour.setters,
-            logged,
+            logged=options.recover == "replay" or options.record is not None or options.max_worker_memory is not None,
             reward_space=reward_space,
+            keep=options.keep,
+            restartable=options.max_restarts > 0,
+            in_caller=not self.num_workers,
         )
         self.transport = open_transport(self.group, self.placement, layout, shared)
-        self.group.call(self.workers, "attach", self.transport.layout, not self.num_workers)
-        self.recovery = Recovery(options, self.placement, self.transport, self.flavour.name, self.group.settings)
-        self._log, self._followed = self.recovery.log, self.recovery.follows_steps
+        self.group.call(self.workers, "lay_out", self.transport.layout)
+        self._add_features()
+
+    def _add_features(self) -> None:
+        options = self.options
+        self.history = History(self.transport, self.listeners)
+        reports_episodes = any(description.statistics_key for description in self.descriptions)
+        self.totals = Totals(self.transport, self.listeners) if options.max_restarts and reports_episodes else None
+        self.recovery = Recovery(
+            options,
+            self.placement,
+            self.transport,
+            self.history,
+            self.totals,
+            self._companion,
+            self.flavour.name,
+            self.group.settings,
+        )
+        if options.max_worker_memory is not None:
+            MemoryReplacement(self.group, self.placement, self.transport, self.history, self.recovery, self.listeners)
+        if options.keep and self._companion is None:
+            kept_names.KeptNames(self.group, self.listeners)
+        if self.num_workers:
+            sharing = CoreSharing(self.group, self.listeners) if options.backend == "local" else None
+            FirstSteps(self.group, self.num_envs, self._chose_workers, self.listeners, sharing)
 
     def _successor(self, worker: WorkerHandle) -> bytes:
-        return self.recovery.successor(worker)
+        return self.recovery.after_failure(worker)
 
     def _annotate(self, failure: Failure) -> Failure:
         return self.recovery.annotate(failure)
+
+    @property
+    def results(self) -> StepBuffer:
+        """The last complete results of each env. Later steps reuse the buffer."""
+        return self.transport.current
+
+    def factory(self, env: int) -> Any:
+        """The user's own."""
+        return self.placement.factory(env)
+
+    def limit_concurrency(self, most: int) -> None:
+        """Let at most so many workers work at once."""
+        self.group.requests.max_busy = most
 
     def check_open(self) -> None:
         if self.closed:
@@ -143,37 +197,42 @@ class Engine:
         """Give up on a round that an error, a timeout or Ctrl-C cut short."""
         self.check_open()
         self.transport.signal = None
-        if self._round is not None:
-            if self._round.name == "step" and not resetting:
-                log.warning("envherd: the last step did not finish, so its results are lost. Consider a reset().")
-            self.group.requests.cancel(self._round.requests)
-            if self._log is not None and self._round.name != "call":
-                self._log.cancelled(self._round.envs or range(self.num_envs))
+        if self._round is None:
+            return
+        with uninterrupted():
+            if self._calls is not None:
+                self._calls.abandon()
+            else:
+                if self._round.name == "step" and not resetting:
+                    log.warning("envherd: the last step did not finish, so its results are lost. Consider a reset().")
+                self.group.requests.cancel(self._round.requests)
+                self._cancelled(self._round.envs or range(self.num_envs))
             self._round = None
+            self._calls = None
+
+    def _cancelled(self, envs: Sequence[int]) -> None:
+        for listener in self.listeners.cancelled:
+            listener(envs)
 
     # Steps and resets
 
-    def submit(self, envs: Sequence[int] | None, actions: Any, split: Callable[[Any], Sequence[Any]]) -> None:
-        """Begin a step of `envs`, or with None a lockstep step of all. `split` makes a batch into one action an env."""
-        if self._sharing_cores and not openmp.is_held():
-            self.group.share_cores()
-        if self.group.memory_limit is not None and not self.closed and self._round is None:
-            self.replace_large_workers()
+    def submit(self, envs: Sequence[int] | None, actions: Any, each: Callable[[Any], Sequence[Any]]) -> None:
+        """Begin a step of `envs`, or with None a lockstep step of all. `each` makes a batch into one action an env."""
+        if self._round is not None or self.closed:
+            self.cancel_pending()
+        for before_step in self.listeners.before_step:
+            before_step()
         if type(actions) is not ndarray or actions.dtype.isbuiltin != 1:
             actions = with_numpy(actions)
         if envs is not None:
-            self._submit_first_ready(envs, split(actions))
+            self._submit_first_ready(envs, each(actions))
             return
-        if self._round is not None or self.closed:
-            self.cancel_pending()
-        if self._first_steps is not None:
-            self._first_steps.begin()
         if type(actions) is not ndarray or actions.shape != self.transport.batch_shape:
-            actions = split(actions)
+            actions = each(actions)
         else:
-            self._round = _SIGNALLED
-            if self._log is not None:
-                self._log.submitted(None, actions)
+            self._round = _SIGNALLED  # first, so that a Ctrl-C below leaves a round to cancel
+            for submitted in self.listeners.submitted:
+                submitted(None, actions, False)
             if self.transport.signal_step(actions):
                 return
             self._round = None
@@ -184,33 +243,33 @@ class Engine:
         self.cancel_pending(resetting=len(envs) == self.num_envs)
         if len(envs) == self.num_envs:
             self.group.requests.cancel(self._in_flight)
-            if self._log is not None:
-                self._log.cancelled(sorted(self.out))
-            self._in_flight, self._ready, self._report, self.out = {}, [], Report(), set()
+            self._cancelled(sorted(self.out))
+            self._in_flight = {}
+            self._ready = []
+            self._report = Report()
+            self.out = set()
             self.group.recover(also=lambda failure: failure.starting)
+        for listener in self.listeners.before_reset:
+            listener(envs, arguments)
         self._submit_round(RESET, envs, arguments)
-        for env, each in zip(envs, arguments, strict=True):
-            if each.get("seed") is not None:
-                self.recovery.seeds[env] = each["seed"]
 
     def _submit_round(self, operation: int, envs: Sequence[int], values: Any) -> None:
         requests = [request for request, _ in self.transport.requests(operation, envs, values)]
         self.transport.signal = None
-        if self._log is not None:
-            self._log.submitted(None if operation == STEP else envs, values, operation == RESET)
-        self._round = _Round(
-            "step" if operation == STEP else "reset", requests, envs if len(envs) < self.num_envs else None
-        )
+        name = "step" if operation == STEP else "reset"
+        self._round = _Round(name, requests, envs if len(envs) < self.num_envs else None)
+        for listener in self.listeners.submitted:
+            listener(None if operation == STEP else envs, values, operation == RESET)
         for request in requests:
             self.group.requests.submit(request)
 
     def _submit_first_ready(self, envs: Sequence[int], actions: Sequence[Any]) -> None:
-        self.cancel_pending()
+        self.transport.signal = None
         requests = self.transport.requests(STEP, envs, actions)
         with uninterrupted():
             self.out.update(envs)
-            if self._log is not None:
-                self._log.submitted(envs, actions)
+            for listener in self.listeners.submitted:
+                listener(envs, actions, False)
             for request, members in requests:
                 request.id = self.group.requests.new_id()  # or Ray would answer them together
                 request.on_answer = functools.partial(Engine._take_first_ready, self._weak, members)
@@ -219,12 +278,14 @@ class Engine:
     def _take_first_ready(self, envs: list[int], answer: Payload) -> None:
         self.transport.receive([answer], self._report)
         self.transport.commit(envs)
-        self.recovery.committed(envs, resetting=False)
         self._ready += envs
+        for listener in self.listeners.committed:
+            listener(envs, False)
 
     def collect(self, timeout: float | None = None) -> Report | None:
         """Wait for the lockstep step or the reset, and return its infos, if it has any."""
-        transport, pending = self.transport, self._round
+        transport = self.transport
+        pending = self._round
         answers = None
         if pending is _SIGNALLED and transport.signal is not None:
             try:
@@ -232,15 +293,15 @@ class Engine:
             except KeyboardInterrupt:
                 self.group.note_interrupt()
                 raise
-            if answers == () and self._first_steps is None:  # nearly every step
+            if answers == ():  # nearly every step
                 report = transport.commit_quiet()
-                if self._followed:
-                    self.recovery.committed(None, False)
+                for committed in self.listeners.committed:
+                    committed(None, False)
                 self._round = None
                 return report
             if answers is None:
                 pending = self._round = _Round("step", self.group.as_requests(transport.signal), signalled=True)
-            elif answers:
+            else:
                 self.group.keep_watch()  # a worker's warnings come with its answer
         assert pending is not None
         if answers is None:
@@ -248,15 +309,12 @@ class Engine:
             answers = [request.answer or b"" for request in pending.requests]
         report = transport.receive(answers, None, pending.signalled)
         transport.commit(pending.envs)
-        if self._followed:
-            self.recovery.committed(pending.envs, pending.name == "reset")
+        for committed in self.listeners.committed:
+            committed(pending.envs, pending.name == "reset")
         self._round = None
         if pending.name == "reset":
-            self.recovery.running[slice(None) if pending.envs is None else pending.envs] = True
-        elif self._first_steps is not None and self._first_steps.note_step():
-            self._sharing_cores &= not self._first_steps.brief
-            self.group.share_cores(self._sharing_cores)
-            self._first_steps = None
+            for after_reset in self.listeners.after_reset:
+                after_reset(pending.envs or range(self.num_envs))
         return report
 
     def collect_first_ready(self, count: int, timeout: float | None, exact: bool = False) -> tuple[list[int], Report]:
@@ -269,15 +327,12 @@ class Engine:
             self.group.wait_or_time_out("recv", waiting, count - len(self._ready), timeout)
         finally:  # a request that has failed is given up on
             for request, envs in self._in_flight.items():
-                if self._log is not None and request.answer is None and not request.pending:
-                    self._log.cancelled(envs)
+                if request.answer is None and not request.pending:
+                    self._cancelled(envs)
             self._in_flight = {request: envs for request, envs in self._in_flight.items() if request.pending}
             self.out = set(self._ready).union(*self._in_flight.values())
-        taken = self._ready[:count] if exact else self._ready
-        report, rest = self._report.split(set(taken)) if len(taken) < len(self._ready) else (self._report, Report())
-        result, out = (sorted(taken), report), self.out.difference(taken)
-        self._ready, self._report, self.out = self._ready[len(taken) :], rest, out
-        return result
+        taken = sorted(self._ready[:count] if exact else self._ready)
+        return taken, self._take_ready(taken)
 
     def await_envs(self, envs: Sequence[int]) -> None:
         """Wait for these of the envs that are out, whichever others are ready."""
@@ -285,68 +340,127 @@ class Engine:
 
     def collect_envs(self, envs: Sequence[int]) -> Report:
         """After `await_envs`."""
-        wanted = set(envs)
         self._in_flight = {request: members for request, members in self._in_flight.items() if request.pending}
-        report, rest = self._report.split(wanted)
-        ready, out = [env for env in self._ready if env not in wanted], self.out - wanted
-        self._ready, self._report, self.out = ready, rest, out
-        return report
+        return self._take_ready(envs)
 
-    def replace_large_workers(self, ended: Any = None) -> None:
-        """Replace each idle worker that is over `max_worker_memory`, if one of its episodes has just `ended`."""
-        buffer, limit = self.transport.current, self.group.memory_limit
-        ended = buffer.terminations | buffer.truncations if ended is None else ended
-        for worker in self.placement.by_worker(np.flatnonzero(ended).tolist()):
-            if limit is not None and not worker.requests and not worker.failure and limit.is_passed(worker):
-                self.transport.signal = None
-                generators = self.group.call([worker], "extend", _generators)[0]
-                with uninterrupted():
-                    self.recovery.handed_over = generators
-                    try:
-                        self.group.renew(worker)
-                    finally:
-                        self.recovery.handed_over = None
+    def _take_ready(self, envs: Sequence[int]) -> Report:
+        wanted = set(envs)
+        report, rest = self._report.split(wanted) if len(wanted) < len(self._ready) else (self._report, Report())
+        ready = [env for env in self._ready if env not in wanted]
+        out = self.out - wanted
+        # No call comes between these three, so Ctrl-C cannot either.
+        self._ready = ready
+        self._report = rest
+        self.out = out
+        return report
 
     # Calls
 
-    def submit_calls(self, stage: str, envs: Sequence[int], operations: Sequence[Operation]) -> None:
-        """Begin to do an operation to each of `envs`."""
+    def submit_method(self, name: str, envs: Sequence[int], arguments: Sequence[Arguments]) -> None:
+        """Begin a call of the user's to a method of each of `envs`. A new worker does not get it."""
+        operations = {id(each): (self.flavour.call, name, each) for each in arguments}
+        self._submit_calls(f"the call of {name!r}", envs, [operations[id(each)] for each in arguments], None)
+        if any(args or kwargs for args, kwargs in arguments):
+            self.history.note_lost_call(envs, name)
+
+    def _submit_calls(
+        self, stage: str, envs: Sequence[int], values: Sequence[Any], setting: tuple[str, str] | None
+    ) -> None:
         self.cancel_pending()
         with uninterrupted():
-            self._calls = Calls(self.group, self.placement, stage, envs, operations)
+            self._calls = Calls(self.group, self.placement, self.history, stage, envs, values, setting)
             self._round = _Round("call", self._calls.requests)
 
     def collect_calls(self, timeout: float | None = None) -> list[Any]:
-        self.group.wait_or_time_out("call_wait", self._calls.requests, None, timeout)
-        calls, self._round = self._calls, None
-        del self._calls
+        """The results of the calls that were begun last."""
+        calls = self._calls
+        assert calls is not None
+        self.group.wait_or_time_out("call_wait", calls.requests, None, timeout)
+        self._round = None
+        self._calls = None
         return calls.results()
 
-    def call(self, stage: str, envs: Sequence[int], operation: Operation) -> list[Any]:
-        """Do one operation to each of `envs`, and wait for the results."""
-        self.submit_calls(stage, envs, [operation] * len(envs))
+    def call_method(self, name: str, envs: Sequence[int], arguments: Sequence[Arguments]) -> list[Any]:
+        self.submit_method(name, envs, arguments)
         return self.collect_calls()
 
-    def extend(self, feature: Callable[..., object], *arguments: object) -> list[Any]:
-        """Call `feature(service, *arguments)` in each worker."""
-        self.cancel_pending()
-        return self.group.call(self.workers, "extend", feature, *arguments)
+    def apply(self, stage: str, envs: Sequence[int], operations: Sequence[Operation]) -> list[Any]:
+        """Do an operation of a front end's own to each of `envs`, such as to read an attribute."""
+        self._submit_calls(stage, envs, operations, None)
+        return self.collect_calls()
 
     def set(self, kind: str, name: str, envs: Sequence[int], values: Sequence[Any]) -> list[Any]:
-        """Make a setting of one of the flavour's kinds in each of `envs`, now and after every restart."""
-        stage = f"set_attr({name!r})" if kind == "set_attr" else f"the call of {name!r}"
-        distinct = {id(value): value for value in values}  # so that each is pickled once
-        operations = {key: (self.flavour.setters[kind], name, value) for key, value in distinct.items()}
-        self.submit_calls(stage, envs, [operations[id(value)] for value in values])
-        packed = {key: self.group.pack(value, f"an argument of {stage}") for key, value in distinct.items()}
-        results = self.collect_calls()
-        for env, value in zip(envs, values, strict=True):
-            self.recovery.set(env, kind, name, packed[id(value)])
-        return results
+        """Make a `Setting` in each of `envs`, now and after every restart."""
+        stages = {"set_attr": f"set_attr({name!r})", "configure": f"the call of {name!r}"}
+        self._submit_calls(stages.get(kind, "set_reset_options"), envs, values, (kind, name))
+        return self.collect_calls()
+
+    # For a front end that runs code of its own in the workers
+
+    def extend(self, feature: Callable[[range], Operation]) -> list[Any]:
+        """Have each worker pass to its `EnvService.extend` what `feature` gives for its envs."""
+        self.cancel_pending()
+        requests = self.group.submit_calls(self.workers, "extend", [feature(shard) for shard in self.shards])
+        self.group.wait(requests)
+        return [pickle.loads(request.answer or b"") for request in requests]
+
+    def on_attachment(self, name: str, take: Callable[[dict[int, Any]], None]) -> None:
+        """Have `take` be given, by env, what workers attach to their replies under this name."""
+        self.transport.listeners[name] = take
+
+    def unknown_kept_names(self) -> list[str]:
+        """For a `Companion`, which may have them itself: the names of `keep` that no env has after a reset."""
+        return kept_names.unknown_names(self.group) if self.options.keep else []
+
+    def prepare_task(self) -> None:
+        """Call before `submit_task`. It may wait for workers."""
+        self.cancel_pending()
+        for before_step in self.listeners.before_step:
+            before_step()
+
+    def submit_task(self, task: Operation, on_result: Callable[[Any], None]) -> list[Request]:
+        """Have each worker step its envs by itself, through `LocalEnvs`. After a restart the task is run again.
+
+        The task is given the service, and returns a result and a list of `Progress`.
+        """
+        requests = self.group.submit_calls(self.workers, "extend", [task] * len(self.workers))
+        for request in requests:
+            request.restart_on_error = True
+            request.on_answer = functools.partial(Engine._take_task, self._weak, on_result)
+        return requests
+
+    def _take_task(self, on_result: Callable[[Any], None], answer: Payload) -> None:
+        result, progresses = pickle.loads(answer)
+        buffer = self.transport.current
+        for progress in progresses:
+            rows = slice(progress.envs.start, progress.envs.stop)
+            for array, last in zip(buffer.all_arrays, progress.arrays, strict=True):
+                array[rows] = last
+            buffer.pickles[rows] = progress.pickles
+            for listener in self.listeners.advanced:
+                listener(progress)
+        on_result(result)
+
+    def await_task(self, requests: Collection[Request]) -> None:
+        self.group.share_cores()
+        self.group.wait(requests)
+
+    def share(self, size: int) -> tuple[Block, mmap.mmap] | None:
+        """A block of memory that every worker can open, if the back end has such a thing."""
+        return self.group.share(size) if self.group.shares_memory else None
+
+    def publish(self, parts: Sequence[Buffer], keep: Collection[int]) -> int:
+        """See `WorkerGroup.publish`."""
+        return self.group.publish(parts, keep)
+
+    def read_published(self, number: int) -> Contents:
+        return self.group.read_published(number)
 
     def close(self, grace: float | None = None) -> None:
         self.closed = True
         self.group.close(grace)
-        vars(self).pop("recovery", None)
-        self._log = None
-        vars(self).pop("transport", None)  # let go of the shared memory. Views that the user holds keep their part.
+        # Let go of the shared memory. Views that the user holds keep their part.
+        self.listeners = Listeners()
+        for name in ("transport", "history", "recovery", "totals"):
+            vars(self).pop(name, None)
+        self._calls = None

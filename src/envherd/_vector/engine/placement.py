@@ -84,13 +84,15 @@ class Placement:
         pickles: list[pickling.PickledCode],
         adapt: Adapt,
         num_workers: int | None,
-        groups: int | None,
+        groups: Sequence[range] | None,
         beside_policy: bool,
     ) -> None:
         """`num_workers` is None for "auto". With `groups`, the envs of one group share a worker wherever they may."""
-        self._group, self._pickles, self.adapt = group, pickles, adapt
+        self._group = group
+        self._pickles = pickles
+        self.adapt = adapt
         self.beside_policy = beside_policy
-        self._units = split(len(pickles), groups or len(pickles))
+        self._units = groups or split(len(pickles), len(pickles))
         self._described: dict[int, Description] = {}
         self.shards: list[EnvShard] = []
         if num_workers is None:
@@ -143,7 +145,8 @@ class Placement:
         workers = [shard.worker for shard in shards]
         for shard, descriptions in zip(shards, self._group.call(workers, "describe"), strict=True):
             shard.envs = range(shard.envs.start, shard.envs.start + len(descriptions))
-            shard.worker.label, shard.worker.envs = _label(shard.envs), shard.envs
+            shard.worker.label = _label(shard.envs)
+            shard.worker.envs = shard.envs
             self._group.describe(shard.worker)
             self._described.update(zip(shard.envs, descriptions, strict=True))
 

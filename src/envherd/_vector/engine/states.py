@@ -1,21 +1,33 @@
-"""`state_dict` and `load_state_dict`. docs/formats.md describes the format."""
+"""`state_dict` and `load_state_dict`. `replay/formats.py` has the stored form."""
 
 from __future__ import annotations
 
-import pickle
-from collections.abc import Mapping, Sequence
-from typing import Any
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from envherd._runtime.serialization import pickling
-from envherd._runtime.worker.seeding import derive_seed
+from envherd._runtime.diagnostics.messages import spans
+from envherd._runtime.supervision.group import log
+from envherd._runtime.system.interrupts import uninterrupted
+from envherd._runtime.worker.seeding import derive_env_seed
 from envherd._vector.buffers.infos import Report
-from envherd._vector.buffers.layout import RESTORE
+from envherd._vector.buffers.layout import RESET_OPTIONS, RESTORE
 from envherd._vector.buffers.leaves import leaves
 from envherd._vector.engine.engine import Engine
+from envherd._vector.engine.history import packed_setting
+from envherd._vector.replay import attributes, formats
+from envherd._vector.replay.episodes import Checkpoint, EnvState, Setting, Snapshot
+from envherd._vector.replay.player import Outcome, Restoration
+from envherd._vector.service import EnvService
+from envherd._vector.worker.layers import layers
 
-FORMAT = 1
+
+class Loaded(NamedTuple):
+    """The observations are in the engine's `results`."""
+
+    report: Report | None
+    outcomes: list[Outcome]
 
 
 def _identity(engine: Engine, env: int) -> str:
@@ -25,7 +37,7 @@ def _identity(engine: Engine, env: int) -> str:
     return f"{description.name}: " + ", ".join(f"{leaf.space.dtype}{list(leaf.space.shape or ())}" for leaf in parts)
 
 
-def _require_idle(engine: Engine, method: str) -> None:
+def require_idle(engine: Engine, method: str) -> None:
     engine.check_open()
     if engine.options.recover != "replay":
         raise ValueError(
@@ -35,98 +47,193 @@ def _require_idle(engine: Engine, method: str) -> None:
         raise RuntimeError(f"{method} was called while envs {sorted(engine.out)} are stepping: `recv` them first")
 
 
-def save(engine: Engine, envs: Sequence[int] | None = None) -> dict[str, Any]:
-    """The state of `envs`, by default all."""
-    engine.cancel_pending()
-    assert engine.recovery.log is not None
-    rows = []
-    for env in range(engine.num_envs) if envs is None else envs:
-        episode = engine.recovery.log.episode(env)
-        row = {
-            "env": _identity(engine, env),
-            "seed": engine.recovery.seeds[env],
-            "settings": engine.recovery.settings(env),
-        }
-        rows.append({**row, "episode": None if isinstance(episode, str) else episode})
-    mode = engine.transport.layout.autoreset.value
-    state: dict[str, Any] = pickle.loads(
-        pickling.dumps({"format": FORMAT, "kind": engine.flavour.name, "autoreset_mode": mode, "envs": rows})
-    )
-    for episode in filter(None, (row["episode"] for row in state["envs"])):
-        actions, episode["checks"] = episode["actions"], np.array(episode["checks"], np.uint32)
-        forms = {
-            (type(each), each.dtype, each.shape) if isinstance(each, np.ndarray | np.generic) else None
-            for each in actions
-        }
-        episode["actions"] = np.array(actions) if len(forms) == 1 and None not in forms else actions
-    return state
+# Saving
+
+
+def remembered(engine: Engine, envs: Sequence[int]) -> Checkpoint:
+    """Of some envs, from what the caller knows. No worker is asked."""
+    states = [engine.history.state(env, with_episode=True) for env in envs]
+    for state in states:
+        state.episode = None if state.episode is None else state.episode.copy()
+        state.lists = {name: list(entries) for name, entries in state.lists.items()}
+    identities = [_identity(engine, env) for env in envs]
+    return Checkpoint(engine.flavour.name, engine.transport.layout.autoreset.value, identities, states)
+
+
+def _snapshots(service: EnvService) -> dict[int, Snapshot]:
+    service.status.stage = "the saving of its state"
+    found = {}
+    for env, recorder in service.recorders.items():
+        service.status.item = env
+        if not service.slots[env].interrupted:
+            found[env] = recorder.snapshot(thorough=True)
+    return found
+
+
+def save(engine: Engine) -> Checkpoint:
+    answers = engine.extend(lambda envs: (_snapshots,))
+    checkpoint = remembered(engine, range(engine.num_envs))
+    for env, snapshot in (item for answer in answers for item in answer.items()):
+        state = checkpoint.envs[env]
+        state.kept = snapshot.kept
+        if state.episode is not None:
+            state.episode.add_snapshot(snapshot)
+    return checkpoint
 
 
 def state_dict(engine: Engine) -> dict[str, Any]:
-    _require_idle(engine, "state_dict")
-    return save(engine)
+    require_idle(engine, "state_dict")
+    return formats.dump_checkpoint(save(engine))
 
 
-def check_format(state: Any, kind: str) -> None:
-    if not isinstance(state, Mapping) or not isinstance(state.get("format"), int):
-        raise TypeError(f"the state must be what state_dict() returned, with its 'format', got {repr(state)[:100]}")
-    if state["format"] > FORMAT:
-        raise ValueError(
-            f"the state has format {state['format']}, and this envherd reads up to {FORMAT}. Upgrade envherd."
-        )
-    if state.get("kind") != kind:
-        raise ValueError(f"the state is of the kind {state.get('kind')!r}, and this object takes {kind!r}")
+# Checking
 
 
-def _read(engine: Engine, state: Any) -> list[tuple[Any, Any, Any]]:
-    """Each env's seed, settings and episode. All checks are made here, before any env is touched."""
-    check_format(state, engine.flavour.name)
-    mode, rows = engine.transport.layout.autoreset.value, []
+def _all_settings(state: EnvState) -> list[Setting]:
+    episode = state.episode
+    earlier = [] if episode is None else [*episode.settings, *(setting for _, setting in episode.changes)]
+    return earlier + state.settings
+
+
+def _missing_methods(service: EnvService, wanted: dict[int, set[str]]) -> list[tuple[int, str]]:
+    return [
+        (env, name)
+        for env, names in wanted.items()
+        for name in sorted(names)
+        if not any(hasattr(layer, name) for layer in layers(service.slots[env].env))
+    ]
+
+
+def check(engine: Engine, checkpoint: Checkpoint) -> None:
+    """Raise unless it fits these envs. None of them is changed."""
+    mode = engine.transport.layout.autoreset.value
+    if len(checkpoint.envs) != engine.num_envs:
+        raise ValueError(f"the state has {len(checkpoint.envs)} envs, and num_envs is {engine.num_envs} here")
+    if checkpoint.autoreset_mode != mode:
+        raise ValueError(f"the state has the autoreset_mode {checkpoint.autoreset_mode}, and it is {mode} here")
+    for env, identity in enumerate(checkpoint.identities):
+        if identity != _identity(engine, env):
+            raise ValueError(f"the state is from other envs: env {env} was {identity}, and is {_identity(engine, env)}")
+    methods = []
+    for settings in map(_all_settings, checkpoint.envs):
+        assigned = {setting.name for setting in settings if setting.kind == "set_attr"}
+        methods.append({setting.name for setting in settings if setting.kind == "configure"} - assigned)
+    if any(methods):
+        for missing in engine.extend(lambda envs: (_missing_methods, {env: methods[env] for env in envs})):
+            for env, name in missing:
+                raise ValueError(f"the state is from other envs: it calls {name!r}, which env {env} does not have")
+
+
+# Loading
+
+
+def _with_packed_settings(engine: Engine, state: EnvState) -> EnvState:
+    """So that nothing which the user does to the state's values afterwards reaches a later restart."""
+
+    def packed(setting: Setting) -> Setting:
+        value = engine.group.pack(setting.value, f"the setting {setting.name!r}")
+        return packed_setting(setting.kind, setting.name, value)
+
+    episode = state.episode
+    if episode is not None:
+        episode = episode.copy()
+        episode.settings = [packed(setting) for setting in episode.settings]
+        episode.changes = [(steps, packed(setting)) for steps, setting in episode.changes]
+    return dataclasses.replace(state, settings=[packed(setting) for setting in state.settings], episode=episode)
+
+
+def _has_later_settings(engine: Engine, env: int, state: EnvState) -> bool:
+    """Whether an env has a setting that the state would not overwrite before the env is used."""
+    first = state.settings if state.episode is None else state.episode.settings
+    present = engine.history.state(env, with_episode=False).settings
+    return bool({each.key for each in present if each.kind != RESET_OPTIONS} - {each.key for each in first})
+
+
+def _new_seed(env: int, state: EnvState) -> int | None:
+    """For an env that begins anew. It must not repeat the first episode of its seed."""
+    if state.seed is None:
+        return None
+    return derive_env_seed(state.seed, env, 0, *([] if state.episode is None else state.episode.checks[-1:]))
+
+
+def _go_to(engine: Engine, states: list[EnvState]) -> Loaded:
+    history = engine.history
+    envs = range(engine.num_envs)
+    engine.cancel_pending(resetting=True)
+    outcomes: dict[int, Outcome] = {}
+    engine.on_attachment(RESTORE, outcomes.update)
+    seeds = [_new_seed(env, state) for env, state in enumerate(states)]
+    with uninterrupted():
+        # A call cannot be undone, so an env that has had one too many is built anew.
+        stale = [env for env in envs if _has_later_settings(engine, env, states[env])]
+        for env in envs:  # a worker that is lost during the load needs nothing: its request is sent again
+            history.replace(env, EnvState())
+            history.forget_episode(env, "a load was cut short")
+        history.running[:] = False
+        for worker in engine.placement.by_worker(stale):
+            engine.group.renew(worker, spec=engine.recovery.as_built(worker))
     try:
-        if len(state["envs"]) != engine.num_envs:
-            raise ValueError(f"the state has {len(state['envs'])} envs, and num_envs is {engine.num_envs} here")
-        if state["autoreset_mode"] != mode:
-            raise ValueError(f"the state has the autoreset_mode {state['autoreset_mode']}, and it is {mode} here")
-        for env, row in enumerate(state["envs"]):
-            if row["env"] != _identity(engine, env):
-                raise ValueError(
-                    f"the state is from other envs: env {env} was {row['env']}, and is {_identity(engine, env)}"
-                )
-            episode = row["episode"] and {
-                **row["episode"],
-                "actions": list(row["episode"]["actions"]),
-                "checks": list(map(int, row["episode"]["checks"])),
-            }
-            rows.append((row["seed"], row["settings"], episode))
-    except (KeyError, TypeError) as error:
-        raise ValueError(f"the state is damaged: {error!r}") from None
-    return rows
+        restorations = [Restoration(*each, engine.transport.layout) for each in zip(states, seeds, strict=True)]
+        engine.submit_reset(envs, [{RESTORE: restoration} for restoration in restorations])
+        report = engine.collect()
+    finally:  # after Ctrl-C too, the workers finish the load
+        with uninterrupted():
+            for env in envs:
+                _remember(engine, env, states[env], seeds[env], outcomes.get(env))
+    return Loaded(report, [outcomes[env] for env in envs])
+
+
+def _remember(engine: Engine, env: int, state: EnvState, seed: int | None, outcome: Outcome | None) -> None:
+    lists = {name: list(entries) for name, entries in state.lists.items()}
+    if outcome is None or outcome.obstacle is not None:
+        kept = engine.history.state(env, with_episode=False).kept or state.kept
+        engine.history.replace(env, EnvState(seed, state.settings, kept, lists))
+        return
+    engine.history.replace(env, dataclasses.replace(state, lists=lists))
+    engine.results.terminations[env] = outcome.terminated
+    engine.results.truncations[env] = outcome.truncated
+    if engine.totals is not None:
+        engine.totals.set(env, outcome.total, outcome.length, outcome.terminated or outcome.truncated)
+
+
+def _explain(outcomes: list[Outcome]) -> None:
+    """Log why envs were not restored. Those with the same reason share a line."""
+    sentences: dict[str, list[int]] = {}
+    for env, outcome in enumerate(outcomes):
+        lost, built = outcome.attributes
+        if outcome.obstacle is not None:
+            text = f"not restored, and a new episode has begun: {outcome.obstacle}"
+            text += f". Also, {attributes.described(lost + built)}" if lost or built else ""
+        elif lost:
+            text = f"not restored. The episode was replayed and goes on, but {attributes.described(lost + built)}"
+        elif built:
+            text = f"restored, but {attributes.described(built)}, unless it belongs to one process, as a pid does"
+        else:
+            continue
+        sentences.setdefault(text, []).append(env)
+    for text, envs in sentences.items():
+        subject = f"env {envs[0]} was" if len(envs) == 1 else f"envs {spans(envs)} were"
+        log.warning("envherd: %s %s.", subject, text)
+
+
+def load(engine: Engine, checkpoint: Checkpoint) -> Loaded:
+    """After `check`. If an env refuses one of the settings, all go back to where they were."""
+    states = [_with_packed_settings(engine, state) for state in checkpoint.envs]
+    before = save(engine) if any(map(_all_settings, states)) else None
+    try:
+        loaded = _go_to(engine, states)
+    except Exception:
+        if before is not None:
+            with contextlib.suppress(Exception):  # the first error is the one to report
+                _explain(_go_to(engine, before.envs).outcomes)
+        raise
+    _explain(loaded.outcomes)
+    return loaded
 
 
 def load_state_dict(engine: Engine, state: Any) -> Report | None:
-    """Returns the infos. The observations are in the current buffer."""
-    _require_idle(engine, "load_state_dict")
-    rows, log = _read(engine, state), engine.recovery.log
-    assert log is not None
-    restored: dict[int, tuple[bool, bool]] = {}
-    engine.transport.listeners[RESTORE] = restored.update
-    for env, (_, settings, episode) in enumerate(rows):
-        for kind, name, value in settings if episode is None else ():
-            engine.set(kind, name, [env], [value])
-    # An env that begins anew must not repeat the first episode of its seed.
-    seeds = [
-        None if seed is None else derive_seed(seed, env, 0, *(episode["checks"][-1:] if episode else ()))
-        for env, (seed, _, episode) in enumerate(rows)
-    ]
-    engine.submit_reset(
-        range(engine.num_envs), [{RESTORE: row[2], "seed": seed} for row, seed in zip(rows, seeds, strict=True)]
-    )
-    report, buffer = engine.collect(), engine.transport.current
-    for env, (seed, settings, episode) in enumerate(rows):
-        for kind, name, value in settings:
-            engine.recovery.set(env, kind, name, engine.group.pack(value, f"the setting {name!r}"))
-        if env in restored:
-            log.restore(env, episode)
-            engine.recovery.seeds[env] = seed
-            buffer.terminations[env], buffer.truncations[env] = restored[env]
-    return report
+    """Returns the infos."""
+    require_idle(engine, "load_state_dict")
+    checkpoint = formats.load_checkpoint(state, engine.flavour.name)
+    check(engine, checkpoint)
+    return load(engine, checkpoint).report

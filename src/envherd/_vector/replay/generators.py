@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 import random
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium
@@ -14,12 +15,22 @@ from envherd._runtime.worker.seeding import generator_states, set_generator_stat
 from envherd._vector.worker.layers import attribute, attribute_values, existing_dict, layers
 
 _KINDS = frozenset({np.random.Generator, np.random.RandomState, random.Random})
+# Gymnasium's interface is the property, and its own classes keep the generator and its seed behind it.
+_PROPERTY = "np_random"
 _USUAL = "_np_random"
+SEED = "_np_random_seed"
+_USUAL_PROPERTIES: Any = (gymnasium.Env.np_random, gymnasium.Wrapper.np_random, gymnasium.Space.np_random)
 
 
 def _holders(env: Any) -> Iterator[Any]:
     yield from layers(env)
     yield from (getattr(env.unwrapped, name, None) for name in ("action_space", "observation_space"))
+
+
+def _has_own_property(holder: Any) -> bool:
+    """As an env has that wraps a simulator with a generator of its own, such as dm_control."""
+    found = getattr(type(holder), _PROPERTY, None)
+    return isinstance(found, property) and found not in _USUAL_PROPERTIES
 
 
 def _names(holder: Any) -> list[str]:
@@ -29,6 +40,8 @@ def _names(holder: Any) -> list[str]:
     if sum(type(value) in _KINDS for value in attribute_values(holder)) > (usual is not None):
         attributes = getattr(holder, "__dict__", {})
         names += [name for name, value in attributes.items() if type(value) in _KINDS and name != _USUAL]
+    if _has_own_property(holder):
+        names.append(_PROPERTY)
     return names
 
 
@@ -38,35 +51,61 @@ def _new_generator(kind: str, state: Any) -> Any:
     return getattr(np.random, kind)(getattr(np.random, state["bit_generator"])())
 
 
+def _set_state(generator: Any, kind: str, state: Any) -> None:
+    if kind == "Random":
+        version, words, gauss = state
+        generator.setstate((version, tuple(words), gauss))
+    elif kind == "Generator":
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def validate_globals(states: Mapping[str, Any]) -> None:
+    """Raise unless the global generators would take these states. It changes none of them."""
+    _set_state(random.Random(), "Random", states["random"])
+    _set_state(_new_generator("RandomState", states["numpy"]), "RandomState", states["numpy"])
+    if "torch" in states:
+        data = np.array(states["torch"], np.uint8)
+        if (torch := sys.modules.get("torch")) is not None:
+            torch.Generator().set_state(torch.from_numpy(data))
+
+
+def validate(states: Mapping[str, Any]) -> None:
+    """Raise unless `states` has the form that `Generators.capture` gives."""
+    for place, name, kind, state in states["own"]:
+        if not (isinstance(place, int) and isinstance(name, str) and kind in ("Random", "Generator", "RandomState")):
+            raise ValueError(f"{(place, name, kind)} names no generator")
+        if kind == "Random" or hasattr(np.random, state["bit_generator"]):  # other packages have bit generators too
+            _set_state(_new_generator(kind, state), kind, state)
+    if "global" in states:
+        validate_globals(states["global"])
+
+
 class Generators:
     """Finds them among the attributes of an env, of its wrappers and of its spaces."""
 
     def __init__(self, env: Any, with_globals: bool) -> None:
-        self._env, self._with_globals = env, with_globals
+        self._base = env.unwrapped
+        self.with_globals = with_globals
         self._holders = list(_holders(env))
-        self._emulator = attribute(env.unwrapped, "ale")
-        self._lives = [each for each in self._holders if attribute(each, "was_real_done") is not None]
-        getattr(env.unwrapped, "np_random", None)  # an unseeded one is made on first use
+        self._emulator = attribute(self._base, "ale")
+        getattr(self._base, _PROPERTY, None)  # an unseeded one is made on first use
         self._places: list[tuple[int, str]] = []
         self._dicts: list[dict[str, Any]] = []
         self._size = -1
 
-    @property
-    def game_goes_on(self) -> bool:
-        """Whether the next reset only follows a lost life, and so leaves the emulator as it is."""
-        return bool(self._lives) and not self._lives[0].was_real_done
-
     def _count_attributes(self) -> int:
         return len(gc.get_referents(*self._holders)) + sum(map(len, self._dicts))
 
-    def look_again(self) -> None:
+    def _look_again(self) -> None:
         self._places = [(place, name) for place, holder in enumerate(self._holders) for name in _names(holder)]
         self._dicts = [each for each in map(existing_dict, self._holders) if each is not None]
         self._size = self._count_attributes()
 
     def capture(self) -> dict[str, Any]:
         if self._size != self._count_attributes():
-            self.look_again()
+            self._look_again()
         own: list[tuple[int, str, str, Any]] = []
         for place, name in self._places:
             generator: Any = getattr(self._holders[place], name, None)
@@ -77,7 +116,9 @@ class Generators:
             elif type(generator) is random.Random:
                 own.append((place, name, "Random", generator.getstate()))
         states: dict[str, Any] = {"own": own}
-        if self._with_globals:
+        if (seed := attribute(self._base, SEED)) is not None:
+            states["seed"] = seed
+        if self.with_globals:
             states["global"] = generator_states()
         if self._emulator is not None:  # sticky actions have a generator of their own, inside it
             states["emulator"] = self._emulator.cloneState(include_rng=True).__getstate__()
@@ -85,16 +126,16 @@ class Generators:
 
     def restore(self, states: dict[str, Any]) -> None:
         for place, name, kind, state in states["own"]:
-            generator = attribute(self._holders[place], name)
-            if type(generator).__name__ != kind:
-                generator = _new_generator(kind, state)
-                object.__setattr__(self._holders[place], name, generator)
-            if kind == "Random":
-                generator.setstate((state[0], tuple(state[1]), state[2]))
-            elif kind == "Generator":
-                generator.bit_generator.state = state
+            holder = self._holders[place]
+            generator = getattr(holder, name, None) if name == _PROPERTY else attribute(holder, name)
+            if type(generator).__name__ == kind:
+                _set_state(generator, kind, state)
             else:
-                generator.set_state(state)
+                generator = _new_generator(kind, state)
+                _set_state(generator, kind, state)
+                object.__setattr__(holder, name, generator)
+        if "seed" in states:
+            object.__setattr__(self._base, SEED, states["seed"])
         if "global" in states:
             set_generator_states(states["global"])
         if "emulator" in states and self._emulator is not None:

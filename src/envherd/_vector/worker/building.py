@@ -13,11 +13,11 @@ from envherd._runtime.worker.seeding import ProgramSeeds
 from envherd._vector.buffers.layout import Adapt, Description
 from envherd._vector.buffers.rewards import vector_space
 from envherd._vector.worker import packing
-from envherd._vector.worker.bookkeeping import statistics_key
 from envherd._vector.worker.isolation import Isolated, Isolation, ProcessState
 from envherd._vector.worker.layers import layers
 from envherd._vector.worker.shared_state import SharedState
 from envherd._vector.worker.watch import Baseline, Watch
+from envherd._vector.worker.wrappers import statistics_key
 
 TURN_BASED_ADVICE = (
     "This game is turn-based: return `envherd.pettingzoo.TurnBased(game)` from the factory, which is a Gymnasium env, "

@@ -40,3 +40,16 @@ def layers(env: Any) -> Iterator[Any]:
         yield env
         inner = attribute(env, "env")
         env = attribute(env, "aec_env") if inner is None else inner
+
+
+def labelled_layers(env: Any) -> dict[str, Any]:
+    """Each layer by the name of its class. A second layer of one name is "Name#2"."""
+    found: dict[str, Any] = {}
+    for layer in layers(env):
+        name = label = type(layer).__name__
+        number = 1
+        while label in found:
+            number += 1
+            label = f"{name}#{number}"
+        found[label] = layer
+    return found

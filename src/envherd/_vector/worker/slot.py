@@ -2,64 +2,110 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, Protocol
 
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
 from envherd._runtime.ipc.status import RESETTING, Status
 from envherd._runtime.worker.seeding import seed_globals
-from envherd._vector.buffers.layout import RESTORE, InterruptedEpisode
+from envherd._vector.buffers.layout import RESET_OPTIONS, RESTORE, InterruptedEpisode, Setters
 from envherd._vector.buffers.rewards import NO_REWARD
-from envherd._vector.worker import bookkeeping
+from envherd._vector.worker import wrappers
 from envherd._vector.worker.isolation import Isolated
 
 RESTARTED = {"worker_restarted": True}
+
+
+class ResetObserver(Protocol):
+    """Is told of each reset that begins an episode for the caller."""
+
+    def before_reset(self, arguments: dict[str, Any]) -> None: ...
+
+    def after_reset(self) -> None: ...
+
+
+def nothing_to_enter() -> None:
+    """`EnvSlot.enter` where envs need not be kept apart."""
 
 
 class EnvSlot:
     """Applies the autoreset mode, and ends the episode that a restart interrupted.
 
     Attributes:
-        step: takes the next action. It is the env's own `step`, except after an episode's end or a restart.
+        step: takes the next action. It is the driver's own `step`, except after an episode's end or a restart.
         item: the index as `Status` has it.
         driver: what is stepped and reset: the env, or something that stands in front of it.
-        before_reset, restore: set by a `Player`. The second takes a reset that has the argument RESTORE.
         enter: gives the process this env's own state, where envs are kept apart.
+        reset_options: for each reset that has none of its own.
     """
 
     def __init__(
-        self, index: int, env: Any, autoreset: AutoresetMode, status: Status, isolated: Isolated | None = None
+        self,
+        index: int,
+        env: Any,
+        autoreset: AutoresetMode,
+        status: Status,
+        isolated: Isolated | None = None,
+        observer: ResetObserver | None = None,
+        after_call: Callable[[], None] | None = None,
     ) -> None:
-        self.index, self.item, self.env = index, index + 1, env
+        self.index = index
+        self.item = index + 1
+        self.env = env
         self.driver: Any = isolated or env
-        self.enter: Callable[[], None] = isolated.enter if isolated else lambda: None
+        self.enter: Callable[[], None] = isolated.enter if isolated else nothing_to_enter
         self.step: Callable[[Any], Any] = self.driver.step
-        self._autoreset, self._words, self._note_reset = autoreset, status.words, status.note_reset
-        self.before_reset: Callable[[dict[str, Any]], None] | None = None
-        self.restore: Callable[[dict[str, Any]], tuple[Any, Any]] | None = None
+        self.observer = observer
+        self.reset_options: dict[str, Any] | None = None
+        self._after_call = after_call
+        self._isolated = isolated
+        self._front: Callable[[Any], Any] | None = None
+        self._autoreset = autoreset
+        self._status = status
+        self._words = status.words
         self._interrupted: InterruptedEpisode | None = None
         self._next_seed: int | None = None
         self._last_seed: int | None = None
         self._cut_info: dict[str, Any] | None = None
-        self._running = self._reported = False
+        self._has_been_reset = False
+        self._cut_reported = False
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether it has taken the place of a lost env, and has yet to begin an episode."""
+        return self._interrupted is not None
+
+    def put_in_front(self, front: Callable[[Any], Any]) -> None:
+        """Step and reset through what `front` makes of the env, in place of any earlier one."""
+        self._front = front
+        self._choose_driver()
 
     def isolate(self, isolated: Isolated) -> None:
         """From now on, step the env in a state of its own. Until now it has drawn from no global generator."""
-        if self.step == self.driver.step:
-            self.step = isolated.step
-        self.driver = isolated
+        self._isolated = isolated
         self.enter = isolated.enter
+        self._choose_driver()
         if self._last_seed is not None:
             self.enter()
             seed_globals(self._last_seed)
 
+    def _choose_driver(self) -> None:
+        usual = self.step == self.driver.step
+        inner = self._isolated or self.env
+        self.driver = inner if self._front is None else self._front(inner)
+        if usual:
+            self.step = self.driver.step
+
     def interrupt(self, episode: InterruptedEpisode) -> None:
         """This env takes the place of one that was lost."""
-        self._interrupted, self._next_seed, self.step = episode, episode.seed, self._step_after_restart
-        self._running = False
+        self._interrupted = episode
+        self._next_seed = episode.seed
+        self._has_been_reset = False
+        self.step = self._step_after_restart
 
     def await_reset(self) -> None:
         """The episode has ended, and no new one has begun."""
@@ -67,32 +113,39 @@ class EnvSlot:
             self.step = self._step_after_end
 
     def reset(self, arguments: dict[str, Any]) -> tuple[Any, Any]:
-        if self.restore is not None and RESTORE in arguments:
-            self._interrupted = self._next_seed = None
-            return self.restore(arguments)
-        observation, info = self._reset_env(arguments)
-        if self._interrupted is not None and not self._reported:
+        if RESTORE in arguments:
+            self._interrupted = None
+            self._next_seed = None
+            restored: tuple[Any, Any] = arguments[RESTORE](self, self._status)
+            return restored
+        observation, info = self._reset_env(arguments, self.observer)
+        if self._interrupted is not None and not self._cut_reported:
             info = {**info, **RESTARTED}
         self._interrupted = None
         self.step = self.driver.step
         return observation, info
 
-    def _reset_env(self, arguments: dict[str, Any]) -> tuple[Any, Any]:
-        derived, self._next_seed = self._next_seed, None
-        if derived is not None and arguments.get("seed") is None:
-            arguments = {**arguments, "seed": derived}
+    def _reset_env(self, arguments: dict[str, Any], observer: ResetObserver | None) -> tuple[Any, Any]:
+        if self._next_seed is not None and arguments.get("seed") is None:
+            arguments = {**arguments, "seed": self._next_seed}
+        self._next_seed = None
+        if self.reset_options is not None and not arguments.get("options"):
+            arguments = {**arguments, "options": copy.deepcopy(self.reset_options)}  # an env may pop from them
         if arguments.get("seed") is not None:
             self.enter()
             seed_globals(arguments["seed"])
             self._last_seed = arguments["seed"]
-        if self.before_reset is not None:
-            self.before_reset(arguments)
+        if observer is not None:
+            observer.before_reset(arguments)
         began = perf_counter_ns()
         result = self.driver.reset(**arguments)
-        self._note_reset((now := perf_counter_ns()) - began, now)
+        now = perf_counter_ns()
+        self._status.note_reset(now - began, now)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"env {self.index}'s reset must return (observation, info), got {repr(result)[:200]}")
-        self._running = True
+        self._has_been_reset = True
+        if observer is not None:
+            observer.after_reset()
         return result[0], result[1]
 
     def _autoreset_env(self) -> tuple[Any, Any]:
@@ -120,20 +173,31 @@ class EnvSlot:
             raise ResetNeeded("Cannot call step() before reset()")
         if episode.done and self._autoreset is AutoresetMode.NEXT_STEP:
             return self._step_after_end(action)
-        repeated, self._reported = self._reported, True  # with autoreset disabled, it stays truncated until it is reset
-        self._cut_info = {
-            **RESTARTED,
-            **(bookkeeping.report_cut(self.env, *episode.totals) if episode.totals and not repeated else {}),
-        }
+        self._cut_info = dict(RESTARTED)
+        # With autoreset disabled it stays truncated until it is reset, and only the first step reports the episode.
+        if episode.totals is not None and not self._cut_reported:
+            self._cut_info.update(wrappers.report_cut(self.env, *episode.totals))
+        self._cut_reported = True
         return episode.observation, NO_REWARD, False, True, self._cut_info
 
+    def prepare_call(self) -> None:
+        """An env that was running when it was lost is reset before any call, for `render` needs that."""
+        if self._interrupted is not None and self._interrupted.running and not self._has_been_reset:
+            self._reset_env({}, observer=None)
+
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call `function(env, *arguments)`. An env that was running when it was lost is reset first, for `render`."""
-        if self._interrupted is not None and self._interrupted.running and not self._running:
-            self._reset_env({})
+        """Call `function(env, *arguments)`."""
         self.enter()
         usual = self.step == self.driver.step
         result = function(self.env, *arguments)
         if usual:
             self.step = self.driver.step  # the call may have replaced it
+        if self._after_call is not None:
+            self._after_call()
         return result
+
+    def make_setting(self, setters: Setters, kind: str, name: str, value: Any) -> Any:
+        if kind == RESET_OPTIONS:
+            self.reset_options = value
+            return None
+        return self.call(setters[kind], name, value)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import itertools
 import statistics
+import weakref
 from time import perf_counter
 
 from envherd._runtime.ipc.status import BUSY_NS
 from envherd._runtime.supervision.group import WorkerGroup, log
+from envherd._vector.engine.features.core_sharing import CoreSharing
+from envherd._vector.engine.listeners import Envs, Listeners
 
 _WARM_UP, _SAMPLE = 10, 50
 # What a step costs besides its envs when they are packed, and when they run in the caller, in seconds.
@@ -22,35 +25,41 @@ def _median_gap(values: list[float]) -> float:
 
 
 class FirstSteps:
-    """Times the steps, and the caller's time between them. With `advise`, says once if fewer workers would be faster.
+    """Times the steps, and the caller's time between them. With `advise`, says once if packing would be faster."""
 
-    Attributes:
-        brief: the workers need the cores for less time than it takes to wake a sleeping OpenMP thread.
-    """
-
-    def __init__(self, group: WorkerGroup, num_envs: int, advise: bool) -> None:
-        self._group, self._num_envs, self._advise, self.brief = group, num_envs, advise, False
+    def __init__(
+        self, group: WorkerGroup, num_envs: int, advise: bool, listeners: Listeners, sharing: CoreSharing | None
+    ) -> None:
+        self._group = group
+        self._num_envs = num_envs
+        self._advise = advise
+        self._listeners = weakref.proxy(listeners)
+        self._sharing = sharing
         self._cores = group.cores()
         self._began = 0.0
         self._times: list[float] = []
         self._ends: list[float] = []
         self._busy: list[float] = []
+        listeners.before_step.append(self._begin)
+        listeners.committed.append(self._note_step)
 
-    def begin(self) -> None:
+    def _begin(self) -> None:
         self._began = perf_counter()
 
-    def note_step(self) -> bool:
-        """Call after each step. True once there is nothing more to learn."""
+    def _note_step(self, envs: Envs, resetting: bool) -> None:
+        if envs is not None or resetting:
+            return
         self._ends.append(perf_counter())
         self._times.append(self._ends[-1] - self._began)
         self._busy.append(sum(worker.process.status.words[BUSY_NS] for worker in self._group.workers) / 1e9)
         if len(self._times) < _WARM_UP + _SAMPLE:
-            return False
-        self.brief = 0 < _median_gap(self._busy) / self._cores < _BRIEF
+            return
+        self._listeners.remove(self)
+        if self._sharing is not None and 0 < _median_gap(self._busy) / self._cores < _BRIEF:
+            self._sharing.stop()
         apart = self._cores < len(self._group.workers) == self._num_envs
         if self._advise and apart and not any(worker.restarts for worker in self._group.workers):
             self.advise(_median_gap(self._ends), statistics.median(self._times[_WARM_UP:]), _median_gap(self._busy))
-        return True
 
     def advise(self, turn: float, step: float, work: float) -> None:
         """Given the seconds of one turn of the user's loop, of the step in it, and of all workers' work on that."""

@@ -1,0 +1,125 @@
+"""What is fixed for a whole `Collector`, and what each group takes from one batch to the next."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from envherd._runtime.ipc.memory import Block
+from envherd._runtime.worker import cuda_generators
+from envherd._runtime.worker.seeding import seed_globals, set_generator_states
+from envherd._vector.buffers.leaves import is_array, leaves
+from envherd._vector.buffers.step_buffer import Array, aligned
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What is the same for every group.
+
+    Attributes:
+        infos: the keys that batches hold.
+        policy_infos: for each key that the policy gets, what stands in for it where an info lacks it.
+        keep: the names to keep of `act`, where it has them.
+        keep_required: those of them that no env has.
+        blocks: they take turns to hold a batch's observations, if memory is shared.
+    """
+
+    steps: int
+    num_envs: int
+    observed: spaces.Space[Any]
+    acted: spaces.Space[Any]
+    infos: tuple[str, ...] = ()
+    policy_infos: dict[str, Any] = dataclasses.field(default_factory=dict)
+    keep: tuple[str, ...] = ()
+    keep_required: tuple[str, ...] = ()
+    blocks: tuple[Block, ...] = ()
+
+    @property
+    def info_keys(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.infos, *self.policy_infos)))
+
+    def _shape(self, space: spaces.Space[Any]) -> tuple[int, ...]:
+        return self.steps + 1, self.num_envs, *(space.shape or ())
+
+    def _bytes(self, space: spaces.Space[Any]) -> int:
+        return aligned(math.prod(self._shape(space)) * np.dtype(space.dtype).itemsize) if is_array(space) else 0
+
+    @property
+    def size(self) -> int:
+        """The bytes of a block."""
+        return sum(self._bytes(leaf.space) for leaf in leaves(self.observed))
+
+    def observations(self, memory: Any) -> list[Array | None]:
+        """For each leaf, its part of a block: `[steps + 1, num_envs, ...]`. None for a leaf that is no array."""
+        arrays: list[Array | None] = []
+        offset = 0
+        for leaf in leaves(self.observed):
+            shape = self._shape(leaf.space)
+            if is_array(leaf.space):
+                arrays.append(np.frombuffer(memory, leaf.space.dtype, math.prod(shape), offset).reshape(shape))
+            else:
+                arrays.append(None)
+            offset += self._bytes(leaf.space)
+        return arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyState:
+    """What it takes to make a group's `act` again in another process.
+
+    Attributes:
+        version: of the weights that it was made from.
+        generators: the group's, just before `policy_fn` made it.
+        kept: the pickled dict of its kept attributes; empty if it has none.
+        forgets: it has a `reset`, and so a memory, of which nothing is kept.
+    """
+
+    version: int
+    generators: dict[str, Any]
+    kept: bytes
+    forgets: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupState:
+    """Where a group stands between two batches.
+
+    Attributes:
+        observations: for each leaf, `[envs, ...]`.
+        infos: for each of the plan's keys, each env's value in the info that came with its observation.
+        returns, lengths: of each env's episode so far.
+        generators, policy: None before its first batch.
+        begun_anew: the envs whose episodes a load did not bring back, if the policy has yet to hear of that.
+    """
+
+    observations: list[Array]
+    infos: dict[str, list[Any]]
+    returns: Array
+    lengths: Array
+    generators: dict[str, Any] | None = None
+    policy: PolicyState | None = None
+    begun_anew: Array | None = None
+
+
+@dataclasses.dataclass
+class Group:
+    """The envs that one `act` sees. `seed` is for its generators, until it has a state of them."""
+
+    index: int
+    envs: range
+    seed: int
+    state: GroupState
+
+    def enter(self) -> None:
+        """Give the process this group's generators, as they were at the end of its last batch."""
+        generators = self.state.generators
+        if generators is None:
+            seed_globals(self.seed)
+            return
+        set_generator_states(generators)
+        if "cuda" not in generators:  # CUDA had not been started, so the group has not drawn from its seed yet
+            cuda_generators.seed(self.seed)

@@ -1,0 +1,1 @@
+"""What `envherd.tianshou` needs in its workers."""
