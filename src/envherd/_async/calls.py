@@ -27,6 +27,10 @@ def _error_for_a_task(failure: Failure) -> BaseException:
     return plain
 
 
+def _dumps_at_once(value: object, what: str, prefix: bytes) -> bytes:
+    return prefix + pickling.dumps(value, what)
+
+
 class CallCodec:
     """Does small work at once, and leaves large work to a helper thread, so that the other envs are still served."""
 
@@ -39,7 +43,7 @@ class CallCodec:
         """Whether the call has its `request` now. If not, it has failed, or is posted again once it has."""
         if call.request is None:
             if pieces.is_small((call.args, call.kwargs)):
-                self._pickle(call, pickling.dumps)
+                self._pickle(call, _dumps_at_once)
             else:
                 self._helper.submit(self._encode_large, call)
                 return False
@@ -51,9 +55,9 @@ class CallCodec:
         if call.request is not None:
             self._post(call)
 
-    def _pickle(self, call: Call, dumps: Callable[[object, str], bytes]) -> None:
+    def _pickle(self, call: Call, dumps: Callable[[object, str, bytes], bytes]) -> None:
         try:
-            call.request = dumps((call.name, call.args, call.kwargs), f"the call of {call.name}")
+            call.request = dumps((call.args, call.kwargs), f"the call of {call.name}", f"{call.name}\0".encode())
         except Exception as error:
             settle(call.future, error=error)
 

@@ -38,7 +38,7 @@ class Call:
     """A call of a method of a lease's env. A task gives it up by cancelling `future`.
 
     Attributes:
-        request: the pickle of the name and the arguments, once it has been made.
+        request: what the worker is sent, once it has been made.
     """
 
     future: Future[Any]

@@ -65,9 +65,10 @@ def _join(pieces: list[bytes]) -> bytes:
     return joined
 
 
-def dumps(value: object, what: str) -> bytes:
-    """As `pickling.dumps`."""
+def dumps(value: object, what: str, prefix: bytes) -> bytes:
+    """`prefix + pickling.dumps(value, what)`."""
     writer = _Writer()
+    writer.write(prefix)
     pickling.dump(value, writer, what)
     return _join(writer.pieces)
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import functools
 import inspect
+import io
 import os
 import pickle
 from collections.abc import Awaitable, Callable
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, NoReturn
 
 import gymnasium
 
@@ -22,6 +23,14 @@ from envherd._runtime.worker.serving import current_session
 # How often, in seconds, an `async def` method that takes long has its place noted.
 _NOTE_EVERY = 0.1
 _ASYNCIO = os.path.dirname(asyncio.__file__)
+_MISSING = object()
+
+
+class _BuiltinsPickler(pickle.Pickler):
+    """Runs no Python code for text, numbers and plain containers, and refuses all else."""
+
+    def reducer_override(self, obj: object) -> NoReturn:
+        raise pickle.PicklingError
 
 
 def _awaiting_at(awaitable: Any) -> str:
@@ -42,13 +51,18 @@ def _check_env(env: object) -> None:
 
 
 class AsyncEnvService:
-    """A request is the pickle of a name and arguments. A long answer is pushed in pieces, and the reply is the last."""
+    """A request is a method's name, a zero byte, and the pickle of its arguments.
+
+    The answer is the pickle of the result. A long one is pushed in pieces, of which the reply is the last.
+    """
 
     def __init__(self, env_fn: bytes, index: int) -> None:
         self._session = current_session()
+        self._session.never_poll()  # it would take the cores from the event loop, which has to make the next call
         self._status = self._session.channel.status
         self._status.noun = "env"
         self._status.item = self._index = index
+        self._name: str | None = None  # of the call that the stage tells of
         # One loop serves all calls, since what an env opens in one belongs to that loop. It runs only inside an
         # `async def` method, so that a plain method may run a loop of its own.
         self._loop = asyncio.new_event_loop()
@@ -59,30 +73,46 @@ class AsyncEnvService:
         _check_env(self._env)
 
     def handle(self, request: Payload) -> Payload:
+        """With many workers to a core each call finds the caches cold, so the usual one runs little Python code."""
         status = self._status
-        status.item = self._index
-        status.stage = "the loading of a call's arguments"
-        name, args, kwargs = pickle.loads(request)
-        status.stage = name if name in ("step", "reset") else f"call({name!r})"
+        end_of_name = request.index(b"\0")
+        name = request[:end_of_name].decode()
+        if name != self._name:
+            self._name = name
+            status.item = self._index
+            status.stage = name if name in ("step", "reset") else f"call({name!r})"
+        args, kwargs = pickle.loads(memoryview(request)[end_of_name + 1 :])
         began = perf_counter_ns()
-        result = self._call(name, args, kwargs)
+        member = getattr(self._env, name, _MISSING)
+        result = member(*args, **kwargs) if callable(member) else self._call_rare(name, member, args, kwargs)
+        if type(result) is not tuple:
+            result = self._finish(result)
         if name == "step":
             status.words[STEPS] += 1
         elif name == "reset":
             now = perf_counter_ns()
             status.note_reset(now - began, now)
-        return self._push_all_but_the_end(pickling.dumps(result, f"the result of {name}"))
+        answer = self._dumps(result, name)
+        return answer if len(answer) <= PIECE else self._push_all_but_the_end(answer)
 
-    def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-        if isinstance(self._env, gymnasium.Wrapper) and not hasattr(self._env, name):
-            member = self._env.get_wrapper_attr(name)
-        else:
-            member = getattr(self._env, name)
+    def _call_rare(self, name: str, member: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        """An attribute, a member of an inner layer, or nothing."""
+        if member is _MISSING:
+            is_wrapped = isinstance(self._env, gymnasium.Wrapper)
+            member = self._env.get_wrapper_attr(name) if is_wrapped else getattr(self._env, name)
         if callable(member):
-            return self._finish(member(*args, **kwargs))
+            return member(*args, **kwargs)
         if args or kwargs:
             raise TypeError(f"the env's {name} is no method, and so takes no arguments: it is {member!r:.200}")
         return member
+
+    def _dumps(self, result: object, name: str) -> bytes:
+        file = io.BytesIO()
+        try:
+            _BuiltinsPickler(file, 5).dump(result)
+        except (pickle.PicklingError, RecursionError):
+            return pickling.dumps(result, f"the result of {name}")
+        return file.getvalue()
 
     def _finish(self, result: Any) -> Any:
         """What a call returned, or the result of that if it must be awaited."""

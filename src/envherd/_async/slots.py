@@ -72,6 +72,8 @@ class Slots:
         self._codec = codec
         self._slots = [_Slot(worker) for worker in group.workers]  # those still in service
         self._held: dict[Lease, _Slot] = {}
+        # Neither held nor free: being built, or given back and not yet looked at or not yet idle.
+        self._returning = dict.fromkeys(self._slots)
         # Queues from whose middle one can leave.
         self._free: OrderedDict[_Slot, None] = OrderedDict()
         self._waiting: OrderedDict[Lease, None] = OrderedDict()
@@ -90,6 +92,7 @@ class Slots:
         if slot is None:
             return
         slot.lease = None
+        self._returning[slot] = None
         if slot.next_call is not None:
             settle(slot.next_call.future, error=_given_back())
             slot.next_call = None
@@ -118,7 +121,7 @@ class Slots:
 
     def collect(self) -> None:
         """Pass on every answer and loss that has come. An answer goes first, for it was sent before the loss."""
-        for slot in list(self._slots):
+        for slot in [slot for slot in self._slots if slot.worker.inbox or slot.worker.failure]:
             worker = slot.worker
             if slot.request is not None and slot.request.id in worker.inbox:
                 self._take_answer(slot, slot.request)
@@ -164,7 +167,9 @@ class Slots:
         for call in filter(None, calls):
             settle(call.future, error=loss())
         if refusal is None:
+            self._returning[slot] = None
             return
+        self._returning.pop(slot, None)
         self._slots.remove(slot)
         if self._slots:
             report = f"{messages.describe(failure)}\n  {refusal}"
@@ -174,8 +179,8 @@ class Slots:
 
     def hand_out(self) -> None:
         """Find the envs that have come free, and give them to those who have waited longest."""
-        for slot in self._slots:
-            if slot.lease is None and slot.worker.ready and slot not in self._free:
+        for slot in list(self._returning):
+            if slot.worker.ready:
                 self._take_back(slot)
         while self._waiting and self._free:
             lease, _ = self._waiting.popitem(last=False)
@@ -197,6 +202,7 @@ class Slots:
             slot.used = False
             self._group.replace_large(slot.worker)
         else:
+            del self._returning[slot]
             self._free[slot] = None
 
     def _replace_if_stuck(self, slot: _Slot, call: Call) -> None:

@@ -26,7 +26,7 @@ import socket
 import struct
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from envherd._runtime.ipc import status
@@ -321,3 +321,11 @@ class Channel:
         for view in views:
             view.release()
         del self._memory
+
+
+def ask_all_for_wakeup(channels: Iterable[Channel], wanted: bool) -> None:
+    """`Channel.ask_for_wakeup` for many, behind one barrier."""
+    for each in channels:
+        each.inward[READER_ASLEEP] = wanted
+    if wanted:
+        fence()

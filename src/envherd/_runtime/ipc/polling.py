@@ -40,6 +40,9 @@ class Poller:
         self._short_wait = _SHORT_WAIT * stretch
         self.too_long = _TIME_SLICE * stretch
 
+    def turn_off(self) -> None:
+        self.turns = self._all_turns = range(0)
+
     def poll(self, arrived: Callable[[], bool]) -> bool:
         """Poll until `arrived()`. On False the caller blocks."""
         if arrived():

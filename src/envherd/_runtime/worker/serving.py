@@ -110,6 +110,10 @@ class Session:
         self._beat = 1.0
         self._pushes = 0
 
+    def never_poll(self) -> None:
+        """For a service whose requests never follow closely on its answers: block at once between them."""
+        self._poller.turn_off()
+
     def _block(self, ready: Callable[[], object], timeout: float | None) -> None:
         """Block until woken, unless the channel moves or `ready()` once a wakeup is asked for."""
         channel = self.channel

@@ -148,18 +148,22 @@ class LocalBackend:
         def moved() -> bool:
             any_moved = False
             for process in processes:
-                any_moved |= process.move()
+                # With a hundred workers, to call `move` for each would be a third of the cost of a wait.
+                if (
+                    process.inward[channel.HEAD] != process.inward[channel.TAIL]
+                    or process.backlog
+                    or process.awaited_signal
+                ):
+                    any_moved |= process.move()
             return any_moved
 
         if not polled and self._poller.poll(moved):
             return
         self._poller.blocking()
-        for process in processes:
-            process.ask_for_wakeup(True)
+        channel.ask_all_for_wakeup(processes, True)
         if not moved() and not self.events:
             self._select(timeout)
-        for process in processes:
-            process.ask_for_wakeup(False)
+        channel.ask_all_for_wakeup(processes, False)
         self._poller.woke()
 
     def _select(self, timeout: float) -> None:
