@@ -11,7 +11,6 @@ from __future__ import annotations
 import dataclasses
 import enum
 import logging
-import pickle
 from collections.abc import Mapping
 from time import monotonic
 from typing import Any
@@ -21,6 +20,7 @@ from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.pickling import PickledCode
+from envherd._runtime.serialization.probing import load_spaces
 from envherd._runtime.supervision.group import WorkerGroup
 from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._runtime.supervision.requests import Request
@@ -161,7 +161,8 @@ class Slots:
     def _answered(self, slot: Slot, answer: Payload) -> None:
         assert slot.episode is not None
         if slot.state is State.BUILDING:
-            slot.spaces = pickle.loads(answer)
+            make_env: Any = self._factories[slot.episode.task].loaded
+            slot.spaces = load_spaces(answer, make_env)
             slot.resets = 0
             slot.build_failures = 0
             self._begin(slot)

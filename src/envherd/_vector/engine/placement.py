@@ -13,6 +13,7 @@ import gymnasium
 from envherd._runtime.diagnostics.messages import spans
 from envherd._runtime.options import MAX_ENVS, Options, at_most
 from envherd._runtime.serialization import pickling, preload
+from envherd._runtime.serialization.probing import load_spaces
 from envherd._runtime.supervision import inheritance
 from envherd._runtime.supervision.group import WorkerGroup, log, service_spec
 from envherd._runtime.supervision.handle import WorkerHandle
@@ -143,7 +144,10 @@ class Placement:
     def _describe(self, shards: list[EnvShard]) -> None:
         """Learn what the workers have built, which is less than their runs where they were cautious."""
         workers = [shard.worker for shard in shards]
-        for shard, descriptions in zip(shards, self._group.call(workers, "describe"), strict=True):
+        requests = self._group.submit_calls(workers, "describe", [()] * len(workers))
+        self._group.wait(requests)
+        for shard, request in zip(shards, requests, strict=True):
+            descriptions = load_spaces(request.answer, *map(self.factory, shard.envs))
             shard.envs = range(shard.envs.start, shard.envs.start + len(descriptions))
             shard.worker.label = _label(shard.envs)
             shard.worker.envs = shard.envs

@@ -1,0 +1,37 @@
+"""Loads an env's spaces in the caller, also where their classes exist only once such an env has been built."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+_LACKING = (AttributeError, ImportError)
+
+
+def load_spaces(data: Any, *factories: Callable[[], Any]) -> Any:
+    """Unpickle what a worker says of the envs that it has built with `factories`.
+
+    grid2op defines classes as it builds an env, and adds them to its own modules. A factory may also extend
+    `sys.path`. Gymnasium's AsyncVectorEnv never meets this, for it always builds one env in the caller. Here that is
+    done only when it has proved necessary.
+    """
+    try:
+        return pickle.loads(data)
+    except _LACKING as error:
+        lack = error
+    logging.getLogger("envherd").info("envherd builds and closes an env in this process, to load its spaces: %s", lack)
+    cause: Exception = lack
+    try:
+        for make_env in factories:
+            make_env().close()
+            with contextlib.suppress(*_LACKING):
+                return pickle.loads(data)
+    except Exception as error:
+        cause = error
+    raise pickle.UnpicklingError(
+        f"an env's spaces or metadata use code that its worker has and this process lacks ({lack}), and to build the "
+        "env here did not help. Import that code in your program, or wrap the env to give it plain spaces."
+    ) from cause
