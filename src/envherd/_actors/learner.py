@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from envherd._actors.actor import Actor, ActorService
@@ -131,24 +132,40 @@ class Actors(FrontEnd):
         Raises TimeoutError if there is none within `timeout` seconds, which may be 0.
         """
         wait = None if timeout is None else Wait(self._group, timeout)
+        if self._held or not self._inboxes:
+            self._group.check_open()
         while not self._held and self._inboxes:
             with self._lock:
                 self._group.keep_watch()
-                if not self._all_late() or (wait := wait or Wait(self._group, None)).until_none(
-                    self._all_late, self._is_lock_wanted
-                ):
+                late = self._all_late()
+                if late and wait is None and not self._lock_wanted:
+                    late = self._wait_briefly(late)
+                has_come = not late
+                if late:
+                    wait = wait or Wait(self._group, None)
+                    has_come = wait.until_none(self._all_late, self._is_lock_wanted)
+                if has_come:
                     if self._inboxes:
                         self._inboxes[-1].advance(self._held)
                     break
             with self._priority:
                 pass
-        self._group.check_open()
-        actor = next(iter(self._held), None)
-        if actor is None:
-            return None
-        message = self._held[actor]
-        del self._held[actor]
-        return message
+        for actor, message in self._held.items():  # the first, with no call at which Ctrl-C could lose it
+            del self._held[actor]
+            return message
+        self._group.check_open()  # another thread may have closed the actors
+        return None
+
+    def _wait_briefly(self, late: Collection[ActorInbox]) -> Collection[ActorInbox]:
+        """`_all_late` after one turn of waiting. That ends most waits for small items, at half the cost of a `Wait`."""
+        workers = []
+        for inbox in late:
+            if inbox.next_id in inbox.items:  # it came while the others were looked at
+                break
+            workers.append(inbox.worker)
+        else:
+            self._group.wait_once(workers, monotonic())
+        return self._all_late()
 
     def gather(self, timeout: float | None = None) -> list[Message]:
         """The next message of each actor, in the order of their indices. Those that have ended are left out.

@@ -170,7 +170,11 @@ class Channel:
 
     def wake_if_asleep(self) -> None:
         """Wake the other end if it is blocked, after a change in shared memory that it may be waiting for."""
-        fence()
+        if WEAK_ORDER:
+            fence()
+        else:
+            with self._lock:  # as in `send`
+                pass
         if self.outward[READER_ASLEEP]:
             self.wake()
 

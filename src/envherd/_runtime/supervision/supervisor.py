@@ -63,18 +63,24 @@ class Supervisor:
                 if deadline is not None:
                     deadline, paused = deadline + self._paused - paused, self._paused
                 in_time = deadline is None or now < deadline
-                if self._events or now >= self._next_look:
-                    self.supervise()
-                    continue
-                until = self._next_look if deadline is None else min(deadline, self._next_look)
-                processes = [worker.process for worker in (*workers, *self.requests.release())]
-                self._backend.block(processes, max(0.0, until - now), not poll)
-                self._read_events()
+                self.wait_once(workers, now, deadline, poll)
             self._read_events()
         except KeyboardInterrupt:
             self.note_interrupt()
             raise
         return True
+
+    def wait_once(
+        self, workers: Sequence[WorkerHandle], now: float, deadline: float | None = None, poll: bool = True
+    ) -> None:
+        """One turn of `wait_until`, for a caller that has just kept watch and whose wait is likely to be short."""
+        if self._events or now >= self._next_look:
+            self.supervise()
+            return
+        until = self._next_look if deadline is None else min(deadline, self._next_look)
+        processes = [worker.process for worker in (*workers, *self.requests.release())]
+        self._backend.block(processes, max(0.0, until - now), not poll)
+        self._read_events()
 
     def note_interrupt(self) -> None:
         """Mark the workers that are at work now, for `WorkerGroup.recover`."""
