@@ -24,6 +24,11 @@ def samples_of(page):
     return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.S | re.M)
 
 
+def program_text(test_file, name):
+    """The text of a file in the folder `programs` beside a test's file."""
+    return (pathlib.Path(test_file).parent / "programs" / name).read_text("utf-8")
+
+
 def is_alive(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

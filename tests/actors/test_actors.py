@@ -130,23 +130,8 @@ def test_an_item_that_cannot_be_loaded_spoils_no_other():
         assert [message.data for message in actors.gather()] == ["first", "next"]
 
 
-def test_a_script_s_own_classes_travel_both_ways(run):
-    done = run("""
-        import collections, dataclasses, envherd
-
-        Step = collections.namedtuple("Step", "weights reward")
-
-        @dataclasses.dataclass
-        class Weights:
-            scale: int
-
-        def act(actor):
-            actor.send(Step(actor.weights(), 1.5))
-
-        with envherd.Actors(act, 1, weights=Weights(3)) as actors:
-            for message in actors:
-                print(type(message.data) is Step, message.data == Step(Weights(3), 1.5))
-    """)
+def test_a_script_s_own_classes_travel_both_ways(run_file):
+    done = run_file("own_classes.py")
     assert done.stdout == "True True\n"
 
 

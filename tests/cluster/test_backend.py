@@ -12,7 +12,7 @@ import pytest
 from envs import Random, scripted, zeros
 from gymnasium import spaces
 from published_versions import check_kept_versions
-from support import assert_same, is_alive, samples_of, wait_until, wait_until_gone
+from support import assert_same, is_alive, program_text, samples_of, wait_until, wait_until_gone
 
 import envherd
 from cluster import lab
@@ -123,19 +123,7 @@ def test_workers_share_the_free_cpus_with_a_warning_but_need_one(ray, caplog):
 
 
 def test_a_paused_caller_keeps_its_workers_and_a_killed_one_leaves_nothing(script):
-    source = """
-        import subprocess, sys
-        import envherd
-        from envs import scripted
-
-        def simulator():
-            return subprocess.Popen(["sleep", "600"], start_new_session=True).pid
-
-        envs = envherd.VectorEnv(scripted(1), backend="ray", ray_options={"node_timeout": 8})
-        while True:
-            print(*envs.call("pid"), *envs.call("run", simulator), flush=True)
-            input()
-    """
+    source = program_text(__file__, "paused_caller.py")
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, script(source)], env=variables, **pipes) as caller:

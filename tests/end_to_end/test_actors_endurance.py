@@ -106,24 +106,8 @@ def test_memory_stays_flat_with_a_slow_learner():
 
 
 @linux_only
-def test_with_little_shared_memory_an_item_streams_and_weights_are_refused(run):
-    done = run("""
-        import resource, numpy as np, envherd
-
-        resource.setrlimit(resource.RLIMIT_FSIZE, (16 << 20, 16 << 20))  # it caps the shared memory too
-
-        def act(actor):
-            actor.send(np.arange(10_000_000))
-            actor.send(actor.weights(wait=True))
-
-        with envherd.Actors(act, 1) as actors:
-            print(np.array_equal(next(actors).data, np.arange(10_000_000)))
-            try:
-                actors.publish(np.ones(10_000_000))
-            except envherd.ResourceLimitError as error:
-                print(error)
-            print(actors.publish("small"), next(actors).data)
-    """)
+def test_with_little_shared_memory_an_item_streams_and_weights_are_refused(run_file):
+    done = run_file("little_shared_memory.py")
     streamed, refusal, after = done.stdout.splitlines()
     assert (streamed, after) == ("True", "1 small")
     assert "shared memory" in refusal

@@ -148,72 +148,23 @@ def test_a_forked_child_that_returns_writes_nothing(moment):
 
 @linux_only
 @pytest.mark.parametrize("inherit", ["auto", "all"])
-def test_workers_stay_through_a_signal_that_the_caller_handles_and_only_then(inherit, run):
-    done = run(f"""
-        import signal, numpy as np, psutil, envherd
-        envs = envherd.make_vec("CartPole-v1", 2, inherit={inherit!r})
-        envs.reset()
-        for name in "SIGUSR2", "SIGHUP", "SIGTERM":
-            signal.signal(signal.Signals[name], lambda *_: None)
-            for process in psutil.Process().children(True):
-                process.send_signal(signal.Signals[name])
-            assert envs.get_attr("gravity") == envs.get_attr("gravity")
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        psutil.Process().children()[0].terminate()
-        try:
-            while True:
-                envs.step(np.zeros(2, int))
-        except envherd.WorkerCrashed as error:
-            print(error)
-    """)
+def test_workers_stay_through_a_signal_that_the_caller_handles_and_only_then(inherit, run_file):
+    done = run_file("handled_signals.py", inherit)
     assert "reaper process was sent SIGTERM" in done.stdout and "SIGKILL" not in done.stdout
 
 
 @linux_only
 @pytest.mark.parametrize("inherit", ["auto", "all"])
 @pytest.mark.parametrize("set_first", [True, False])
-def test_workers_stay_if_a_handler_has_removed_itself_before_they_see_the_signal(inherit, set_first, run):
+def test_workers_stay_if_a_handler_has_removed_itself_before_they_see_the_signal(inherit, set_first, run_file):
     """A handler that is set after the workers start is unknown to them, so then only the fork server is late."""
-    done = run(f"""
-        import signal, psutil, envherd
-        def handle(*_):
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if {set_first}:
-            signal.signal(signal.SIGTERM, handle)
-        with envherd.make_vec("CartPole-v1", 2, inherit={inherit!r}) as envs:
-            envs.reset()
-            signal.signal(signal.SIGTERM, handle)
-            fork_server = psutil.Process(envs.stats()[0].pid).parent()
-            late = psutil.Process().children(True) if {set_first} else [fork_server]
-            for process in late:
-                process.suspend()
-                while process.status() != psutil.STATUS_STOPPED: pass
-                process.terminate()
-            signal.raise_signal(signal.SIGTERM)
-            for process in late:
-                process.resume()
-            while fork_server.status() != psutil.STATUS_SLEEPING: pass
-            print(envs.get_attr("gravity"), envs.get_attr("gravity"))
-    """)
+    done = run_file("handler_removes_itself.py", inherit, set_first)
     assert done.stdout == "(9.8, 9.8) (9.8, 9.8)\n"
 
 
 @posix_only
-def test_no_standard_streams_and_a_default_sigpipe(run, tmp_path):
-    run("""
-        import os, signal, envherd
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        os.closerange(0, 3)
-        with envherd.Pool(1, retries=1) as pool, envherd.make_vec("CartPole-v1", max_restarts=1) as envs:
-            pool.submit(print, "into the void").result()
-            import psutil
-            worker = psutil.Process(envs.stats()[0].pid)
-            while worker.status() != psutil.STATUS_SLEEPING: pass
-            worker.kill()
-            worker.wait()
-            envs.reset()
-            open("done", "w").close()
-    """)
+def test_no_standard_streams_and_a_default_sigpipe(run_file, tmp_path):
+    run_file("no_standard_streams.py")
     assert (tmp_path / "done").exists()
 
 
@@ -270,31 +221,8 @@ def test_a_second_thread_gets_an_error_and_disturbs_nothing(tmp_path):
 
 
 @linux_only
-def test_each_count_past_its_limit_is_refused_at_once(run):
-    run("""
-        import itertools, resource, numpy as np, envherd
-        evaluator = envherd.Evaluator("CartPole-v1", print, 1)
-        resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
-        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
-        for name, mistake in [
-            ("num_envs", lambda: envherd.make_vec("CartPole-v1", 10**8)),
-            ("env_fns", lambda: envherd.VectorEnv(itertools.repeat(print))),
-            ("num_workers", lambda: envherd.Pool(10**8)),
-            ("num_workers", lambda: envherd.Evaluator("CartPole-v1", print, 10**8)),
-            ("num_actors", lambda: envherd.Actors(print, 10**8)),
-            ("threads_per_worker", lambda: envherd.Pool(1, threads_per_worker=10**8)),
-            ("episodes", lambda: evaluator.evaluate([0], episodes=10**8)),
-            ("times episodes", lambda: evaluator.evaluate(np.zeros(10**5), episodes=10**5)),
-            ("population", lambda: evaluator.evaluate(range(10**9))),
-            ("population", lambda: evaluator.evaluate(itertools.repeat(0))),
-        ]:
-            try:
-                mistake()
-            except ValueError as error:
-                assert name in str(error) and "at most" in str(error), error
-            else:
-                raise SystemExit(name)
-    """)
+def test_each_count_past_its_limit_is_refused_at_once(run_file):
+    run_file("counts_past_limits.py")
 
 
 def test_an_infinite_time_limit_is_none_and_nan_is_refused():

@@ -156,22 +156,8 @@ def test_envs_that_are_dropped_close_themselves(tmp_path):
 
 
 @posix_only
-def test_a_forked_child_neither_closes_nor_disturbs_our_workers(run):
-    done = run("""
-        import os, sys, numpy as np, envherd
-        envs = envherd.make_vec("CartPole-v1", 2)
-        envs.reset(seed=0)
-        envs.step(np.zeros(2, int))
-        for use in (lambda: None, envs.close, lambda: envs.step(np.ones(2, int)), envs.reset):
-            if os.fork() == 0:
-                try:
-                    use()
-                except envherd.WorkerError as error:
-                    print("forked child" in str(error))
-                sys.exit()
-            os.wait()
-        print(envs.step(np.zeros(2, int))[1], envs.get_attr("_elapsed_steps"))
-    """)
+def test_a_forked_child_neither_closes_nor_disturbs_our_workers(run_file):
+    done = run_file("forks_a_child.py")
     assert done.stdout == "True\nTrue\n[1. 1.] (2, 2)\n"
 
 

@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from marks import posix_only
+from support import program_text
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("matplotlib")
@@ -17,22 +18,7 @@ PATH = Path(__file__).parents[2] / "examples" / "ppo.py"
 SOURCE = PATH.read_text(encoding="utf-8")
 SMALL = ["--envs", 4, "--steps", 32, "--total_steps", 1024]
 # A pendulum that, if it is told whom, sends SIGTERM during the third batch.
-STOPPER = """
-    import os, signal
-    import gymnasium as gym
-    from gymnasium.envs.classic_control import PendulumEnv
-
-    class Stopper(PendulumEnv):
-        count = 0
-
-        def step(self, action):
-            self.count += 1
-            if self.count == 70 and "PPO_PID" in os.environ:
-                os.kill(int(os.environ["PPO_PID"]), signal.SIGTERM)
-            return super().step(action)
-
-    gym.register("Stopper-v0", Stopper, max_episode_steps=50)
-"""
+STOPPER = program_text(__file__, "stopper.py")
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 from marks import posix_only
-from support import wait_until, wait_until_gone
+from support import program_text, wait_until, wait_until_gone
 
 jupyter_client = pytest.importorskip("jupyter_client")
 pytestmark = [posix_only, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -55,22 +55,7 @@ def kernel(module, folder):
 
 def test_jupyter(tmp_path):
     with kernel("ipykernel_launcher", tmp_path) as jupyter:
-        jupyter.run("""
-import logging, os, time, warnings, gymnasium as gym, envherd
-class Chatty(gym.Wrapper):
-    def step(self, action):
-        if action == 1:
-            open("stuck", "w").close()
-            time.sleep(999)
-        return super().step(action)
-    def talk(self):
-        print("printed")
-        os.write(2, b"native\\n")
-        warnings.warn("warned")
-        logging.getLogger("sim").warning("logged")
-    def fail(self):
-        raise ValueError("from a worker")
-""")
+        jupyter.run(program_text(__file__, "chatty_cell.py"))
         shown = jupyter.run("with envherd.make_vec('CartPole-v1', wrappers=[Chatty]) as envs: envs.call('talk')")
         for words in ("printed", "native", "UserWarning: warned", "logged"):
             assert words in shown

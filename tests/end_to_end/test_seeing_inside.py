@@ -9,7 +9,7 @@ import psutil
 import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 from marks import linux_only, posix_only
-from support import kill, wait_until
+from support import kill, program_text, wait_until
 
 import envherd
 
@@ -25,25 +25,7 @@ with envherd.VectorEnv([CartPoleEnv, Stopping, Stopping], num_workers=3, timeout
     envs.reset(seed=0)
     print("rewards", envs.step([0, 0, 0])[1])
 """
-TROUBLED = """
-import functools, os, sys, time, envherd
-from gymnasium.envs.classic_control import CartPoleEnv
-class Troubled(CartPoleEnv):
-    def __init__(self, index):
-        super().__init__()
-        self.index, self.kept = index, []
-    def step(self, action):
-        time.sleep(0.03 if self.index == 5 else 0.001)
-        self.kept.append(b"x" * 600_000 * (self.index == 9))
-        if self.index == 14 and os.path.exists(sys.argv[1]):
-            time.sleep(1000)
-        return super().step(action)
-with envherd.VectorEnv([functools.partial(Troubled, index) for index in range(16)], num_workers=4) as envs:
-    envs.reset(seed=0)
-    print("running", flush=True)
-    while True:
-        envs.step([0] * 16)
-"""
+TROUBLED = program_text(__file__, "troubled.py")
 
 
 @posix_only

@@ -136,31 +136,9 @@ def test_a_package_that_sys_path_no_longer_leads_to(run, script):
     assert done.stdout == "(1, 4) True\n"
 
 
-def test_a_caller_with_a_grpc_server_and_a_held_lock_is_never_forked(run):
+def test_a_caller_with_a_grpc_server_and_a_held_lock_is_never_forked(run_file):
     pytest.importorskip("grpc")
-    done = run("""
-        import concurrent.futures, logging, os, threading
-        import grpc, gymnasium as gym, envherd
-        print("top level")
-        server = grpc.server(concurrent.futures.ThreadPoolExecutor(2))
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-        grpc.channel_ready_future(grpc.insecure_channel(f"127.0.0.1:{port}")).result(60)
-        held = threading.Event()
-        def hold():
-            logging.lastResort.acquire()
-            held.set()
-            threading.Event().wait()
-        threading.Thread(target=hold, daemon=True).start()
-        held.wait()
-        def make():
-            with logging.lastResort.lock:
-                return gym.make("CartPole-v1")
-        with envherd.VectorEnv([make] * 2) as envs:
-            envs.reset()
-            print(sum(envs.step(envs.action_space.sample())[1].sum() for _ in range(5)), flush=True)
-        os._exit(0)
-    """)
+    done = run_file("grpc_and_held_lock.py")
     assert (done.stdout, done.stderr) == ("top level\n10.0\n", "")
 
 

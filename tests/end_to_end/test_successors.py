@@ -11,27 +11,10 @@ from support import kill, wait_until_gone
 import envherd
 
 
-def test_a_successor_runs_the_old_text_of_an_edited_module_and_names_one_that_only_workers_import(script, run):
+def test_a_successor_runs_the_old_text_of_an_edited_module_and_names_one_that_only_workers_import(script, run_file):
     script("PAY = 1\n", "tariff.py")
     script("BONUS = 10\n", "late.py")
-    done = run("""
-        import pathlib, gymnasium as gym, envherd, psutil, tariff
-
-        def pay(reward):
-            import late, tariff
-            return tariff.PAY + late.BONUS
-
-        def make():
-            return gym.wrappers.TransformReward(gym.make("Pendulum-v1"), pay)
-
-        with envherd.VectorEnv([make], max_restarts=1, inherit="none") as envs:
-            envs.reset()
-            print(envs.step([[0]])[1][0])
-            pathlib.Path("tariff.py").write_text("PAY = 2000\\n")
-            pathlib.Path("late.py").write_text("BONUS = 500\\n")
-            psutil.Process(envs.stats()[0].pid).kill()
-            print([envs.step([[0]])[1][0] for _ in range(4)][-1])
-    """)
+    done = run_file("edited_modules.py")
     assert done.stdout.split() == ["11.0", "501.0"]
     assert "late.py has changed since the job started" in done.stderr
     assert "tariff.py" not in done.stderr

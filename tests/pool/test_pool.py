@@ -173,21 +173,8 @@ def test_a_collected_pool_finishes_its_tasks_and_ends(tmp_path):
     wait_until_gone([tasks[1].result(60)], 60)
 
 
-def test_a_script_sees_its_present_globals_and_waits_for_its_tasks_at_exit(run):
-    source = """
-        import time, envherd
-        scale, table = 1, [1]
-        def inner(): return scale
-        def outer(): return inner()
-        def first(): return table[0]
-        pool = envherd.Pool(1)
-        for scale in 2, 3:
-            table[0] = scale
-            print(pool.submit(outer).result(), pool.submit(first).result())
-        pool.submit(time.sleep, 0.5)
-        pool.submit(abs, -7).add_done_callback(lambda task: print(task.result()))
-    """
-    assert run(source).stdout.split() == ["2", "2", "3", "3", "7"]
+def test_a_script_sees_its_present_globals_and_waits_for_its_tasks_at_exit(run_file):
+    assert run_file("present_globals.py").stdout.split() == ["2", "2", "3", "3", "7"]
 
 
 def test_an_uncaught_error_does_not_wait_for_tasks(run):
@@ -204,24 +191,8 @@ def test_ctrl_c_during_shutdown_ends_the_tasks():
     assert isinstance(task.exception(0), envherd.WorkerError)
 
 
-def test_tasks_from_a_script_see_the_globals_that_its_initializer_set(run):
-    source = """
-        import os, envherd
-
-        env, state, scale = None, {}, 1
-
-        def prepare():
-            global env, extra
-            env, extra, state["pid"] = "built", scale, os.getpid()
-
-        def helper():
-            return env, extra, state["pid"] == os.getpid(), scale
-
-        with envherd.Pool(1, initializer=prepare) as pool:
-            scale = 2
-            print(pool.submit(helper).result(), pool.submit(lambda: helper()).result(), env, state)
-    """
-    assert run(source).stdout == "('built', 1, True, 2) ('built', 1, True, 2) None {}\n"
+def test_tasks_from_a_script_see_the_globals_that_its_initializer_set(run_file):
+    assert run_file("initializer_globals.py").stdout == "('built', 1, True, 2) ('built', 1, True, 2) None {}\n"
 
 
 def exit_in_an_inner_pool():

@@ -9,7 +9,7 @@ import uuid
 
 import numpy as np
 import pytest
-from support import assert_same, ctrl_c_soon, is_alive, report, wait_until, wait_until_gone
+from support import assert_same, ctrl_c_soon, is_alive, program_text, report, wait_until, wait_until_gone
 
 import envherd
 
@@ -263,25 +263,7 @@ def test_wrong_arguments_are_named(stand_in, tmp_path):
         UnityEnvs(stand_in.path, 1)
 
 
-PROGRAM = """
-    import signal
-    import sys
-    from concurrent.futures import ThreadPoolExecutor
-    import grpc
-    from envherd.unity import UnityEnvs
-
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits "ignore"
-    server = grpc.server(ThreadPoolExecutor(1))  # a caller in which gRPC is at work
-    server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    envs = UnityEnvs(sys.argv[1], 2)
-    envs.reset()
-    print("ready", flush=True)
-    input()
-    for _ in range(20):
-        envs.step([{}, {}])
-    print([row.steps for row in envs.stats()])
-"""
+PROGRAM = program_text(__file__, "two_players.py")
 
 
 def start(program, stand_in):

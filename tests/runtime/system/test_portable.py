@@ -6,25 +6,7 @@ import support
 from marks import posix_only
 
 # Run by the caller, the reaper and each worker. psutil has its own code for macOS, so it may read /proc.
-LIKE_MACOS = """
-import mmap, os, select, sys, psutil
-for module, names in {
-    os: "memfd_create pidfd_open posix_fallocate sched_getaffinity sched_setaffinity pipe2 eventfd fork",
-    select: "epoll",
-    mmap: "MADV_REMOVE",
-}.items():
-    for name in names.split():
-        vars(module).pop(name, None)
-
-def watch(event, arguments):
-    reads = event in ("open", "os.listdir") and str(arguments[0]).startswith(("/proc", "/sys"))
-    if (reads and sys._getframe(1).f_globals["__name__"].startswith("envherd")) or (
-        event == "ctypes.dlsym" and arguments[1] == "prctl"
-    ):
-        os.abort()
-
-sys.addaudithook(watch)
-"""
+LIKE_MACOS = support.program_text(__file__, "like_macos.py")
 
 
 @posix_only
