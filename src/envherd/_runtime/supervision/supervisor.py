@@ -170,20 +170,20 @@ class Supervisor:
 
     def stats_with(self, memory: Mapping[object, int | None]) -> Stats:
         """From any thread: `stats` with an earlier `resident_memory`, and without a new look at the workers."""
-        closed = self._closed_at is not None
         now = self._closed_at or monotonic()
+        return Stats(self._row(worker, now, memory) for worker in self.workers)
 
-        def row(worker: WorkerHandle) -> WorkerStats:
-            status = worker.process.status
+    def _row(self, worker: WorkerHandle, now: float, memory: Mapping[object, int | None]) -> WorkerStats:
+        while True:
+            process = worker.process
+            status = process.status
             try:
                 stalled = self._watchdog.stalled_for(worker, now)
-                return WorkerStats.of(worker, now, stalled, memory.get(worker.process), closed)
+                return WorkerStats.of(worker, now, stalled, memory.get(process), self._closed_at is not None)
             except ValueError:
+                # Unless the supervising thread has let go of that status meanwhile, because its process has ended.
                 if worker.process.status is status:
                     raise
-                return row(worker)  # the supervising thread has let go of that status, for the process has ended
-
-        return Stats(map(row, self.workers))
 
     def check_open(self) -> None:
         if self._closed_at is not None:
