@@ -84,7 +84,7 @@ class _File(NamedTuple):
     place: tuple[str, int]
 
 
-def _concatenate(parts: Sequence[Buffer], into: memoryview | mmap.mmap) -> int:
+def _concatenate(parts: Sequence[Buffer], into: memoryview) -> int:
     at = 0
     for part in parts:
         into[at : at + len(part)] = part
@@ -96,11 +96,9 @@ def _write_file(parts: Sequence[Buffer], length: int) -> _File:
     limits.check_shared_memory(length)
     try:
         file = system.SharedFile(length)
-        memory = file.writable()
+        file.write(parts)
     except OSError as error:
         raise limits.shared_memory_refused(length, error) from error
-    with memory:
-        _concatenate(parts, memory)
     return _File(file, (file.name, length))
 
 

@@ -8,6 +8,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 
 import ray
 
@@ -33,6 +34,27 @@ def _connect() -> None:
     _private = address in (None, "", "local")
 
 
+def _connect_from_a_lasting_thread() -> None:
+    """Linux kills Ray's processes when the thread that started them ends, and other groups may need them by then."""
+    if threading.current_thread() is threading.main_thread():
+        _connect()
+        return
+    connecting: Future[None] = Future()
+    disconnected = threading.Event()
+
+    def connect_and_stay() -> None:
+        try:
+            _connect()
+            connecting.set_result(None)
+        except BaseException as error:
+            connecting.set_exception(error)
+        disconnected.wait()
+
+    _undo.callback(disconnected.set)
+    threading.Thread(target=connect_and_stay, name="envherd-ray-parent", daemon=True).start()
+    connecting.result()
+
+
 def _refuse_client(is_client: bool) -> None:
     if is_client:
         raise ValueError(
@@ -51,7 +73,7 @@ def connected() -> Iterator[bool]:
         with _lock:
             _refuse_client(ray.util.client.ray.is_connected())  # type: ignore[no-untyped-call]
             if not ray.is_initialized():
-                _connect()
+                _connect_from_a_lasting_thread()
         yield _private
     finally:
         with _lock:

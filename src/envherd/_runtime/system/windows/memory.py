@@ -6,6 +6,7 @@ import errno
 import mmap
 import sys
 import uuid
+from collections.abc import Iterable
 
 assert sys.platform == "win32"
 
@@ -62,6 +63,11 @@ class SharedFile:
     def writable(self) -> mmap.mmap:
         self._section = mmap.mmap(-1, self._size, tagname=self.name)
         return mmap.mmap(-1, self._size, tagname=self.name)
+
+    def write(self, parts: Iterable[bytes | bytearray | memoryview]) -> None:
+        with self.writable() as memory:
+            for part in parts:
+                memory.write(part)
 
     @staticmethod
     def open(name: str, size: int, kind: type[mmap.mmap]) -> mmap.mmap:
