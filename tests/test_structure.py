@@ -71,6 +71,7 @@ LAYERS = {
     ],
 }
 MAX_FILES = 15
+MAX_PARALLEL_ASSIGNMENTS = 60
 
 
 def imports(path):
@@ -159,3 +160,16 @@ def test_only_the_runtime_touches_processes_and_only_its_system_part_the_platfor
             assert not re.search(r"sys\.platform *[=!]=|os\.name\b", path.read_text(encoding="utf-8")), path
         if parts[0] != "_cli":
             assert "typer" not in modules, path
+
+
+def test_few_lines_assign_several_values_at_once():
+    """`a, b = x, y` hides which name gets which value. Keep it for a swap."""
+    found = [
+        f"{path.name}:{node.lineno}"
+        for path, _ in files()
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Assign)
+        and isinstance(node.value, ast.Tuple)
+        and any(isinstance(target, ast.Tuple) for target in node.targets)
+    ]
+    assert len(found) <= MAX_PARALLEL_ASSIGNMENTS, found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,7 +13,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
 from envherd._extras import requires
 from envherd._pettingzoo import joint_env
-from envherd._pettingzoo.codec import TABLE, ActionCodec, Agent, nest_infos
+from envherd._pettingzoo.codec import ACTS_NEXT, REWARD, TABLE, TERMINATED, TRUNCATED, ActionCodec, Agent, nest_infos
 from envherd._pettingzoo.registry import RegisteringAdapter
 from envherd._pettingzoo.turn_based import TurnBased
 from envherd._runtime.options import Options, VectorArgs
@@ -42,7 +43,8 @@ def _common_spaces(engine: Engine) -> joint_env.AgentSpaces:
     per_env: list[joint_env.AgentSpaces] = [each.metadata[joint_env.AGENT_SPACES] for each in engine.descriptions]
     first, *others = per_env
     for env, other in enumerate(others, 1):
-        agents, theirs = list(first.action_spaces), list(other.action_spaces)
+        agents = list(first.action_spaces)
+        theirs = list(other.action_spaces)
         if agents != theirs:
             raise RuntimeError(f"the envs' possible_agents must be equal: env 0 has {agents}, env {env} has {theirs}")
         for kind in ("observation", "action"):
@@ -82,7 +84,8 @@ class ParallelVectorEnv(EngineFrontEnd):
         num_workers: int | Literal["auto"] = "auto",
         **options: Unpack[VectorArgs],
     ) -> None:
-        self.autoreset_mode, self.copy = checks.autoreset_mode(autoreset_mode), copy
+        self.autoreset_mode = checks.autoreset_mode(autoreset_mode)
+        self.copy = copy
         engine = Engine(
             env_fns,
             num_workers,
@@ -92,7 +95,8 @@ class ParallelVectorEnv(EngineFrontEnd):
         with self._starting(engine):
             self._spaces = agent_spaces = _common_spaces(engine)
             engine.attach(engine.descriptions[0].observation_space, self.autoreset_mode, shared_memory)
-        self.num_envs, self.num_workers = engine.num_envs, engine.num_workers
+        self.num_envs = engine.num_envs
+        self.num_workers = engine.num_workers
         self._agents = tuple(agent_spaces.action_spaces)
         self.possible_agents: list[Any] = list(self._agents)
         self.metadata = {**agent_spaces.metadata, "autoreset_mode": self.autoreset_mode}
@@ -150,8 +154,8 @@ class ParallelVectorEnv(EngineFrontEnd):
         if unknown := [agent for agent in actions if agent not in self._action_spaces]:
             raise ValueError(f"actions has the keys {unknown}, but the possible agents are {list(self._agents)}")
         buffer = self._engine.results
-        acting = buffer.observed[0][~buffer.truncations, 3].any(axis=0)
-        if missing := [agent for agent, acts in zip(self._agents, acting, strict=True) if acts > (agent in actions)]:
+        acting = buffer.observed[0][~buffer.truncations, ACTS_NEXT].any(axis=0)
+        if missing := [agent for agent in itertools.compress(self._agents, acting) if agent not in actions]:
             raise ValueError(f"actions lacks {missing}: every agent that `agent_mask` shows in some env needs a batch")
 
     def _split(self, actions: Mapping[Any, Any]) -> list[dict[Any, Any]]:
@@ -164,7 +168,8 @@ class ParallelVectorEnv(EngineFrontEnd):
         return [{agent: batch[env] for agent, batch in each.items()} for env in range(self.num_envs)]
 
     def _results(self, report: Report | None) -> tuple[_Batches, _Batches, _Batches, _Batches, _Batches]:
-        buffer, agents = self._engine.results, self._agents
+        buffer = self._engine.results
+        agents = self._agents
         if self._all_arrays:
             arrays = buffer.observed[1:]
             observations = dict(zip(agents, map(np.ndarray.copy, arrays) if self.copy else arrays, strict=False))
@@ -174,14 +179,16 @@ class ParallelVectorEnv(EngineFrontEnd):
         table = buffer.observed[0].transpose(1, 2, 0).copy()  # by row of TABLE, agent and env
         agent_infos: _Batches = {agent: {} for agent in agents} if report is None else self._infos(report, table)
         if np.count_nonzero(lost := buffer.truncations):  # the table is that of the last good step
-            table[:2, :, lost] = 0
+            table[REWARD][:, lost] = 0
+            table[TERMINATED][:, lost] = 0
             if self.autoreset_mode is not AutoresetMode.SAME_STEP:
-                table[2][:, lost], table[3][:, lost] = table[3][:, lost], 0
-        terminations, truncations, mask = table[1:].astype(bool)
+                table[TRUNCATED][:, lost] = table[ACTS_NEXT][:, lost]
+                table[ACTS_NEXT][:, lost] = 0
+        terminations, truncations, mask = table[TERMINATED:].astype(bool)
         self.agent_mask = dict(zip(agents, mask, strict=False))
         return (
             observations,
-            dict(zip(agents, table[0], strict=False)),
+            dict(zip(agents, table[REWARD], strict=False)),
             dict(zip(agents, terminations, strict=False)),
             dict(zip(agents, truncations, strict=False)),
             agent_infos,
@@ -194,16 +201,18 @@ class ParallelVectorEnv(EngineFrontEnd):
 
     def _infos(self, report: Report, table: Array) -> _Batches:
         """Each agent's infos. After a same-step autoreset, also puts the last step's rewards and flags in `table`."""
-        result, count = self._columns(report.infos), self.num_envs
+        result = self._columns(report.infos)
+        count = self.num_envs
         if not report.final_observations:
             return result
         final_infos = self._columns(report.final_infos)
         for env, holder in infos.as_dicts(report.final_observations):
             final = holder["obs"]
-            table[:3, :, env] = final[TABLE][:3]
+            table[:ACTS_NEXT, :, env] = final[TABLE][:ACTS_NEXT]
             if self._engine.results.truncations[env]:
-                table[1, :, env], table[2, :, env] = 0, final[TABLE][3]
-            for place in np.flatnonzero(table[1:3, :, env].any(axis=0)):
+                table[TERMINATED, :, env] = 0
+                table[TRUNCATED, :, env] = final[TABLE][ACTS_NEXT]
+            for place in np.flatnonzero(table[TERMINATED:ACTS_NEXT, :, env].any(axis=0)):
                 agent = self._agents[place]
                 result[agent].setdefault("final_obs", np.full(count, None))[env] = final[agent]
                 result[agent]["final_info"] = final_infos[agent]
@@ -213,7 +222,8 @@ class ParallelVectorEnv(EngineFrontEnd):
 
     def state(self) -> Any:
         """The batch of each env's `state()`."""
-        each, space = self.call("state"), self.single_state_space
+        each = self.call("state")
+        space = self.single_state_space
         if space is None or all(isinstance(state, np.ndarray) for state in each):
             return np.stack(each)
         empty: Any = create_empty_array(space, self.num_envs)

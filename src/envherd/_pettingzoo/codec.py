@@ -14,8 +14,12 @@ from envherd._vector.buffers.leaves import is_array
 from envherd._vector.buffers.step_buffer import Array
 
 Agent = Hashable
-# The observation's key for an array with a column for each agent: reward, terminated, truncated, acts next.
+# The observation's key for an array with a column for each agent, and these rows.
 TABLE = "envherd: rewards and flags"
+REWARD = 0
+TERMINATED = 1
+TRUNCATED = 2
+ACTS_NEXT = 3
 _NOT_AGENTS = "others"
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 
-from envherd._pettingzoo.codec import TABLE, ActionCodec, Agent, flatten_infos
+from envherd._pettingzoo.codec import ACTS_NEXT, REWARD, TABLE, TERMINATED, TRUNCATED, ActionCodec, Agent, flatten_infos
 from envherd._vector.buffers.leaves import is_array, leaves, nest
 from envherd._vector.flavours import Flavour
 from envherd._vector.worker.building import TURN_BASED_ADVICE
@@ -78,8 +78,8 @@ class JointEnv(gymnasium.Env[dict[Any, Any], Any]):
         self._acting: list[Agent] | None = None
         # The table of a step in which every agent goes on. Only its rewards change.
         self._full_table = np.zeros((4, len(agents)))
-        self._full_table[3] = 1
-        self._full_rewards = self._full_table[0].data
+        self._full_table[ACTS_NEXT] = 1
+        self._full_rewards = self._full_table[REWARD].data
 
     @property
     def unwrapped(self) -> Any:
@@ -90,10 +90,13 @@ class JointEnv(gymnasium.Env[dict[Any, Any], Any]):
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(f"{self.env}'s reset must return (observations, infos), got {repr(result)[:200]}")
         self._acting = []
-        return self._observe(result[0], {}, {}, {}), flatten_infos(result[1], self._places)
+        observations, infos = result
+        return self._observe(observations, {}, {}, {}), flatten_infos(infos, self._places)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Any]:
-        acting, places, env = self._acting, self._places, self.env
+        acting = self._acting
+        places = self._places
+        env = self.env
         if acting is None:
             raise ResetNeeded("Cannot call step() before reset()")
         if type(action) is dict:
@@ -120,7 +123,8 @@ class JointEnv(gymnasium.Env[dict[Any, Any], Any]):
 
     def _observe(self, observations: Any, *scalars: Any) -> dict[Any, Any]:
         """The observation when agents may have come or gone. Also notes which agents act next."""
-        result, table = dict(self._blanks), np.zeros((4, len(self._agents)))
+        result = dict(self._blanks)
+        table = np.zeros((4, len(self._agents)))
         alive = dict.fromkeys(self.env.agents)
         present = dict.fromkeys(self._acting or ()) | alive
         acting: dict[Any, Any] = {}
@@ -133,13 +137,14 @@ class JointEnv(gymnasium.Env[dict[Any, Any], Any]):
                 if value.size != 1 or value.dtype.kind not in "biuf":
                     raise TypeError(f"the {name} of agent {agent!r} must be one number, got {values[agent]!r}")
                 column[row] = value.item()
-            if agent in alive and not (column[1] or column[2]):
-                column[3], acting[agent] = 1, None
-            elif not column[2]:
-                column[1] = 1  # also one that left without a word: its episode is over
+            if agent in alive and not (column[TERMINATED] or column[TRUNCATED]):
+                column[ACTS_NEXT] = 1
+                acting[agent] = None
+            elif not column[TRUNCATED]:
+                column[TERMINATED] = 1  # also one that left without a word: its episode is over
             if agent in observations:
                 result[agent] = observations[agent]
-            elif column[3]:
+            elif column[ACTS_NEXT]:
                 raise ValueError(f"{self.env} returned no observation for {agent!r}, which is among its `agents`")
         self._acting = [agent for agent in alive if agent in acting]
         result[TABLE] = table

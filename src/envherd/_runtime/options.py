@@ -13,8 +13,12 @@ from typing import Any, Literal, TypedDict
 EnvVars = Mapping[str, object] | Callable[[int], Mapping[str, object]]
 
 # Well above real use, and low enough that a count with too many zeros is refused before it fills the memory.
-MAX_ENVS, MAX_WORKERS, MAX_THREADS, MAX_EPISODES = 100_000, 100_000, 4096, 10_000_000
-MAX_STEPS, MAX_LAG = 10_000_000, 64
+MAX_ENVS = 100_000
+MAX_WORKERS = 100_000
+MAX_THREADS = 4096
+MAX_EPISODES = 10_000_000
+MAX_STEPS = 10_000_000
+MAX_LAG = 64
 _ENDLESS = 1e9  # seconds
 _NEED_A_PROCESS = (
     *("start_timeout", "timeout", "warn_after", "max_restarts", "restart_window", "threads_per_worker"),

@@ -47,7 +47,8 @@ def make_vec(
         raise TypeError(f"env must be a Gymnasium id, an EnvSpec or a function that makes an env, got {env!r}")
     if isinstance(env, EnvSpec) and "vectorization_mode" in env.kwargs:  # it is a vector env's spec
         own = {name: value for name, value in env.kwargs.items() if name != "vectorization_mode"}
-        num_envs, wrappers = own.pop("num_envs", num_envs), own.pop("wrappers", wrappers)
+        num_envs = own.pop("num_envs", num_envs)
+        wrappers = own.pop("wrappers", wrappers)
         kwargs.setdefault("vector_kwargs", own.pop("vector_kwargs", None))
         env = dataclasses.replace(env, kwargs=own)
     if callable(wrappers) or not all(map(callable, wrappers := list(wrappers or ()))):

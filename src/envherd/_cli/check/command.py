@@ -56,7 +56,8 @@ def check(
         longest = min(filter(None, (seconds, minutes and 60 * minutes)), default=math.inf if steps else 5)
         examination = Examination(Target.parse(env), steps or (10**12 if minutes else 3000), longest, timeout)
         examination.run(advance)
-    findings, code = examination.findings, _code(examination, num_envs)
+    findings = examination.findings
+    code = _code(examination, num_envs)
     passed = all(finding.level != "fault" for finding in findings)
     if as_json:
         verdicts = {

@@ -155,15 +155,18 @@ class Examination:
             self.findings.append(Finding("seed", "fault", text, fix))
 
     def _packing(self) -> None:
-        self.safe_to_pack, evidence = False, ""
+        self.safe_to_pack = False
+        evidence = ""
         fix = "Keep its state on the instance, and none in globals, classes or a library that all instances share."
         if self._trace is None:
-            reason, fix = "without a seed that reproduces, nothing shows that two envs leave each other alone.", ""
+            reason = "without a seed that reproduces, nothing shows that two envs leave each other alone."
+            fix = ""
         else:
             try:
                 traces = isolated(self.timeout, replaying.in_company, self.target, len(self._trace) - 1)
             except SandboxError as failed:
-                reason, evidence = f"with two envs in one process it {failed.what}", failed.evidence
+                reason = f"with two envs in one process it {failed.what}"
+                evidence = failed.evidence
             else:
                 where = next(filter(None, (replaying.parting(self._trace, trace) for trace in traces)), None)
                 if where is None:

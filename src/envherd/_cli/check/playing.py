@@ -41,7 +41,8 @@ class Player:
     """
 
     def __init__(self, env: Env, seed: int) -> None:
-        self._env, self._seed = env, seed
+        self._env = env
+        self._seed = seed
         self._actions = copy.deepcopy(env.action_space)
         self._actions.seed(seed)
         self.steps = 0

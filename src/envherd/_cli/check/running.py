@@ -23,7 +23,8 @@ _MB = 1 << 20
 SEED = 0
 # Memory leaks if it grows by this much in each of the two spans that follow the warm-up.
 _LEAK_BYTES = _MB
-_DOUBTFUL_TICKS, _TRIAL_SECONDS = 4, 0.3
+_DOUBTFUL_TICKS = 4
+_TRIAL_SECONDS = 0.3
 # Where the system counts no pauses, a step of more seconds than this stands for one.
 _SLOW_STEP = 0.0005
 
@@ -52,7 +53,10 @@ class _Holdings:
     def __init__(self, steps: int) -> None:
         gc.collect()
         me = psutil.Process()
-        self.steps, self.threads, self.memory, self.children = steps, me.num_threads(), me.memory_info().rss, 0
+        self.steps = steps
+        self.threads = me.num_threads()
+        self.memory = me.memory_info().rss
+        self.children = 0
         for child in me.children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 if child.status() != psutil.STATUS_ZOMBIE:
@@ -100,7 +104,8 @@ def _clock_tick() -> float:
 
 def _share_of_a_core() -> float:
     """What pure computation gets on this machine just now."""
-    began, used = perf_counter(), process_time()
+    began = perf_counter()
+    used = process_time()
     while (elapsed := perf_counter() - began) < _TRIAL_SECONDS:
         pass
     return min(1.0, (process_time() - used) / elapsed)
@@ -127,7 +132,9 @@ def play(target: Target, most_steps: float, most_seconds: float) -> tuple[list[F
     """The findings, the number of steps that were taken, and whether the env waits more than it computes."""
     before = _Holdings(0)
     env = build(target)
-    player, inspector, me = Player(env, SEED), Inspector(env.observation_space), psutil.Process()
+    player = Player(env, SEED)
+    inspector = Inspector(env.observation_space)
+    me = psutil.Process()
     inspector.look(player.begin(), 0.0)
     marks: list[_Holdings] = []
     seconds = computing = 0.0
@@ -137,13 +144,16 @@ def play(target: Target, most_steps: float, most_seconds: float) -> tuple[list[F
     for third in (1, 2, 3):
         pauses -= me.num_ctx_switches().voluntary
         while True:
-            action, resetting = player.action(), player.done
-            used, began = process_time(), perf_counter()
+            action = player.action()
+            resetting = player.done
+            used = process_time()
+            began = perf_counter()
             observation, reward, _ = player.advance(action)
             took = perf_counter() - began
             computing += process_time() - used
             resets += [took] * resetting
-            seconds, slow_steps = seconds + took, slow_steps + (took > _SLOW_STEP)
+            seconds = seconds + took
+            slow_steps = slow_steps + (took > _SLOW_STEP)
             inspector.look(observation, reward)
             if player.steps >= most_steps * third / 3 or (
                 perf_counter() - began_all >= most_seconds * third / 3 and player.steps >= 5 * third

@@ -36,7 +36,8 @@ def run_initializer(data: bytes) -> None:
     global _arrivals
     namespaces = _arrivals = []
     initializer, arguments = pickle.loads(data)
-    _arrivals, before = None, [dict(namespace) for namespace in namespaces]
+    _arrivals = None
+    before = [dict(namespace) for namespace in namespaces]
     if initializer is not None:
         initializer(*arguments)
     for namespace, old in zip(namespaces, before, strict=True):

@@ -1,7 +1,6 @@
-"""Loads a few light modules without their package, whose `__init__` would import torch.
+"""Loads a light module without its package, whose `__init__` would import something heavy.
 
-SB3's `make_vec_env` puts these into every env factory. With their package they cost a worker seconds, and hundreds of
-megabytes. If the package is imported later after all, it gets the modules that are already here.
+Adapters say which modules. If the package is imported later after all, it gets the modules that are already here.
 """
 
 from __future__ import annotations
@@ -15,7 +14,9 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-MODULES = frozenset({"stable_baselines3.common.monitor", "stable_baselines3.common.vec_env.patch_gym"})
+# Each lists its library's in `MODULES`. They are imported by name, for they lie above the runtime.
+_ADAPTERS = ("envherd._sb3.light_modules",)
+MODULES = frozenset(name for adapter in _ADAPTERS for name in importlib.import_module(adapter).MODULES)
 on_load: list[Callable[[ModuleType], None]] = []
 
 

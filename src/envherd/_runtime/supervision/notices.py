@@ -43,7 +43,8 @@ class RestartNotices:
     """
 
     def __init__(self, callback: Callable[[Restart], object] | None) -> None:
-        self._callback, self.deferred = callback, False
+        self._callback = callback
+        self.deferred = False
         self._open: dict[WorkerHandle, Restart] = {}
         self.due: deque[Restart] = deque()
 

@@ -87,7 +87,9 @@ class LogSetup:
             yield
             return
         originals = {name: vars(logging.Logger)[name] for name in ("addHandler", "setLevel")}
-        opener, touched, added = logging.FileHandler._open, set(), []
+        opener = logging.FileHandler._open
+        touched = set()
+        added = []
 
         def add(logger: logging.Logger, handler: logging.Handler) -> None:
             added.append((logger, handler))
@@ -116,7 +118,8 @@ class LogSetup:
 
     def _call_handlers(self, logger: logging.Logger, record: logging.LogRecord) -> None:
         """Takes the place of `Logger.callHandlers`: the worker's own handlers get the record, and then the caller's."""
-        reached, handled = [], False
+        reached = []
+        handled = False
         for each in _chain(logger):
             own = [handler for handler in each.handlers if not isinstance(handler, _CallersHandlers)]
             handled |= bool(own)

@@ -35,8 +35,12 @@ class Transport:
     """
 
     def __init__(self, group: WorkerGroup, placement: Placement, layout: Layout, buffers: list[StepBuffer]) -> None:
-        self._group, self._placement, self.layout, self._buffers = group, placement, layout, buffers
-        self.current, self._spare = buffers[0], 1
+        self._group = group
+        self._placement = placement
+        self.layout = layout
+        self._buffers = buffers
+        self.current = buffers[0]
+        self._spare = 1
         self.signal: LockstepSignal | None = None
         self.listeners: dict[str, Callable[[dict[int, Any]], None]] = {}
         self.batch_shape = None if layout.action_shape is None else (layout.num_envs, *layout.action_shape)
@@ -44,7 +48,9 @@ class Transport:
     def requests(self, operation: int, envs: Sequence[int], values: Any) -> list[tuple[Request, list[int]]]:
         """The unsent request for each worker that holds some of `envs`, and which those are."""
         what = "the actions" if operation == STEP else "the reset options"
-        start, shared_id, result = bytes([first_byte(operation, self._spare)]), self._group.requests.new_id(), []
+        start = bytes([first_byte(operation, self._spare)])
+        shared_id = self._group.requests.new_id()
+        result = []
         for worker, places in self._placement.by_worker(envs).items():
             members = [envs[place] for place in places]
             # One array pickles much faster than its rows.
@@ -84,7 +90,8 @@ class Transport:
     def commit(self, envs: Sequence[int] | None) -> None:
         """Make the new results of `envs`, or of all, the current ones."""
         if envs is None:
-            self.current, self._spare = self._buffers[self._spare], 1 - self._spare
+            self.current = self._buffers[self._spare]
+            self._spare = 1 - self._spare
         else:
             self.current.copy_rows(self._buffers[self._spare], envs)
 
@@ -101,10 +108,12 @@ class SharedMemoryTransport(Transport):
             self._action_buffers.setdefault(actions.dtype, (actions, first_byte(operation, 0)))
 
     def signal_step(self, actions: Array) -> bool:
-        found, signal = self._action_buffers.get(actions.dtype), self.signal or self._group.lockstep()
+        found = self._action_buffers.get(actions.dtype)
+        signal = self.signal or self._group.lockstep()
         if found is None or signal is None:
             return False
-        found[0][...], self.signal = actions, signal
+        found[0][...] = actions
+        self.signal = signal
         signal.send(self._group.requests.new_id(), found[1] | self._spare)
         return True
 
@@ -119,7 +128,8 @@ class SharedMemoryTransport(Transport):
         return report
 
     def commit_quiet(self) -> Report | None:
-        self.current, self._spare = self._buffers[self._spare], 1 - self._spare
+        self.current = self._buffers[self._spare]
+        self._spare = 1 - self._spare
         return self._infos.read() if self._infos.listed else None
 
 

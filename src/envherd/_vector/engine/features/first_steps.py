@@ -12,12 +12,15 @@ from envherd._runtime.supervision.group import WorkerGroup, log
 from envherd._vector.engine.features.core_sharing import CoreSharing
 from envherd._vector.engine.listeners import Envs, Listeners
 
-_WARM_UP, _SAMPLE = 10, 50
+_WARM_UP = 10
+_SAMPLE = 50
 # What a step costs besides its envs when they are packed, and when they run in the caller, in seconds.
-_PACKED_OVERHEAD, _OWN_OVERHEAD = 30e-6, 5e-6
+_PACKED_OVERHEAD = 30e-6
+_OWN_OVERHEAD = 5e-6
 # The part of a worker's time at work that goes to the request and to cold caches, which envs in one process share.
 _PER_WORKER = 5e-6
-_WORTH_SAYING, _BRIEF = 1.5, 100e-6
+_WORTH_SAYING = 1.5
+_BRIEF = 100e-6
 
 
 def _median_gap(values: list[float]) -> float:
