@@ -173,3 +173,33 @@ def test_few_lines_assign_several_values_at_once():
         and any(isinstance(target, ast.Tuple) for target in node.targets)
     ]
     assert len(found) <= MAX_PARALLEL_ASSIGNMENTS, found
+
+
+def test_only_the_engines_own_folder_uses_its_parts():
+    """Front ends have the methods of `Engine`, `EngineFrontEnd` and `states`."""
+    hidden = {"transport", "recovery", "placement", "group", "history", "listeners", "totals"}
+    for path, parts in files():
+        if parts[:2] == ("_vector", "engine"):
+            continue
+        for name in imports(path):
+            if name.startswith("envherd._vector.engine."):
+                assert name.split(".")[3] in ("engine", "front_end", "states"), f"{path} imports {name}"
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Attribute) and (node.attr in hidden or node.attr.startswith("_")):
+                assert not ast.unparse(node.value).endswith("engine"), f"{path} uses {ast.unparse(node)}"
+
+
+def test_submit_and_collect_name_no_feature():
+    tree = ast.parse((SOURCE / "_vector" / "engine" / "engine.py").read_text(encoding="utf-8"))
+    methods = [node for node in ast.walk(tree) if getattr(node, "name", "") in ("submit", "collect")]
+    used = {node.attr for method in methods for node in ast.walk(method) if isinstance(node, ast.Attribute)}
+    assert len(methods) == 2
+    assert not re.search("history|recovery|log|memory|openmp|core|first_steps|totals|options", " ".join(used))
+
+
+def test_one_module_feeds_the_replay_log_and_one_has_the_rollout_loop():
+    def using(pattern):
+        return ["/".join(parts) for path, parts in files() if re.search(pattern, path.read_text(encoding="utf-8"))]
+
+    assert using(r"EpisodeLog\(") == ["_vector/engine/history"]
+    assert using(r"policy\.act\(") == ["_collector/rollout"]

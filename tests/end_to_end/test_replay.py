@@ -237,6 +237,22 @@ def test_the_stored_state_of_format_1_opens():
     assert infos["restored"].all()
 
 
+def test_a_stored_state_of_format_1_with_settings_opens():
+    """Two Pendulums with absolute rewards, as below."""
+    wrappers = [functools.partial(gym.wrappers.TransformReward, func=abs)]
+    options = {"recover": "replay", "autoreset_mode": "SameStep", "num_workers": 0}
+    with envherd.make_vec("Pendulum-v1", 2, wrappers, **options) as envs:
+        envs.set_attr("max_speed", 6)
+        envs.reset(seed=1)
+        actions = [np.full((2, 1), step / 9, np.float32) for step in range(220)]
+        play(envs, actions[:4])
+        envs.set_attr("g", [5.0, 7.0])
+        expected = play(envs, actions[4:])[5:]
+    with envherd.make_vec("Pendulum-v1", 2, wrappers, **options) as envs:
+        assert envs.load_state_dict(pickle.loads((STORED / "settings-1.pickle").read_bytes()))[1]["restored"].all()
+        assert_same(play(envs, actions[9:]), expected)
+
+
 def replay(path):
     return subprocess.run([sys.executable, "-m", "envherd", "replay", path], capture_output=True, text=True, timeout=90)
 
@@ -261,6 +277,44 @@ def test_the_stored_record_of_format_1_opens():
     """It holds a CartPole that is given the action 7 in its third step."""
     done = replay(STORED / "record-1.envherd")
     assert (done.returncode, "came back" in done.stdout, "AssertionError" in done.stdout) == (1, True, True), done
+
+
+def test_a_collectors_stored_record_of_format_1_opens():
+    """Its policy raises a ValueError at the first step."""
+    done = replay(STORED / "collector-record-1.envherd")
+    assert (done.returncode, "It came back" in done.stdout, "broadcast" in done.stdout) == (1, True, True), done
+
+
+def needing(licence):
+    return Fragile() if licence.read_text() else segfault()
+
+
+@posix_only
+def test_a_failure_has_not_come_back_if_the_env_cannot_be_built(tmp_path):
+    (licence := tmp_path / "licence").write_text("valid")
+    with envherd.VectorEnv([lambda: needing(licence)], record=tmp_path / "records") as envs:
+        envs.reset(seed=0)
+        with pytest.raises(envherd.WorkerCrashed):
+            play(envs, [[0]] * 4)
+    for spoil in (licence.unlink, licence.touch):  # the factory then raises, or crashes as the step did
+        spoil()
+        done = replay(next((tmp_path / "records").iterdir()))
+        assert (done.returncode, "cannot be built" in done.stdout, "came back" in done.stdout) == (2, True, False), done
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b'"failure"', b'"failur"'),
+        (b'"format": 1', b'"format": "1"'),
+        (b'"path": []', b'"path": [1]'),
+        (b'"gymn', b'"'),
+    ],
+)
+def test_a_damaged_header_is_named(old, new, tmp_path):
+    (path := tmp_path / "damaged.envherd").write_bytes((STORED / "record-1.envherd").read_bytes().replace(old, new, 1))
+    done = replay(path)
+    assert (done.returncode, "its header" in " ".join(done.stdout.split()), done.stderr) == (2, True, ""), done
 
 
 @pytest.mark.parametrize(("algorithm", "name"), [("PPO", "CartPole-v1"), ("SAC", "Hopper-v5")])

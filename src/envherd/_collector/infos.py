@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -161,16 +161,16 @@ class InfoSelection:
         """Without `with_steps`, only resets go through the engine."""
         self._driver = driver
         self._keys = keys
-        self.step = self._step if with_steps else driver.step
+        self.step: Callable[[Any], Any] = self._step if with_steps else driver.step
 
-    def _selected(self, info: Any) -> dict[str, Any]:
+    def selected(self, info: Any) -> dict[str, Any]:
         return {key: captured(info[key]) for key in self._keys if key in info}
 
     def reset(self, **arguments: Any) -> Any:
         result = self._driver.reset(**arguments)
         if not isinstance(result, tuple | list) or len(result) != 2:
             return result  # the slot says what is wrong
-        return result[0], self._selected(result[1])
+        return result[0], self.selected(result[1])
 
     def _step(self, action: Any) -> Any:
         result = self._driver.step(action)
@@ -180,7 +180,7 @@ class InfoSelection:
         if np.any(terminated or truncated):
             info = pickle.loads(whole) if (whole := pickled_info(info)) else {}
         else:
-            info = self._selected(info)
+            info = self.selected(info)
         return observation, reward, terminated, truncated, info
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from time import perf_counter_ns
 from typing import Any, Protocol
 
+import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
@@ -26,6 +26,34 @@ class ResetObserver(Protocol):
     def before_reset(self, arguments: dict[str, Any]) -> None: ...
 
     def after_reset(self) -> None: ...
+
+
+class Front(Protocol):
+    """Stands in front of an env, and chooses what goes on of its infos."""
+
+    step: Callable[[Any], Any]
+
+    def reset(self, **arguments: Any) -> Any: ...
+
+    def selected(self, info: Any) -> dict[str, Any]: ...
+
+
+def _options(own: Any, lasting: dict[str, Any] | None) -> Any:
+    """A reset whose options held only a `reset_mask` is left with an empty dict, and so has none of its own."""
+    has_none = own is None or (isinstance(own, dict) and not own)
+    return lasting if has_none and lasting is not None else own
+
+
+def _own_copy(value: Any) -> Any:
+    """An env may pop from its options, or change them. Neither its neighbours nor its later resets are to see that.
+
+    `deepcopy` would also copy what is meant to be shared, such as a queue or an array in shared memory.
+    """
+    if type(value) is dict:
+        return {key: _own_copy(part) for key, part in value.items()}
+    if type(value) is list:
+        return [_own_copy(part) for part in value]
+    return value.copy() if type(value) is set or (type(value) is np.ndarray and value.flags.owndata) else value
 
 
 def nothing_to_enter() -> None:
@@ -63,7 +91,7 @@ class EnvSlot:
         self.reset_options: dict[str, Any] | None = None
         self._after_call = after_call
         self._isolated = isolated
-        self._front: Callable[[Any], Any] | None = None
+        self._front: Callable[[Any], Front] | None = None
         self._autoreset = autoreset
         self._status = status
         self._words = status.words
@@ -79,7 +107,7 @@ class EnvSlot:
         """Whether it has taken the place of a lost env, and has yet to begin an episode."""
         return self._interrupted is not None
 
-    def put_in_front(self, front: Callable[[Any], Any]) -> None:
+    def put_in_front(self, front: Callable[[Any], Front]) -> None:
         """Step and reset through what `front` makes of the env, in place of any earlier one."""
         self._front = front
         self._choose_driver()
@@ -116,8 +144,8 @@ class EnvSlot:
         if RESTORE in arguments:
             self._interrupted = None
             self._next_seed = None
-            restored: tuple[Any, Any] = arguments[RESTORE](self, self._status)
-            return restored
+            observation, info = arguments[RESTORE](self, self._status)
+            return observation, info if self._front is None else self.driver.selected(info)
         observation, info = self._reset_env(arguments, self.observer)
         if self._interrupted is not None and not self._cut_reported:
             info = {**info, **RESTARTED}
@@ -129,8 +157,8 @@ class EnvSlot:
         if self._next_seed is not None and arguments.get("seed") is None:
             arguments = {**arguments, "seed": self._next_seed}
         self._next_seed = None
-        if self.reset_options is not None and not arguments.get("options"):
-            arguments = {**arguments, "options": copy.deepcopy(self.reset_options)}  # an env may pop from them
+        if (options := _options(arguments.get("options"), self.reset_options)) is not None:
+            arguments = {**arguments, "options": _own_copy(options)}
         if arguments.get("seed") is not None:
             self.enter()
             seed_globals(arguments["seed"])

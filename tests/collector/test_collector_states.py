@@ -1,0 +1,223 @@
+"""A Collector's policy through restarts, loads and Ctrl-C."""
+
+import functools
+import os
+import pickle
+import signal
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from lasting_envs import NORMALIZED, Curriculum, stacked
+from marks import posix_only
+from support import ROOT, assert_same, kill
+
+import envherd
+
+cartpole = functools.partial(gym.make, "CartPole-v1")
+
+
+class Recurrent:
+    """Its actions depend on its memory, and on noise that it draws for each version of the weights."""
+
+    def __init__(self):
+        self.memory = None
+
+    def load(self, weights):
+        self.noise = weights + np.random.normal()
+        return self
+
+    def __call__(self, observations):
+        before = 0.0 if self.memory is None else self.memory
+        self.memory = 0.9 * before + observations[:, 0] + self.noise + np.random.normal(size=len(observations))
+        return (np.sin(self.memory) > 0).astype(int), {"memory": self.memory.copy()}
+
+    def reset(self, done):
+        self.memory[done] = 0
+
+
+def anew(weights):
+    """A new policy, with a new memory, for each version."""
+    return Recurrent().load(weights)
+
+
+def opened(policy_fn=None, make=cartpole, weights=0.0, **options):
+    options = {"steps": 7, "groups": 2, "num_workers": 0, "recover": "replay", "keep": ["memory"], **options}
+    return envherd.Collector([make] * 4, policy_fn or Recurrent().load, weights, **options)
+
+
+def train(collector, updates):
+    """Every other batch has new weights."""
+    batches = []
+    for update in updates:
+        batches.append(vars(collector.collect()))
+        if update % 2:
+            collector.publish(float(update))
+    return batches
+
+
+@pytest.mark.parametrize("policy_fn", [None, anew], ids=["one object", "one for each version"])
+def test_a_kept_memory_comes_through_kills_and_loads(policy_fn):
+    given = {"policy_fn": policy_fn, "make": stacked(Curriculum, *NORMALIZED), "keep": ["memory", "total_steps"]}
+    with opened(**given) as collector:
+        expected = train(collector, range(8))
+    restarts = []
+    with opened(**given, num_workers=2, max_restarts=9, on_restart=restarts.append) as collector:
+        batches = []
+        for update in range(3):
+            kill(collector.stats()[0].pid)
+            batches += train(collector, [update])
+        state = collector.state_dict()
+    for weights, updates in (1.0, range(3, 6)), (5.0, range(6, 8)):
+        with opened(**given, weights=weights) as collector:
+            assert collector.load_state_dict(pickle.loads(pickle.dumps(state))).all()
+            batches += train(collector, updates)
+            state = collector.state_dict()
+    assert_same(batches, expected)
+    assert [each.recovered for each in restarts] == [(0, 1)] * 3
+
+
+def test_a_memory_that_is_not_kept_is_never_called_restored_and_its_episodes_are_cut(caplog):
+    restarts = []
+    with opened(keep=[], num_workers=2, max_restarts=1, on_restart=restarts.append) as collector:
+        first = collector.state_dict()
+        collector.collect()
+        kill(collector.stats()[0].pid)
+        assert collector.collect().valid[0].tolist() == [False, False, True, True]
+        assert restarts[0].recovered == () and "keep=" in caplog.text
+        assert not collector.load_state_dict(collector.state_dict()).any()
+        assert collector.load_state_dict(first).all()
+
+
+def test_a_kept_memory_is_reset_for_an_env_that_a_load_begins_anew():
+    with opened() as collector:
+        collector.collect()
+        state = collector.state_dict()
+        state["groups"][0]["policy"]["kept"]["memory"][:] = 1e6
+        state["envs"]["envs"][1]["episode"] = None
+        assert collector.load_state_dict(state).tolist() == [True, False, True, True]
+        assert (collector.collect().extras["memory"][0] > 1000).tolist() == [True, False, False, False]
+
+
+def test_a_name_that_neither_the_envs_nor_the_policy_have():
+    with pytest.raises(ValueError, match="keep names 'memroy'"), opened(keep=["memory", "memroy"]) as collector:
+        collector.collect()
+
+
+@pytest.mark.parametrize(("groups", "workers"), [(4, 2), (1, 2), (2, 0)])
+def test_a_collector_without_groups_takes_those_of_the_state(groups, workers, caplog):
+    with opened(groups=groups) as collector:
+        collector.collect()
+        state = collector.state_dict()
+        expected = train(collector, range(2))
+    with opened(groups=None, num_workers=workers) as collector:
+        assert collector.load_state_dict(state).all() and collector.groups == groups
+        assert_same(train(collector, range(2)), expected)
+    assert "runs in your process" not in caplog.text
+    with opened(groups=3) as collector, pytest.raises(ValueError, match=f"Pass groups={groups}"):
+        collector.load_state_dict(state)
+
+
+def test_a_damaged_state_changes_nothing():
+    with opened(lag=1) as collector, opened(lag=1) as plain:
+        train(collector, range(2)), train(plain, range(2))
+        state = collector.state_dict()
+        train(collector, range(1)), train(plain, range(1))
+        for holder in state, state["groups"][1], state["groups"][1]["policy"], state["batches"][0]:
+            for key in set(holder) - {"infos", "episode_infos"}:
+                value = holder.pop(key)
+                with pytest.raises(ValueError, match="the state"):
+                    collector.load_state_dict(state)
+                holder[key] = value
+        assert_same(train(collector, range(3)), train(plain, range(3)))
+
+
+def test_the_stored_state_of_format_1_opens():
+    """It was saved after two batches, with a third in flight."""
+
+    def policy_fn(_):
+        return lambda seen: np.random.randint(2, size=len(seen))
+
+    state = pickle.loads((ROOT / "tests" / "end_to_end" / "stored" / "collector-1.pickle").read_bytes())
+    with opened(policy_fn, steps=6, lag=1, seed=5, keep=[]) as collector:
+        expected = train(collector, [0] * 6)[2:]
+    with opened(policy_fn, steps=6, lag=1, keep=[]) as collector:
+        assert collector.load_state_dict(state).all()
+        assert_same(train(collector, [0] * 4), expected)
+    with opened(steps=6, lag=1, keep=[], num_workers=1) as recurrent:
+        assert not recurrent.load_state_dict(state).any()
+
+
+def test_atari_with_lives_resumes():
+    pytest.importorskip("ale_py")
+    wrappers = pytest.importorskip("stable_baselines3.common.atari_wrappers")
+    breakout = functools.partial(gym.make, "ale_py:ALE/Breakout-v5", obs_type="ram")
+    given = {"make": stacked(wrappers.EpisodicLifeEnv, wrappers.FireResetEnv, env=breakout), "steps": 40}
+    with opened(**given) as collector:
+        assert collector.collect().terminations.any()
+        state = collector.state_dict()
+        expected = train(collector, range(1))
+    with opened(**given) as collector:
+        assert collector.load_state_dict(state).all()
+        assert_same(train(collector, range(1)), expected)
+
+
+class Shared(Recurrent):
+    """One object for both groups, which is interrupted in the middle of some of its calls."""
+
+    def __init__(self, interrupted):
+        super().__init__()
+        self.calls = 0
+        self.interrupted = interrupted
+
+    def __call__(self, observations):
+        result = super().__call__(observations)
+        self.calls += 1
+        if self.interrupted and self.calls % 5 == 0:
+            os.kill(os.getpid(), signal.SIGINT)
+        return result
+
+
+@posix_only
+@pytest.mark.parametrize("workers", [0, 2])
+def test_ctrl_c_inside_a_policy_in_the_caller_changes_no_batch(workers):
+    with opened(Shared(False).load, policy_in="caller") as collector:
+        expected = [vars(collector.collect()) for _ in range(4)]
+    batches = []
+    interrupts = 0
+    with opened(Shared(True).load, policy_in="caller", num_workers=workers) as collector:
+        while len(batches) < 4:
+            try:
+                batches.append(vars(collector.collect()))
+            except KeyboardInterrupt:
+                interrupts += 1
+    assert_same(batches, expected)
+    assert interrupts == 4 * 14 // 5
+
+
+@posix_only
+def test_a_second_ctrl_c_stops_a_policy_that_hangs():
+    def hang(observations):
+        while True:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    with opened(lambda _: hang, policy_in="caller", keep=[]) as collector, pytest.raises(KeyboardInterrupt):
+        collector.collect()
+
+
+@pytest.mark.parametrize(("options", "said"), [({"num_workers": 4}, 1), ({"num_workers": 2}, 0), ({}, 0)])
+def test_a_policy_that_cannot_run_in_the_workers_says_so_once(options, said, caplog):
+    with opened(lag=1, **options) as collector:
+        train(collector, range(2))
+    assert caplog.text.count("lag=1 overlaps nothing") == caplog.text.count("pass num_workers=2") == said
+
+
+@pytest.mark.filterwarnings("error")
+def test_ranks_that_would_collect_the_same_are_warned(monkeypatch):
+    opened().close()
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    opened(seed=0).close(), opened(seed=None).close()
+    with pytest.warns(UserWarning, match="every rank") as caught:
+        opened().close()
+    assert caught[0].filename == __file__
