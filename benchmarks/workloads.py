@@ -1,6 +1,8 @@
 """The envs that the vector benchmarks step."""
 
+import random
 import time
+from collections import deque
 
 import gymnasium as gym
 import numpy as np
@@ -94,3 +96,69 @@ class SlowReset(Sleeper):
         time.sleep(0.001)
         self.left -= 1
         return np.zeros(4, np.float32), 0.0, self.left == 0, False, {}
+
+
+class Forager(gym.Env):
+    """A first env, in plain Python: a walk on a grid, after berries that the global `random` puts down."""
+
+    observation_space = gym.spaces.Box(0, 2, (100,), np.float32)
+    action_space = gym.spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = 55
+        self.berries = set(random.sample(range(100), 12))
+        self.picked = 0
+        self.time = 0
+        return self._view(), {}
+
+    def step(self, action):
+        self.place = (self.place + (1, -1, 10, -10)[action]) % 100
+        self.time += 1
+        found = self.place in self.berries
+        if found:
+            self.picked += 1
+            self.berries.remove(self.place)
+            self.berries.add(random.randrange(100))
+        return self._view(), float(found), False, self.time == 150, {"picked": self.picked}
+
+    def _view(self):
+        view = np.zeros(100, np.float32)
+        view[list(self.berries)] = 1
+        view[self.place] = 2
+        return view
+
+
+class Warehouse(gym.Env):
+    """A business simulation: it orders stock for 24 shelves, against a demand from NumPy's global generator.
+
+    Its infos have a word and a dict.
+    """
+
+    observation_space = gym.spaces.Box(0, np.inf, (48,), np.float32)
+    action_space = gym.spaces.Discrete(5)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shelves = [{"stock": 20, "sold": deque([0], maxlen=7)} for _ in range(24)]
+        self.day = 0
+        return self._view(), {}
+
+    def step(self, action):
+        self.day += 1
+        income = 0.0
+        costs = {"orders": 0.0, "storage": 0.0}
+        for shelf, wanted in zip(self.shelves, np.random.poisson(4, len(self.shelves)).tolist(), strict=True):
+            ordered = max(0, 5 * int(action) - shelf["stock"])
+            sold = min(wanted, shelf["stock"] + ordered)
+            shelf["stock"] += ordered - sold
+            shelf["sold"].append(sold)
+            income += 3 * sold
+            costs["orders"] += 2 * ordered
+            costs["storage"] += 0.1 * shelf["stock"]
+        info = {"season": "high" if self.day > 300 else "low", "costs": costs}
+        return self._view(), income - sum(costs.values()), False, self.day == 365, info
+
+    def _view(self):
+        rows = [(shelf["stock"], sum(shelf["sold"]) / len(shelf["sold"])) for shelf in self.shelves]
+        return np.array(rows, np.float32).ravel()
