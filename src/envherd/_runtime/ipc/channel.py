@@ -64,6 +64,7 @@ READER_ASLEEP = 16
 WRITER_STUCK = 24
 LOCKSTEP = 1  # towards the worker only: see `lockstep`
 CREDIT = 2  # likewise: see `send_credit`
+OFFERED = 3  # likewise: see `group_wakeup`
 _CLOSED = 64
 
 # x86 keeps stores in order, and loads too. Other processors need a barrier around each counter.

@@ -9,11 +9,12 @@ reply, and DONE last. So once DONE shows the request's id, the results are whole
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
 from envherd._runtime.ipc.channel import LOCKSTEP, READER_ASLEEP, REPLY, WEAK_ORDER, WRITER_STUCK, Payload, fence
+from envherd._runtime.ipc.group_wakeup import LISTENING, GroupWakeup, sleeper
 from envherd._runtime.ipc.polling import Poller
 from envherd._runtime.ipc.status import ANSWERING, DONE, DONE_AT_NS
 from envherd._runtime.system import machine
@@ -119,3 +120,71 @@ class LockstepSignal:
         self._wake_missed()
         for _, end in self._senders:
             end.awaited_signal = self.request_id
+
+
+class CrowdedSignal(LockstepSignal):
+    """For many workers to a core. Nobody polls: see `group_wakeup`."""
+
+    def __init__(self, channels: Sequence[Any], poller: Poller, wakeup: GroupWakeup) -> None:
+        super().__init__(channels, poller)
+        self._wake_all = wakeup.wake_all
+        self._sleepers: dict[object, Callable[[float], object]] = {}
+        self._in_waiting_order = list(self._receivers)
+
+    def send(self, request_id: int, code: int) -> None:
+        if WEAK_ORDER:
+            fence()
+        word = request_id << 8 | code
+        self.request_id = request_id
+        self.code = code
+        unreached = []
+        for outward, end in self._senders:
+            try:
+                end.last_sent = request_id
+                outward[LOCKSTEP] = word
+                if outward[READER_ASLEEP] != LISTENING:
+                    unreached.append(end)
+            except ValueError:
+                continue
+        self._wake_all()
+        for end in unreached:
+            end.wake()
+
+    def _wake_missed(self) -> None:
+        """`send` misses nobody, unless Ctrl-C cuts it short. The back end then wakes them at its next look."""
+
+    def poll(self) -> Sequence[Payload] | None:
+        request_id = self.request_id
+        deadline = perf_counter() + _MAX_POLL
+        quiet = True
+        slowest = 0
+        try:
+            for place, (words, end) in enumerate(self._in_waiting_order):
+                if words[DONE] != request_id:
+                    slowest = place
+                    if not self._sleep_on(words, end, deadline):
+                        return None
+                if WEAK_ORDER:
+                    fence()
+                if words[ANSWERING] == request_id:
+                    quiet = False
+        except ValueError:
+            return None
+        if slowest:  # it will probably be the last again, and then one sleep is enough
+            order = self._in_waiting_order
+            self._in_waiting_order = [order[slowest], *order[:slowest], *order[slowest + 1 :]]
+        return () if quiet else self._take_answers()
+
+    def _sleep_on(self, words: memoryview, end: Any, deadline: float) -> bool:
+        """Sleep until one worker has answered, or give up."""
+        if (sleep := self._sleepers.get(end)) is None:
+            sleep = self._sleepers[end] = sleeper(end)
+        try:
+            end.ask_for_wakeup(True)
+            while words[DONE] != self.request_id:
+                left = deadline - perf_counter()
+                if left <= 0 or end.inward[WRITER_STUCK] or (sleep(1000 * left) and not end.clear_wakeup()):
+                    return False
+        finally:
+            end.ask_for_wakeup(False)
+        return True

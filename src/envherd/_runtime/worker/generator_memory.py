@@ -89,6 +89,8 @@ def views() -> Views | None:
     python = getattr(random.getstate, "__self__", None)
     numpy = getattr(np.random.get_state, "__self__", None)
     twister = getattr(numpy, "_bit_generator", None)
+    if sys.byteorder != "little":  # the cache's flag is read by its first byte
+        return None
     if sys.implementation.name != "cpython" or type(python) is not random.Random:
         return None
     if type(numpy) is not np.random.RandomState or type(twister) is not np.random.MT19937:

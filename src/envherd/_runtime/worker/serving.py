@@ -25,6 +25,7 @@ from envherd._runtime.ipc.channel import (
     ERROR,
     HEAD,
     LOCKSTEP,
+    OFFERED,
     PUSH,
     RAW,
     READER_ASLEEP,
@@ -40,6 +41,7 @@ from envherd._runtime.ipc.channel import (
     Payload,
     fence,
 )
+from envherd._runtime.ipc.group_wakeup import Listener
 from envherd._runtime.ipc.polling import Poller
 from envherd._runtime.ipc.status import (
     ANSWERING,
@@ -102,6 +104,7 @@ class Session:
         self.channel = channel
         self._log_descriptor = log_descriptor
         self._poller = Poller()
+        self._listener = Listener(channel)
         self._selector = selectors.DefaultSelector()
         self._selector.register(channel.wakeup, selectors.EVENT_READ)
         self._pid = os.getpid()
@@ -120,7 +123,7 @@ class Session:
         self._poller.blocking()
         channel.ask_for_wakeup(True)
         if not channel.move() and not ready() and self._selector.select(timeout):
-            if not channel.clear_wakeup():
+            if not self._listener.clear_wakeup():
                 raise ChannelClosed
             channel.move()
         channel.ask_for_wakeup(False)
@@ -239,6 +242,7 @@ class Session:
         """Answer requests, in order, until the caller hangs up. In lockstep, every line here counts."""
         channel = self.channel
         poller = self._poller
+        listener = self._listener
         yield_core = system.machine.yield_core
         inbox = channel.inbox
         inward = channel.inward
@@ -253,7 +257,17 @@ class Session:
         request: Payload
         while True:
             signal = inward[LOCKSTEP]
-            if signal == last_signal and not inbox:
+            if signal == last_signal and not inbox and listener.sleep is not None:
+                if not listener.sleep():
+                    raise ChannelClosed
+                signal = inward[LOCKSTEP]
+                now = perf_counter_ns()
+                if signal == last_signal and not inbox:
+                    continue
+            elif signal == last_signal and not inbox:
+                if inward[OFFERED]:
+                    listener.clear_wakeup()
+                    continue
                 for _ in poller.turns:
                     yield_core()
                     signal = inward[LOCKSTEP]
@@ -313,7 +327,7 @@ class Session:
                         fence()
                     words[DONE] = request_id
                     # With no barrier, this can miss a caller that falls asleep just now. So the wait looks again.
-                    unheard = not outward[READER_ASLEEP]
+                    unheard = listener.sleep is not None or not outward[READER_ASLEEP]
                     if not unheard:
                         channel.wake()
                     continue

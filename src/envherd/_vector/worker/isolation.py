@@ -121,7 +121,15 @@ class Isolated:
         self._isolation.enter(self._state)
 
     def step(self, action: Any) -> Any:
-        self._isolation.enter(self._state)
+        isolation = self._isolation
+        active = isolation.active
+        state = self._state
+        # The usual case of `enter`, which would cost an env of 2 microseconds a tenth of its speed.
+        if active is not None and active is not state and active.only_generators and state.only_generators:
+            isolation.active = state
+            state.generators.replace(active.generators)
+        else:
+            isolation.enter(state)
         return self._env.step(action)
 
     def reset(self, **arguments: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import mmap
 import os
@@ -20,9 +21,9 @@ from envherd._runtime.backends.local import environment
 from envherd._runtime.backends.local.closing import await_closing
 from envherd._runtime.backends.local.directory import Directory
 from envherd._runtime.diagnostics.failure import Death
-from envherd._runtime.ipc import channel
+from envherd._runtime.ipc import channel, group_wakeup
 from envherd._runtime.ipc.broadcast import BroadcastWriter, Contents
-from envherd._runtime.ipc.lockstep import LockstepSignal
+from envherd._runtime.ipc.lockstep import CrowdedSignal, LockstepSignal
 from envherd._runtime.ipc.memory import Allocator, Block
 from envherd._runtime.ipc.polling import Poller
 from envherd._runtime.ipc.status import DONE, STEPS
@@ -44,6 +45,7 @@ class _LocalProcess(channel.Channel):
 
     awaited_signal = last_sent = fed = 0
     disconnected = False
+    has_group_wakeup = False
 
     def drain(self) -> bool:
         """Also turns the empty answer to a lockstep signal that took long into an ordinary one."""
@@ -77,6 +79,7 @@ class LocalBackend:
         self._processes: dict[int, _LocalProcess] = {}
         self._process_ids = itertools.count()
         self._poller = Poller()
+        self._group_wakeup: group_wakeup.GroupWakeup | None = None
         self._oom_kills = 0
         self._closed = False
         self.events: deque[Any] = deque()
@@ -216,7 +219,19 @@ class LocalBackend:
             process.fed += process.flush()  # also wakes a worker that Ctrl-C kept a sender from waking
 
     def lockstep(self, processes: Sequence[Any]) -> LockstepSignal:
-        return LockstepSignal(processes, self._poller)
+        if len(processes) <= self._most_polling or not group_wakeup.AVAILABLE:
+            return LockstepSignal(processes, self._poller)
+        if self._group_wakeup is None:
+            self._group_wakeup = self._resources.enter_context(contextlib.closing(group_wakeup.GroupWakeup()))
+        for process in processes:
+            if not process.has_group_wakeup:
+                process.has_group_wakeup = True
+                self._group_wakeup.offer(process)
+        return CrowdedSignal(processes, self._poller, self._group_wakeup)
+
+    @functools.cached_property
+    def _most_polling(self) -> int:
+        return group_wakeup.MOST_POLLING_PER_CORE * self.cores()
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):

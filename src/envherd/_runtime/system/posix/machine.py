@@ -24,6 +24,7 @@ _AS_ROOT = "`ulimit {} N` as root, or in /etc/security/limits.conf"
 yield_core = os.sched_yield
 out_of_memory_kills = linux.out_of_memory_kills
 CAN_SNAPSHOT = linux.AVAILABLE
+HAS_EVENTFD = linux.AVAILABLE and hasattr(os, "eventfd")
 
 
 def shared_addresses() -> list[range]:

@@ -15,6 +15,7 @@ assert sys.platform == "win32"
 DESCRIPTORS_PER_WORKER = 1
 _PROCESSOR_GROUP = 64
 CAN_SNAPSHOT = False
+HAS_EVENTFD = False
 
 # Not `api`'s instance, which saves the last error at every call: this is called in the hottest loops.
 yield_core = ctypes.WinDLL("kernel32").SwitchToThread
