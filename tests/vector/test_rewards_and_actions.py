@@ -136,6 +136,40 @@ def test_envs_get_numpys_arrays_in_place_of_other_libraries(kind):
         check([action["move"] for action in envs.get_attr("action")])
 
 
+BOX = Box(-9, 9, (2,))
+NESTED = Dict(move=BOX, more=gym.spaces.Tuple([Discrete(3), Dict(use=gym.spaces.MultiBinary(2))]))
+BATCHES = [
+    (Discrete(9), [[1, 2], [True, False], [1, 2.0], [2**70, 1], [np.int8(1), np.int8(2)], [np.array(1), np.array(2)]]),
+    (Box(-9, 9, ()), [[0.5, 1.5], (0.5, 1.5), [np.float32(1), np.float64(2)]]),
+    (
+        BOX,
+        [[np.ones(2), np.zeros(2)], [np.ones(2), np.zeros(2, int)], [[1, 2], [3, 4]], [1, 2], np.ones((2, 2), ">f4")],
+    ),
+    (
+        NESTED,
+        [
+            {"move": np.eye(2), "more": (np.array([1, 2], np.int16), {"use": np.eye(2, dtype=bool)})},
+            {"more": (np.array([0, 1]), {"use": np.eye(2, dtype=np.int8)}), "move": np.ones((2, 2), np.float32)},
+            {"move": [[1, 2], [3, 4]], "more": ([1, 2], {"use": np.eye(2)})},
+        ],
+    ),
+]
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 2}, {"num_workers": 0, "recover": "replay"}], ids=str)
+@pytest.mark.parametrize(("space", "batches"), BATCHES)
+def test_envs_get_the_types_that_a_plain_loop_gives_them(space, batches, options):
+    env_fns = [lambda: Echo(space)] * 2
+    theirs = gym.vector.SyncVectorEnv(env_fns)
+    theirs.reset()
+    with envherd.VectorEnv(env_fns, **options) as ours:
+        ours.reset()
+        for batch in batches:
+            ours.step(batch)
+            theirs.step(batch)
+            assert repr(ours.get_attr("action")) == repr(theirs.get_attr("action"))
+
+
 def test_a_dicts_keys_are_not_played():
     with envherd.VectorEnv([lambda: Echo(Discrete(9))] * 2, num_workers=0) as envs:
         envs.reset()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from envherd._vector.buffers.layout import ACTION_DTYPES
+from envherd._vector.buffers.actions import ACTION_DTYPES
 from envherd._vector.buffers.leaves import is_array
 from envherd._vector.buffers.step_buffer import Array
 

@@ -217,13 +217,13 @@ class VectorEnv(EngineFrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[typ
         """Step every env. Returns observations, rewards, terminations, truncations and infos."""
         if self._pending or self._timed_out or self._engine.out:
             self._begin("step_async")
-        self._engine.submit(None, actions, self._split)
+        self._engine.submit(None, actions, self._split, True)
         return self._step_result(self._engine.collect())
 
     def step_async(self, actions: Any) -> None:
         """Begin a `step`."""
         self._begin("step_async")
-        self._engine.submit(None, actions, self._split)
+        self._engine.submit(None, actions, self._split, True)
         self._pending = "step"
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Array, Array, Array, Infos]:

@@ -229,7 +229,7 @@ class WorkerGroup(Supervisor):
 
     def lockstep(self) -> LockstepSignal | None:
         """A signal to every worker, if all are idle and well. Drop it after any other request or restart."""
-        idle = not any(worker.failure or worker.busy or worker.requests for worker in self.workers)
+        idle = not any(worker.failure or worker.is_at_work or worker.requests for worker in self.workers)
         if idle and self.shares_memory and self.requests.max_busy is None:
             return self._backend.lockstep([worker.process for worker in self.workers])
         return None

@@ -9,7 +9,7 @@ from typing import Any
 from envherd._runtime.backends.interface import Process
 from envherd._runtime.diagnostics.failure import Failure, Kind
 from envherd._runtime.ipc.channel import Payload
-from envherd._runtime.ipc.status import ANSWERING, DONE
+from envherd._runtime.ipc.status import ANSWERING, ANSWERING, DONE
 from envherd._runtime.serialization.exceptions import Place, Raised
 
 
@@ -56,6 +56,11 @@ class WorkerHandle:
     @property
     def starting(self) -> bool:
         return not self.ready or (self.start_request != 0 and self.start_request == self.process.last_sent)
+
+    @property
+    def is_at_work(self) -> bool:
+        """Unlike `busy`, this is false as soon as its last answer is on its way, which may be before DONE is set."""
+        return self.busy and not (self.ready and self.process.status.words[ANSWERING] == self.process.last_sent)
 
     @property
     def busy(self) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
 from numpy import ndarray
 
 from envherd._vector.buffers.leaves import is_array, leaves
@@ -21,13 +22,14 @@ from envherd._vector.buffers.step_buffer import Array, aligned
 ACTION_DTYPES = [np.dtype(code) for code in "?bBhHiIlLqQefd"]
 _WIDEST = 8
 _CODES = {dtype: code for code, dtype in reversed(list(enumerate(ACTION_DTYPES)))}
+_SCALARS = frozenset(dtype.type for dtype in _CODES)
 # Added to a leaf's byte: the envs are to get Python's numbers, as they were given.
 _PYTHONS = 128
 _PYTHON_TYPES = {int: np.dtype(np.int64), float: np.dtype(np.float64), bool: np.dtype(bool)}
 
 
 def _shapes(space: spaces.Space[Any], num_envs: int) -> list[tuple[int, ...]]:
-    """Of each leaf's batch. None, unless every leaf is an array."""
+    """Of each leaf's batch. Empty, unless every leaf is an array."""
     found = leaves(space)
     if not all(is_array(leaf.space) for leaf in found):
         return []
@@ -44,11 +46,17 @@ class ActionBuffer:
 
     Attributes:
         rooms: for each leaf, its room as each of ACTION_DTYPES.
+        whole: those of a space that is one array; otherwise none.
     """
 
     def __init__(self, space: spaces.Space[Any], num_envs: int, memory: mmap.mmap, offset: int) -> None:
-        self._space = space
+        self._is_array = is_array(space)
         self._shapes = _shapes(space, num_envs)
+        if self._shapes and not self._is_array:
+            # Envs get a Dict's keys in the order of its batched space, which Gymnasium may have sorted.
+            space = batch_space(space, 1)
+            self._shapes = [(num_envs, *(leaf.space.shape or ())[1:]) for leaf in leaves(space)]
+        self._space = space
         self._header = memoryview(memory)[offset : offset + len(self._shapes)]
         offset += aligned(len(self._shapes))
         self.rooms: list[list[Array]] = []
@@ -56,15 +64,16 @@ class ActionBuffer:
             count = math.prod(shape)
             self.rooms.append([np.frombuffer(memory, dtype, count, offset).reshape(shape) for dtype in ACTION_DTYPES])
             offset += aligned(_WIDEST * count)
-        self._is_array = is_array(space)
+        self.whole = self.rooms[0] if self._is_array else []
 
-    def write_parts(self, batch: Any) -> bool:
-        """In the caller. False unless the envs would get just what they get from a request."""
-        parts: list[Any] = []
-        if not self._shapes or not (self._is_array or _take_apart(self._space, batch, parts)):
+    def write_parts(self, batch: Any, nested: bool) -> bool:
+        """In the caller. False unless the envs would get just what they get from a request.
+
+        With `nested`, a batch for a Dict or a Tuple is a dict or a tuple of batches, as in Gymnasium.
+        """
+        parts = [batch] if self._is_array else []
+        if not (self._is_array or (nested and self._shapes and _take_apart(self._space, batch, parts))):
             return False
-        if self._is_array:
-            parts = [batch]
         for place, part in enumerate(parts):
             flag = 0
             if type(part) is list:
@@ -76,6 +85,12 @@ class ActionBuffer:
             self.rooms[place][code][...] = part
             self._header[place] = code | flag
         return True
+
+    def whole_readers(self, envs: range) -> list[Callable[[], Any]]:
+        """In a worker: for each of `whole`, a function that gives these envs' actions."""
+        rows = [room[envs.start : envs.stop] for room in self.whole]
+        # An env may keep or change an array that it is given. A number is a copy already.
+        return [each.copy if each.ndim > 1 else each.__iter__ for each in rows]
 
     def reader(self, envs: range) -> Callable[[], Sequence[Any]]:
         """In a worker: a function that gives these envs' actions, after `write_parts`."""
@@ -105,9 +120,6 @@ def _stacked(values: list[Any]) -> Array | None:
         return np.array(values, _PYTHON_TYPES.get(kind, kind)) if kind in _PYTHON_TYPES or kind in _SCALARS else None
     except OverflowError:
         return None
-
-
-_SCALARS = frozenset(dtype.type for dtype in _CODES)
 
 
 def _take_apart(space: spaces.Space[Any], batch: Any, parts: list[Any]) -> bool:

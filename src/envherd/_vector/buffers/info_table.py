@@ -9,11 +9,10 @@ from __future__ import annotations
 import functools
 import hashlib
 import mmap
-import struct
-from collections.abc import Callable
 from typing import Any
 
 from envherd._vector.buffers.infos import Report, Tables
+from envherd._vector.buffers.row_writers import Write, compile_writer
 from envherd._vector.buffers.schemas import MAX_SCHEMAS, Table, schema_of
 
 # A mark is a place in the list, from 1. The tables' rows for one env may take so many bytes together.
@@ -51,53 +50,31 @@ class SharedInfoWriter(_SharedInfoTable):
         super().__init__(memory, offset, num_envs)
         self._own_marks = self._marks[envs.start : envs.stop]
         self._no_marks = bytes(len(envs))
-        self._listed: dict[bytes, tuple[int, int]] = {}
-        # By the keys and types of an info that holds only numbers: what packs it, where, and its mark.
-        self._flat: dict[tuple[Any, ...], tuple[Callable[..., None], int, int, int]] = {}
+        # By schema: its mark, its table, and its writer.
+        self._listed: dict[bytes, tuple[int, memoryview, Write]] = {}
         self.used = False
         self.clear()
 
     def clear(self) -> None:
         self._own_marks[:] = self._no_marks
 
-    def writer(self, otherwise: Callable[[int, Any], None]) -> Callable[[int, Any], None]:
-        """A function that writes an env's info if it holds only numbers, and `write` has had one like it."""
-        find = self._flat.get
-        tables = self._tables
-        marks = self._marks
+    def writer_for(self, data: bytes, sample: dict[Any, Any], otherwise: Write) -> Write | None:
+        """A quick way to write infos like `sample`, whose schema is `data`. None if the caller has not listed that."""
+        if data not in self._listed:
+            digests = self._digests.tolist()
+            if (digest := _digest(data)) not in digests:
+                return None
+            mark = digests.index(digest)
+            table = self._tables[self._starts[mark] :]
+            writer = compile_writer(schema_of(data), sample, table, self._marks, mark, otherwise)
+            self._listed[data] = mark, table, writer
+            self.used = True
+        return self._listed[data][2]
 
-        def write_info(env: int, info: Any) -> None:
-            if type(info) is dict and (found := find((*info, *map(type, info.values())))) is not None:
-                pack_into, start, width, marks[env] = found
-                try:
-                    return pack_into(tables, start + env * width, *info.values())
-                except struct.error:  # an integer that does not fit
-                    marks[env] = 0
-            return otherwise(env, info)
-
-        return write_info
-
-    def write(self, env: int, info: dict[Any, Any], schema: bytes, row: bytes) -> bool:
-        """False if the caller has not listed this schema."""
-        found = self._listed.get(schema) or self._look_up(info, schema)
-        if found is None:
-            return False
-        self._marks[env], start = found
-        start += env * len(row)
-        self._tables[start : start + len(row)] = row
-        return True
-
-    def _look_up(self, info: dict[Any, Any], data: bytes) -> tuple[int, int] | None:
-        digests = self._digests.tolist()
-        if (digest := _digest(data)) not in digests:
-            return None
-        mark = digests.index(digest)
-        start = self._starts[mark]
-        if (schema := schema_of(data)).is_flat:
-            self._flat[(*info, *map(type, info.values()))] = schema.row.pack_into, start, schema.row.size, mark
-        self.used = True
-        self._listed[data] = mark, start
-        return mark, start
+    def write(self, env: int, schema: bytes, row: bytes) -> None:
+        """For a schema that has a writer."""
+        self._marks[env], table, _ = self._listed[schema]
+        table[env * len(row) : (env + 1) * len(row)] = row
 
 
 class SharedInfoReader(_SharedInfoTable):

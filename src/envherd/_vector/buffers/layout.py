@@ -7,28 +7,27 @@ shared info table say it all, and otherwise a pickled `Extras`.
 from __future__ import annotations
 
 import dataclasses
-import math
 import mmap
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from envherd._runtime.ipc.memory import Block
-from envherd._vector.buffers import info_table
+from envherd._vector.buffers import actions, info_table
+from envherd._vector.buffers.actions import ActionBuffer
 from envherd._vector.buffers.infos import Tables
-from envherd._vector.buffers.step_buffer import Array, StepBuffer, aligned
+from envherd._vector.buffers.step_buffer import StepBuffer, aligned
 
 RESET = 0  # then a pickle of the envs and the keyword arguments of each one's `reset`
 STEP = 1  # then a pickle of the envs and their actions
-STEP_ALL = 2  # and up: the actions are in shared memory, with this dtype of ACTION_DTYPES
+STEP_PARTS = 2  # the actions are in shared memory, and its header says how
+STEP_ALL = 3  # and up: the actions are one array in shared memory, with this dtype of ACTION_DTYPES
 # As a keyword argument of a reset: what to call with the slot and the status, in place of beginning an episode.
 RESTORE = "envherd_restore"
 # The kind of setting that a slot keeps for itself.
 RESET_OPTIONS = "reset_options"
-ACTION_DTYPES = [np.dtype(code) for code in "?bBhHiIlLqQefd"]
 
 
 def first_byte(operation: int, buffer: int) -> int:
@@ -80,7 +79,7 @@ class Layout:
     """
 
     space: spaces.Space[Any]
-    action_shape: tuple[int, ...] | None
+    action_space: spaces.Space[Any] | None
     num_envs: int
     autoreset: AutoresetMode
     setters: Setters
@@ -101,8 +100,9 @@ class Layout:
 
     @property
     def size(self) -> int:
-        actions = 0 if self.action_shape is None else 8 * self.num_envs * math.prod(self.action_shape)
-        return self._actions_offset + actions
+        return self._actions_offset + (
+            0 if self.action_space is None else actions.size(self.action_space, self.num_envs)
+        )
 
     def buffers(self, memory: mmap.mmap) -> list[StepBuffer]:
         offsets = 0, StepBuffer.size(self.space, self.num_envs, self.reward_space)
@@ -112,13 +112,9 @@ class Layout:
         """One like those in the block, with `count` rows, in this process's own memory."""
         return StepBuffer(self.space, count, reward_space=self.reward_space)
 
-    def actions(self, memory: mmap.mmap) -> list[Array]:
-        """The room for actions, seen as each of ACTION_DTYPES: envs get their actions uncast."""
-        if self.action_shape is None:
-            return []
-        shape = (self.num_envs, *self.action_shape)
-        offset = self._actions_offset
-        return [np.frombuffer(memory, dtype, math.prod(shape), offset).reshape(shape) for dtype in ACTION_DTYPES]
+    def actions(self, memory: mmap.mmap) -> ActionBuffer:
+        assert self.action_space is not None
+        return ActionBuffer(self.action_space, self.num_envs, memory, self._actions_offset)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -146,7 +146,7 @@ class Schema:
     """The keys and types of a table of rows.
 
     Attributes:
-        is_flat: it has only numbers, so a row is just `row.pack(*info.values())`.
+        tail_room: the bytes of a row's tail; 0 if it has none.
         places: for each field, its parent, its key, and whether it is a dict.
     """
 
@@ -154,7 +154,6 @@ class Schema:
         fields, self.tail_room = marshal.loads(data)
         self.fields = [_Field(*field) for field in fields]
         self.places = [(field.parent, field.key, field.form == Form.DICT) for field in self.fields]
-        self.is_flat = all(field.form == Form.NUMBER for field in self.fields)
         fixed = [field for field in self.fields if field.dtype]
         parts = [(f"f{at}", field.dtype, field.shape) for at, field in enumerate(fixed)]
         codes = [
@@ -168,7 +167,7 @@ class Schema:
         self.row = struct.Struct("=" + "".join(codes or ["x"]))  # an info of empty dicts still needs a row
         self._makers = [_maker(field) for field in self.fields]
         self._keys = [field.key for field in self.fields]
-        self._is_plain = self.is_flat and all(maker in (float, int, bool) for maker in self._makers)
+        self._is_plain = all(maker in (float, int, bool) for maker in self._makers)
 
     def infos(self, rows: list[bytes | memoryview]) -> list[dict[Any, Any]]:
         """Each row as the env returned it."""

@@ -31,7 +31,7 @@ class InfoWriter:
         self._infos = Packer()
         self._final_infos = Packer()
         self._final_observations = Packer()
-        self._add_in_lockstep = self._infos.add if table is None else table.writer(otherwise=self._add_row)
+        self._add_in_lockstep: Callable[[int, Any], None] = self._add_row
         self.add: Callable[[int, Any], None] = self._infos.add
         self.pickles: dict[int, bytes] = {}
         self._attachments: dict[str, dict[int, Any]] = {}
@@ -51,9 +51,13 @@ class InfoWriter:
         if (made := self._infos.make_row(env, info)) is None:
             return
         schema, row = made
-        if not (schema and self._table is not None and self._table.write(env, info, schema, row)):
+        table = self._table
+        if table is None or not schema or (writer := table.writer_for(schema, info, self._add_row)) is None:
             self.idle = False
             self._infos.add_row(env, schema, row)
+            return
+        table.write(env, schema, row)
+        self.add = self._add_in_lockstep = writer  # the next infos are probably like this one
 
     def add_final(self, env: int, observation: Any, info: Any) -> None:
         self.idle = False

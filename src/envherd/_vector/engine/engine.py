@@ -28,7 +28,6 @@ from envherd._runtime.supervision.requests import Request
 from envherd._runtime.system.interrupts import uninterrupted
 from envherd._vector.buffers.infos import Report
 from envherd._vector.buffers.layout import RESET, STEP, Layout
-from envherd._vector.buffers.leaves import is_array
 from envherd._vector.buffers.step_buffer import StepBuffer
 from envherd._vector.engine.calls import Calls
 from envherd._vector.engine.features import kept_names
@@ -113,6 +112,7 @@ class Engine:
         self.listeners = Listeners()
         self._chose_workers = count is None
         self._companion = companion
+        self._new_id = self.group.requests.new_id
         self._round: _Round | None = None
         self._calls: Calls | None = None
         # Of the envs that are out: those still at work, by request; and those that have answered, oldest first.
@@ -130,10 +130,9 @@ class Engine:
     ) -> None:
         """Lay out the buffers for one env's observation space."""
         options = self.options
-        action_space = self.descriptions[0].action_space
         layout = Layout(
             space,
-            action_space.shape if is_array(action_space) else None,
+            self.descriptions[0].action_space,
             self.num_envs,
             autoreset,
             self.flavour.setters,
@@ -216,8 +215,13 @@ class Engine:
 
     # Steps and resets
 
-    def submit(self, envs: Sequence[int] | None, actions: Any, each: Callable[[Any], Sequence[Any]]) -> None:
-        """Begin a step of `envs`, or with None a lockstep step of all. `each` makes a batch into one action an env."""
+    def submit(
+        self, envs: Sequence[int] | None, actions: Any, each: Callable[[Any], Sequence[Any]], nested: bool = False
+    ) -> None:
+        """Begin a step of `envs`, or with None a lockstep step of all.
+
+        `each` makes a batch into one action an env. With `nested`, it takes Dict and Tuple batches as Gymnasium does.
+        """
         if self._round is not None or self.closed:
             self.cancel_pending()
         for before_step in self.listeners.before_step:
@@ -227,16 +231,16 @@ class Engine:
         if envs is not None:
             self._submit_first_ready(envs, each(actions))
             return
-        if type(actions) is not ndarray or actions.shape != self.transport.batch_shape:
-            actions = each(actions)
-        else:
-            self._round = _SIGNALLED  # first, so that a Ctrl-C below leaves a round to cancel
-            for submitted in self.listeners.submitted:
-                submitted(None, actions, False)
-            if self.transport.signal_step(actions):
-                return
-            self._round = None
-        self._submit_round(STEP, range(self.num_envs), actions)
+        transport = self.transport
+        is_whole = type(actions) is ndarray and actions.shape == transport.batch_shape
+        code = transport.write_actions(actions, is_whole, nested)
+        if code is None:
+            self._submit_round(STEP, range(self.num_envs), actions if is_whole else each(actions))
+            return
+        self._round = _SIGNALLED  # first, so that a Ctrl-C below leaves a round to cancel
+        for submitted in self.listeners.submitted:
+            submitted(None, actions if is_whole else each(actions), False)
+        transport.signal.send(self._new_id(), code)  # type: ignore[union-attr]
 
     def submit_reset(self, envs: Sequence[int], arguments: Sequence[dict[str, Any]]) -> None:
         """Begin a reset of `envs`, each with its keyword arguments. A reset of all drops the steps in flight."""

@@ -18,7 +18,8 @@ from envherd._runtime.supervision.requests import Request
 from envherd._vector.buffers import infos
 from envherd._vector.buffers.info_table import SharedInfoReader
 from envherd._vector.buffers.infos import Report
-from envherd._vector.buffers.layout import STEP, STEP_ALL, Extras, Layout, first_byte
+from envherd._vector.buffers.layout import STEP, STEP_ALL, STEP_PARTS, Extras, Layout, first_byte
+from envherd._vector.buffers.leaves import is_array
 from envherd._vector.buffers.step_buffer import Array, StepBuffer
 from envherd._vector.engine.placement import Placement
 
@@ -43,7 +44,8 @@ class Transport:
         self._spare = 1
         self.signal: LockstepSignal | None = None
         self.listeners: dict[str, Callable[[dict[int, Any]], None]] = {}
-        self.batch_shape = None if layout.action_shape is None else (layout.num_envs, *layout.action_shape)
+        space = layout.action_space
+        self.batch_shape = (layout.num_envs, *(space.shape or ())) if space is not None and is_array(space) else None
 
     def requests(self, operation: int, envs: Sequence[int], values: Any) -> list[tuple[Request, list[int]]]:
         """The unsent request for each worker that holds some of `envs`, and which those are."""
@@ -59,9 +61,12 @@ class Transport:
             result.append((Request(worker, shared_id, payload, restart_on_error=True, weight=len(members)), members))
         return result
 
-    def signal_step(self, actions: Array) -> bool:
-        """Begin a step of every env by a lockstep signal, if that can be done."""
-        return False
+    def write_actions(self, actions: Any, is_whole: bool, nested: bool) -> int | None:
+        """Prepare a step of every env by `signal`, and return its code; or None if that cannot be done.
+
+        `is_whole` says that the actions are an array of `batch_shape`. For `nested`, see `ActionBuffer.write_parts`.
+        """
+        return None
 
     def receive(self, answers: Sequence[Payload], report: Report | None, signalled: bool = False) -> Report | None:
         """Put the replies' infos into `report`, or a new one, and the rest of them into the spare buffer."""
@@ -104,18 +109,22 @@ class SharedMemoryTransport(Transport):
         super().__init__(group, placement, dataclasses.replace(layout, block=block), layout.buffers(memory))
         self._infos = SharedInfoReader(memory, layout.infos_offset, layout.num_envs)
         self._action_buffers: dict[np.dtype[Any], tuple[Array, int]] = {}
-        for operation, actions in enumerate(layout.actions(memory), STEP_ALL):
+        self._actions = layout.actions(memory)
+        for operation, actions in enumerate(self._actions.whole, STEP_ALL):
             self._action_buffers.setdefault(actions.dtype, (actions, first_byte(operation, 0)))
 
-    def signal_step(self, actions: Array) -> bool:
-        found = self._action_buffers.get(actions.dtype)
-        signal = self.signal or self._group.lockstep()
-        if found is None or signal is None:
-            return False
-        found[0][...] = actions
-        self.signal = signal
-        signal.send(self._group.requests.new_id(), found[1] | self._spare)
-        return True
+    def write_actions(self, actions: Any, is_whole: bool, nested: bool) -> int | None:
+        if self.signal is None:
+            if not self._actions.rooms:
+                return None
+            self.signal = self._group.lockstep()
+            if self.signal is None:  # a worker is busy, and may have yet to read its last actions
+                return None
+        if is_whole and (found := self._action_buffers.get(actions.dtype)) is not None:
+            room, code = found
+            room[...] = actions
+            return code | self._spare
+        return first_byte(STEP_PARTS, self._spare) if self._actions.write_parts(actions, nested) else None
 
     def receive(self, answers: Sequence[Payload], report: Report | None, signalled: bool = False) -> Report | None:
         shared = self._infos.read() if signalled and self._infos.listed else None

@@ -9,7 +9,7 @@ from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import Status
 from envherd._runtime.serialization import pickling
 from envherd._vector.buffers.info_table import SharedInfoWriter
-from envherd._vector.buffers.layout import RESET, STEP_ALL, Layout, first_byte
+from envherd._vector.buffers.layout import RESET, STEP_ALL, STEP_PARTS, Layout, first_byte
 from envherd._vector.buffers.writers import InfoWriter, StepWriter
 from envherd._vector.worker.runner import EnvRunner
 
@@ -29,8 +29,8 @@ class Endpoint:
         self.stage = ""
         self.afterwards: list[Callable[[Sequence[int]], None]] = []
         envs = runner.envs
-        # By a lockstep signal's byte: the writer, and these envs' rows of the action buffer.
-        self._signals: dict[int, tuple[StepWriter, Any]] = {}
+        # By a lockstep signal's byte: the writer, and what gives these envs' actions.
+        self._signals: dict[int, tuple[StepWriter, Callable[[], Any]]] = {}
         if layout.block is None:
             self.infos = InfoWriter()
             self._writers = [StepWriter(layout.private_buffer(len(envs)), envs, envs.start, self.infos)] * 2
@@ -39,9 +39,11 @@ class Endpoint:
         self._table = SharedInfoWriter(memory, layout.infos_offset, layout.num_envs, envs)
         self.infos = InfoWriter(self._table)
         self._writers = [StepWriter(buffer, envs, 0, self.infos) for buffer in layout.buffers(memory)]
-        for operation, actions in enumerate(layout.actions(memory), STEP_ALL):
+        actions = layout.actions(memory)
+        readers = {STEP_PARTS: actions.reader(envs), **dict(enumerate(actions.whole_readers(envs), STEP_ALL))}
+        for operation, read in readers.items():
             for place, writer in enumerate(self._writers):
-                self._signals[first_byte(operation, place)] = writer, actions[envs.start : envs.stop]
+                self._signals[first_byte(operation, place)] = writer, read
 
     def handle(self, request: Payload) -> bytes:
         signalled = self._signals.get(request[0])
@@ -56,9 +58,8 @@ class Endpoint:
                 self._table.clear()
             if self.stage != "step":
                 self.stage = self._status.stage = "step"
-            writer, actions = signalled
-            # An env may keep or change an array that it is given.
-            self._runner.step(actions.copy() if self._layout.action_shape else actions, writer)
+            writer, read_actions = signalled
+            self._runner.step(read_actions(), writer)
             for action in self.afterwards:
                 action(self._runner.envs)
         except BaseException as error:
