@@ -9,7 +9,7 @@ from typing import Any
 from envherd._runtime.backends.interface import Process
 from envherd._runtime.diagnostics.failure import Failure, Kind
 from envherd._runtime.ipc.channel import Payload
-from envherd._runtime.ipc.status import ANSWERING, ANSWERING, DONE
+from envherd._runtime.ipc.status import ANSWERING, DONE
 from envherd._runtime.serialization.exceptions import Place, Raised
 
 
