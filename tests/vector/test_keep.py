@@ -156,6 +156,36 @@ def test_a_monitors_lists_outlive_a_restart_and_a_load_and_each_entry_travels_on
         assert envs.load_state_dict(state)[1]["restored"].all() and envs.call("get_episode_lengths") == lengths
 
 
+def test_a_state_can_be_saved_after_a_worker_is_lost_for_good():
+    with opened(Drift, num_workers=2) as envs, opened(Drift) as others:
+        envs.reset(seed=0)
+        last = play(envs, 12)[-1][0]
+        kill(envs.stats()[0].pid)
+        observations, infos = others.load_state_dict(envs.state_dict())
+        assert infos["restored"].all() and (observations == last).all()
+        with pytest.raises(envherd.WorkerCrashed):
+            play(envs, 1)
+
+
+class Connecting(gym.Wrapper):
+    """It gets a port at its first reset."""
+
+    port = None
+    level = 0
+
+    def reset(self, **arguments):
+        self.port = self.port or time.time_ns()
+        return super().reset(**arguments)
+
+
+@pytest.mark.parametrize(("call", "restored"), [(("port",), True), (("set_wrapper_attr", "level", 1), False)])
+def test_a_call_before_the_first_reset_counts_only_for_what_it_changed(call, restored):
+    with opened(stacked(Connecting), 1) as envs, opened(stacked(Connecting), 1) as others:
+        envs.call(*call)
+        envs.reset(seed=0)
+        assert others.load_state_dict(envs.state_dict())[1]["restored"] == [restored]
+
+
 # Settings
 
 

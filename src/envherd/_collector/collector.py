@@ -404,10 +404,12 @@ class Collector(EngineFrontEnd):
         self._check_fits(loaded)
         self._drop_episodes_of_forgetful_policies(loaded)
         shares = [group.envs for group in loaded.groups]
-        if shares != [group.envs for group in self._groups]:
-            with self._working():
+        if shares == [group.envs for group in self._groups]:
+            report, outcomes = states.load(self._engine, loaded.envs)
+        else:
+            with self._working():  # there is no way back to the earlier groups
                 self._regroup(shares)
-        report, outcomes = states.load(self._engine, loaded.envs)
+                report, outcomes = states.load(self._engine, loaded.envs)
         with self._working():
             going_on = np.array([outcome.obstacle is None for outcome in outcomes])
             self._groups[:] = [_with_episodes(group, going_on) for group in loaded.groups]

@@ -21,6 +21,7 @@ from envherd._vector.replay.episodes import Checkpoint, EnvState, Setting, Snaps
 from envherd._vector.replay.player import Outcome, Restoration
 from envherd._vector.service import EnvService
 from envherd._vector.worker.layers import layers
+from envherd.errors import WorkerError
 
 
 class Loaded(NamedTuple):
@@ -70,8 +71,22 @@ def _snapshots(service: EnvService) -> dict[int, Snapshot]:
     return found
 
 
+def _ask_for_snapshots(engine: Engine) -> list[dict[int, Snapshot]]:
+    """A state is most wanted when something has gone wrong, so a worker that is lost or stuck is left out."""
+    engine.cancel_pending()
+    while True:
+        workers = [worker for worker in engine.workers if worker.failure is None and not worker.interrupted]
+        try:
+            return engine.group.call(workers, "extend", _snapshots)
+        except WorkerError:  # the worker keeps its failure, so the next step raises it again
+            if not any(worker.failure for worker in workers):
+                raise
+            for worker in workers:
+                engine.group.requests.cancel(worker.requests.values())
+
+
 def save(engine: Engine) -> Checkpoint:
-    answers = engine.extend(lambda envs: (_snapshots,))
+    answers = _ask_for_snapshots(engine)
     checkpoint = remembered(engine, range(engine.num_envs))
     for env, snapshot in (item for answer in answers for item in answer.items()):
         state = checkpoint.envs[env]

@@ -41,7 +41,7 @@ class Totals:
 
     def set(self, env: int, total: Any, length: int, ended: bool) -> None:
         """An env has been brought back to the middle of an episode."""
-        if np.ndim(total) != self._returns.ndim - 1:
+        if np.ndim(total) >= self._returns.ndim:  # the rewards are vectors
             self._returns = np.zeros((len(self._returns), *np.shape(total)))
         self._returns[env] = total
         self._lengths[env] = length

@@ -110,6 +110,8 @@ class Attributes:
         }
         # By `thorough`, what the first look found.
         self._first: dict[bool, dict[str, int]] = {}
+        self._before_calls: dict[bool, dict[str, int]] = {}
+        self._has_been_reset = False
 
     def _values(self) -> Iterator[tuple[str, Any]]:
         for label, layer in self._layers.items():
@@ -135,9 +137,23 @@ class Attributes:
         if not self._first:
             self._first = {thorough: self._plain(thorough) for thorough in (False, True)}
 
+    def before_reset(self) -> None:
+        """A call before the first reset has needed an early look. Of that, only what the calls changed is to stay."""
+        if self._has_been_reset:
+            return
+        for thorough, first in self._first.items():
+            changed = [name for name, checksum in self._plain(thorough).items() if first.get(name) != checksum]
+            self._before_calls[thorough] = {name: first.get(name, -1) for name in changed}
+
     def after_reset(self) -> None:
-        if not self._known:
+        if self._has_been_reset:
+            return
+        self._has_been_reset = True
+        self._first = {}
+        if not self._known or any(self._before_calls.values()):
             self.look_first()
+        for thorough, first in self._first.items():
+            first.update(self._before_calls.get(thorough, {}))
 
     def digests(self, thorough: bool = False) -> Digests | None:
         """None before the first look."""

@@ -76,6 +76,8 @@ class Recorder:
     # Resets
 
     def before_reset(self, arguments: dict[str, Any]) -> None:
+        if self._logged:
+            self.attributes.before_reset()
         self._reporting = not self.muted and not self.game_goes_on
         if self._reporting:
             self._arguments = pickling.dumps(arguments, "the reset options") if arguments and self._logged else b""
