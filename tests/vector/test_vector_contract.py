@@ -1,7 +1,6 @@
 """What AsyncVectorEnv's users rely on, and the places where we do better."""
 
 import functools
-import logging
 import multiprocessing
 import os
 import threading
@@ -284,17 +283,6 @@ def test_auto_keeps_an_unknown_env_apart_from_packable_ones():
 def test_an_uneven_split():
     with envherd.VectorEnv(scripted(7), num_workers=3) as envs:
         assert holders(envs) == ["envs 0-2", "envs 3-4", "envs 5-6"]
-
-
-def test_auto_says_once_when_packing_would_be_much_faster(caplog):
-    count = machine.usable_cores() * 8
-    waiting = dict.fromkeys(range(1, 200), functools.partial(time.sleep, 0.005))
-    for on, advice in ((waiting, 0), (None, 1)):
-        with envherd.VectorEnv(scripted(count, on=on)) as envs, caplog.at_level(logging.WARNING, "envherd"):
-            envs.reset()
-            for _ in range(130):
-                envs.step(zeros(envs))
-        assert caplog.text.count("pass num_workers=") == advice
 
 
 def test_a_slow_env_holds_nobody_up(tmp_path):

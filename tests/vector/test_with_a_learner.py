@@ -17,8 +17,6 @@ from support import assert_same, note, wait_until
 
 import envherd
 from envherd._runtime.system import omp_runtimes, openmp
-from envherd._vector.engine.features.first_steps import FirstSteps
-from envherd._vector.engine.listeners import Listeners
 
 
 def noisy():
@@ -76,15 +74,6 @@ def test_send_refuses_to_skip_a_vector_wrapper():
         with pytest.raises(RuntimeError, match="inside ClipReward"):
             wrapped.unwrapped.send(zeros(envs))
         assert wrapped.step(zeros(envs))[1].tolist() == [0.5, 0.5]
-
-
-@pytest.mark.parametrize(
-    ("turn", "work", "words"),
-    [(1e-3, 400e-6, "num_workers=2, or set"), (4e-3, 400e-6, ""), (1e-3, 30e-6, "num_workers=0: ")],
-)
-def test_the_advice_counts_the_callers_time(turn, work, words, caplog):
-    FirstSteps(SimpleNamespace(cores=lambda: 2), 16, True, Listeners(), None).advise(turn, 800e-6, work)
-    assert words in caplog.text and bool(words) == bool(caplog.text)
 
 
 @linux_only

@@ -13,6 +13,7 @@ from envherd._collector.batch import Part
 from envherd._collector.infos import InfoSelection
 from envherd._collector.plan import Group, Plan
 from envherd._collector.policy import Policy, ReadWeights
+from envherd._collector.probe import PolicyProbe
 from envherd._collector.rollout import Rollout, play
 from envherd._runtime.ipc.status import NO_RESTART, PART
 from envherd._runtime.worker.serving import current_session
@@ -20,6 +21,7 @@ from envherd._vector.buffers.step_buffer import Array, StepBuffer
 from envherd._vector.local_envs import LocalEnvs
 from envherd._vector.replay.log import Progress
 from envherd._vector.service import EnvService
+from envherd._vector.worker.sampling import Sample
 
 
 def select_infos(service: EnvService, keys: tuple[str, ...], with_steps: bool) -> None:
@@ -40,12 +42,19 @@ class _LocalGroup:
         self._status = service.status
         self._plan = plan
         self._group = group
-        self.policy = Policy(pickle.loads(policy_fn), group, plan)
+        self._service = service
+        loaded = pickle.loads(policy_fn)
+        self.policy = Policy(loaded, group, plan)
+        is_probed = service.sampler is not None and group.index == 0
+        self._probe = PolicyProbe(plan, group, policy_fn, loaded) if is_probed else None
         self._envs = LocalEnvs(service, group.envs)
         self._began = 0
 
     def send(self, actions: Any) -> None:
-        self._envs.step(actions)
+        if (sampler := self._service.sampler) is None:
+            self._envs.step(actions)
+        else:
+            sampler.step(self._envs.step, actions)
 
     def receive(self) -> StepBuffer:
         """The status now says that the policy is at work on the next step."""
@@ -75,7 +84,17 @@ class _LocalGroup:
             self._status.words[NO_RESTART] |= self.policy.failed  # it would do the same in a new worker
             raise
         assert rollout.part is not None
-        return rollout.part, self._envs.progress()
+        return rollout.part, self._envs.progress()._replace(sample=self._sample(read_weights))
+
+    def _sample(self, read_weights: ReadWeights) -> Sample | None:
+        sampler = self._service.sampler
+        if sampler is None or not sampler.is_full:
+            return None
+        sample = sampler.take()
+        if self._probe is None or not sample.may_share:
+            return sample
+        rows = -(-self._plan.num_envs // self._service.layout.sample_for)
+        return sample._replace(policy=self._probe.costs(rows, self._envs.buffer, read_weights))
 
 
 @dataclasses.dataclass

@@ -24,6 +24,7 @@ from envherd._vector.worker import packing, wrappers
 from envherd._vector.worker.building import Builder
 from envherd._vector.worker.endpoint import Endpoint
 from envherd._vector.worker.runner import EnvRunner
+from envherd._vector.worker.sampling import Sampler
 from envherd._vector.worker.slot import EnvSlot
 
 wrappers.adapters()  # here, so that the fork server imports them once for all workers
@@ -100,7 +101,7 @@ class EnvService:
         """The service of a worker's later process."""
         with wrappers.rebuilding():
             service = cls(min(takeovers), factories, adapt, beside_policy, cautious=False)
-        service.lay_out(layout)
+        service.lay_out(dataclasses.replace(layout, sample_for=0))
         for index, takeover in takeovers.items():
             for layer, support in wrappers.supported(service._envs[index]):
                 support.take_over(layer, predecessors)
@@ -171,8 +172,16 @@ class EnvService:
         self.watch = self._builder.watch()
         if self.watch.is_on:
             self.endpoint.afterwards.append(self.watch.tick)
+        self.sampler: Sampler | None = None
+        if layout.sample_for:
+            self.sampler = Sampler(self.endpoint, min(self.slots), self.watch, self._end_sampling)
+            self.handle = self.sampler.handle
         if not layout.in_caller:
             identity.set_title(f"env{'s' * (len(self.slots) > 1)} {spans(self.slots)}")
+
+    def _end_sampling(self) -> None:
+        self.sampler = None
+        self.handle = self.endpoint.handle
 
     def _enter(self, index: int) -> None:
         self.slots[index].enter()

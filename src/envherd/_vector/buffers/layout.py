@@ -76,6 +76,7 @@ class Layout:
         keep: the user's names of attributes that outlive an episode.
         restartable: another env may come to take one's place.
         in_caller: there is no worker process.
+        sample_for: unless it is 0, workers measure their first steps, for advice on packing onto so many cores.
     """
 
     space: spaces.Space[Any]
@@ -89,6 +90,7 @@ class Layout:
     keep: tuple[str, ...] = ()
     restartable: bool = False
     in_caller: bool = False
+    sample_for: int = 0
 
     @property
     def infos_offset(self) -> int:

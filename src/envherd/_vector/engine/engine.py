@@ -30,7 +30,7 @@ from envherd._vector.buffers.infos import Report
 from envherd._vector.buffers.layout import RESET, STEP, Layout
 from envherd._vector.buffers.step_buffer import StepBuffer
 from envherd._vector.engine.calls import Calls
-from envherd._vector.engine.features import kept_names
+from envherd._vector.engine.features import advice, kept_names
 from envherd._vector.engine.features.core_sharing import CoreSharing
 from envherd._vector.engine.features.first_steps import FirstSteps
 from envherd._vector.engine.features.memory_limit import MemoryReplacement
@@ -110,7 +110,7 @@ class Engine:
         self.out: set[int] = set()
         self.closed = False
         self.listeners = Listeners()
-        self._chose_workers = count is None
+        self._may_advise = count is None and groups is None
         self._companion = companion
         self._new_id = self.group.requests.new_id
         self._round: _Round | None = None
@@ -141,10 +141,17 @@ class Engine:
             keep=options.keep,
             restartable=options.max_restarts > 0,
             in_caller=not self.num_workers,
+            sample_for=self._cores_to_advise(),
         )
         self.transport = open_transport(self.group, self.placement, layout, shared)
         self.group.call(self.workers, "lay_out", self.transport.layout)
         self._add_features()
+
+    def _cores_to_advise(self) -> int:
+        if not self._may_advise or self.options.backend != "local":
+            return 0
+        cores = self.group.cores()
+        return cores if advice.could_help(self.descriptions, self.num_workers, cores) else 0
 
     def _add_features(self) -> None:
         options = self.options
@@ -165,9 +172,10 @@ class Engine:
             MemoryReplacement(self.group, self.placement, self.transport, self.history, self.recovery, self.listeners)
         if options.keep and self._companion is None:
             kept_names.KeptNames(self.group, self.listeners)
-        if self.num_workers:
-            sharing = CoreSharing(self.group, self.listeners) if options.backend == "local" else None
-            FirstSteps(self.group, self.num_envs, self._chose_workers, self.listeners, sharing)
+        if self.num_workers and options.backend == "local":
+            FirstSteps(self.group, self.listeners, CoreSharing(self.group, self.listeners))
+        if self.transport.layout.sample_for:
+            advice.Advice(self.group, self.transport, self.listeners)
 
     def _successor(self, worker: WorkerHandle) -> bytes:
         return self.recovery.after_failure(worker)

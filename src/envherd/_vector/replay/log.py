@@ -12,6 +12,7 @@ from numpy import ndarray
 
 from envherd._vector.buffers.step_buffer import Array, StepBuffer
 from envherd._vector.replay.episodes import Episode, Result, Setting, Snapshot, Start, check
+from envherd._vector.worker.sampling import Sample
 
 # An episode that passes either limit is forgotten, and cannot be replayed. The second is for all envs together.
 MAX_STEPS = 200_000
@@ -107,6 +108,7 @@ class Progress(NamedTuple):
         ended: for each env, whether one of its episodes has ended.
         starts: by env, the last start.
         stretches: for each env, its steps since that start, or else all; empty unless episodes are kept.
+        sample: the worker's measurement of its first steps, once.
     """
 
     envs: range
@@ -115,6 +117,7 @@ class Progress(NamedTuple):
     ended: Array
     starts: dict[int, Start]
     stretches: list[Stretch]
+    sample: Sample | None = None
 
 
 class Sent(NamedTuple):

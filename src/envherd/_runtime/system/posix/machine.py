@@ -44,6 +44,11 @@ def describe_exit(code: int) -> tuple[str, str]:
     return describe_signal(-code)
 
 
+def sleeps() -> int | None:
+    """How often this process has given up its core to wait for something, if the system counts that."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw or None
+
+
 def usable_cores() -> int:
     """The cores that affinity and cgroup quotas leave to this process."""
     cores = len(linux.affinity()) or os.cpu_count() or 1

@@ -29,6 +29,11 @@ def has_open(path: str) -> bool:
     return False
 
 
+def sleeps() -> int | None:
+    """Windows does not tell a wait from a turn that was taken away."""
+    return None
+
+
 def usable_cores() -> int:
     """The cores that affinity leaves to this process."""
     import psutil
