@@ -6,16 +6,20 @@ import gc
 import os
 import pickle
 import threading
+import time
 
 import numpy as np
 import pytest
 import support
+from marks import linux_only
 from support import assert_same, is_alive, note, report, wait_until_gone
 from tool_env import ToolEnv, call_any, cancel, in_a_loop, until
 
 import envherd
 from envherd import AsyncEnvs
 from envherd._async import slots
+from envherd._runtime import system
+from envherd._runtime.supervision import group
 
 
 @dataclasses.dataclass
@@ -449,6 +453,38 @@ async def test_nothing_is_pickled_on_the_loop_and_a_large_value_holds_up_no_othe
         await while_stalled(call_any(envs, "run", Stalls, os.getpid(), "unpickled"))
         large = call_any(envs, "run", Stalls, os.getpid(), "unpickled", bytes(1 << 20))
         await while_stalled(large, meanwhile=call_any(envs, "pid"))
+
+
+@linux_only
+@in_a_loop
+async def test_envs_that_compute_start_and_close_a_few_at_a_time_and_those_that_wait_all_at_once(tmp_path, monkeypatch):
+    class Busy:
+        def __init__(self):
+            self.compute("start")
+            note(tmp_path / "waiting", os.getpid())
+            support.wait_until(lambda: len(os.listdir(tmp_path / "waiting")) == 6)
+
+        def close(self):
+            self.compute("close")
+
+        def compute(self, when):
+            note(tmp_path / "computing", os.getpid())
+            end = time.process_time() + 0.1
+            while time.process_time() < end:
+                pass
+            note(tmp_path, f"{when} {len(os.listdir(tmp_path / 'computing'))}")
+            os.remove(tmp_path / "computing" / str(os.getpid()))
+
+    (tmp_path / "waiting").mkdir()
+    (tmp_path / "computing").mkdir()
+    monkeypatch.setattr(system.machine, "usable_cores", lambda: 1)
+    monkeypatch.setattr(group, "_START_PACE", 60)  # however loaded the machine is
+    monkeypatch.setattr(group, "_CLOSE_PACE", 60)
+    async with AsyncEnvs(Busy, 6, backend="local"):
+        pass
+    for when in ("start", "close"):
+        # Two to a core, and a little more for those that slept for a moment, on the disk or on a lock.
+        assert 1 <= max(int(path.name.split()[1]) for path in tmp_path.glob(f"{when} *")) <= 4
 
 
 def test_uvloop():

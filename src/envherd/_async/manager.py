@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import threading
 from collections import deque
@@ -144,7 +145,7 @@ class Manager(SupervisingThread):
             self.num_envs = self.num_envs or group.cores()
             indices = range(self.num_envs)
             labels = [f"env {index}" for index in indices]
-            group.start([spec(index) for index in indices], labels, given_up=lambda: self.stopping)
+            group.start([spec(index) for index in indices], labels, given_up=lambda: self.stopping, paced=True)
         self._codec = CallCodec(self.post)
         self._slots = Slots(group, self._codec)
 
@@ -189,6 +190,14 @@ class Manager(SupervisingThread):
         what = "the envs could not be started" if self._slots is None else "the thread that watches the envs has failed"
         return functools.partial(_caused_by, error, what)
 
+    def _close_group(self) -> None:
+        try:
+            if self._slots is not None:  # otherwise the failed start has closed it
+                with contextlib.suppress(Warning):  # a worker's, which a filter made an error: it is too late to raise
+                    self.group.dismiss_idle()
+        finally:
+            self.group.close()
+
     def end(self, error: BaseException | None) -> None:
         with self._lock:
             refusal = self._refusal = self._why_it_ends(error)
@@ -202,7 +211,7 @@ class Manager(SupervisingThread):
         self._orders.clear()
         try:
             if self._adopted:
-                self.group.close()
+                self._close_group()
         finally:
             if self._codec is not None:
                 self._codec.close()

@@ -257,4 +257,6 @@ class InProcessBackend:
     def _nothing(self, *_: object, **__: object) -> Any:
         return None
 
-    admit = diagnose = wake = share_cores = pin = stack_dumps = memory = describe = flush_output = _nothing
+    admit = diagnose = wake = share_cores = pin = stack_dumps = memory = is_computing = describe = flush_output = (
+        _nothing
+    )

@@ -101,6 +101,9 @@ class Backend(Protocol):
     def memory(self, process: Process, descendants: bool = False) -> int | None:
         """A worker's resident bytes, with or without those of what it has started."""
 
+    def is_computing(self, process: Process) -> bool:
+        """Whether a worker is known to want one of the caller's cores just now, as one does that is being made."""
+
     def describe(self, process: Process, facts: dict[str, object]) -> None:
         """Let `envherd top` show these facts of a worker."""
 

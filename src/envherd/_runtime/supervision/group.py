@@ -45,6 +45,9 @@ RING_SIZE = 1 << 16
 _PATIENCE = 3.0
 # After one failure, how long to listen for the next, so that they are reported together.
 _ECHO_RUNNING, _ECHO_STARTING = 0.02, 2.0
+# How long a paced start, or close, waits for a core before it goes on with the next worker all the same.
+_START_PACE = 1.0
+_CLOSE_PACE = 0.1
 
 
 def service_spec(build: Callable[..., object], *arguments: object) -> bytes:
@@ -142,12 +145,15 @@ class WorkerGroup(Supervisor):
         labels: Sequence[str] = (),
         remark: str = "",
         given_up: Callable[[], bool] | None = None,
+        paced: bool = False,
     ) -> list[WorkerHandle]:
         """Add a worker for each service spec, and wait until all are ready. On any failure the group is closed.
 
-        In a thread that Ctrl-C does not reach, `given_up()` can end the wait.
+        In a thread that Ctrl-C does not reach, `given_up()` can end the wait. If the start is `paced`, it leaves
+        room on the cores for the program's other threads: see `wait_for_a_core`.
         """
         added: list[WorkerHandle] = []
+        recent: list[WorkerHandle] = []
 
         def starting() -> list[WorkerHandle] | None:
             if given_up is not None and given_up():
@@ -165,6 +171,10 @@ class WorkerGroup(Supervisor):
                         added.append(WorkerHandle(len(self.workers), label, spec))
                         self._spawn(added[-1], None)
                         self.workers.append(added[-1])
+                    if paced:
+                        recent.append(added[-1])
+                        self.wait_for_a_core(recent, _START_PACE)
+                        starting()  # raises if it is no use going on
                 self.wait_until(starting, poll=False)
                 self._backend.refresh()  # the last pid
         except (OSError, RuntimeError) as error:
@@ -422,6 +432,15 @@ class WorkerGroup(Supervisor):
             if limit := self._backend.diagnose(words, out_of_memory, len(self.workers)):
                 raise limit from error
         raise error
+
+    def dismiss_idle(self) -> None:
+        """Before `close`: have the idle workers begin to close, at the pace of `wait_for_a_core`."""
+        recent: list[WorkerHandle] = []
+        for worker in self.workers:
+            if worker.failure is None and not worker.busy:
+                self._backend.stop(worker.process, self._grace)
+                recent.append(worker)
+                self.wait_for_a_core(recent, _CLOSE_PACE)
 
     def close(self, grace: float | None = None) -> None:
         """End the workers and all that they started. They get `grace` seconds before any force is used."""

@@ -23,6 +23,8 @@ from envherd._runtime.system.interrupts import uninterrupted
 from envherd._runtime.worker import output
 from envherd.errors import WorkerError
 
+_PACE = 0.002  # seconds from one look at starting or closing workers to the next
+
 
 class Supervisor:
     """Keeps each worker's `ready` and `failure` up to date. It has no thread: it works while the caller waits."""
@@ -81,6 +83,23 @@ class Supervisor:
         processes = [worker.process for worker in (*workers, *self.requests.release())]
         self._backend.block(processes, max(0.0, until - now), not poll)
         self._read_events()
+
+    def wait_for_a_core(self, recent: list[WorkerHandle], patience: float) -> None:
+        """Wait until few of the `recent` workers still compute, but at most `patience` seconds. Removes the others.
+
+        When a hundred workers start or end at once, a thread that wakes is kept from a core for tens of milliseconds.
+        With two to a core it is not, and the cores are still kept busy. A worker that only waits holds nobody up.
+        """
+        most = 2 * self._backend.cores()
+        end = monotonic() + patience
+        while len(recent) >= most:
+            recent[:] = [worker for worker in recent if self._backend.is_computing(worker.process)]
+            if len(recent) < most:
+                return
+            if monotonic() > end:
+                del recent[0]
+            else:
+                self.wait_until(lambda: (), monotonic() + _PACE, poll=False)
 
     def note_interrupt(self) -> None:
         """Mark the workers that are at work now, for `WorkerGroup.recover`."""

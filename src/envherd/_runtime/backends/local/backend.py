@@ -290,6 +290,11 @@ class LocalBackend:
                 return sum(psutil.Process(pid).memory_info().rss for pid in pids)
         return None
 
+    def is_computing(self, process: Any) -> bool:
+        return process.process_id in self._processes and (
+            process.pid is None or system.machine.is_runnable(process.pid)
+        )
+
     def describe(self, process: Any, facts: dict[str, object]) -> None:
         self._directory.update(process.index, facts)
 

@@ -278,6 +278,9 @@ class RayBackend:
             self._memory_at = monotonic()
         return self._memory.pop(process.process_id, None)
 
+    def is_computing(self, process: Any) -> bool:
+        return False
+
     def describe(self, process: Any, facts: dict[str, object]) -> None:
         process.tell("describe", facts)
 

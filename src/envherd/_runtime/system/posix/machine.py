@@ -117,6 +117,16 @@ def raise_descriptor_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
+def is_runnable(pid: int) -> bool:
+    """Whether a process has a core or waits for one. Only Linux tells that from sleeping: elsewhere it is False."""
+    import psutil
+
+    try:
+        return linux.AVAILABLE and psutil.Process(pid).status() == psutil.STATUS_RUNNING
+    except psutil.Error:
+        return False
+
+
 def descendants(pid: int) -> list[int]:
     import psutil
 

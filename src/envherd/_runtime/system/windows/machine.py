@@ -67,6 +67,10 @@ def resource_limits(kind: str) -> list[Limit]:
     return [commit, Limit(kind, "the machine's memory", total, total - available, "")] if kind == "memory" else [commit]
 
 
+def is_runnable(pid: int) -> bool:
+    return False
+
+
 def descendants(pid: int) -> list[int]:
     import psutil
 
