@@ -109,6 +109,7 @@ def test_a_folder_of_another_evaluation_is_refused_and_left_alone(stored, argume
         ("episodes.jsonl", lambda text: text.replace(b"walk2", b"other"), "task 'other', which is no part"),
         ("episodes.jsonl", lambda text: text.replace(b"\n", b"\r"), "line 1 .* one JSON object on each line"),
         ("episodes.jsonl", lambda text: text.decode().encode("utf-16"), "must be UTF-8"),
+        ("episodes.jsonl", lambda text: text.replace(b'"error"', b'"return": NaN, "error"'), "neither a number"),
         ("suite.json", lambda text: text[:20], "suite.json.* cannot be read"),
         ("suite.json", lambda text: text.replace(b'"format": 1', b'"format": 2'), "format 2.*Upgrade"),
     ],
@@ -124,7 +125,7 @@ def test_a_damaged_folder_is_named_and_left_alone(stored, name, change, words):
 def test_a_folder_that_an_editor_saved_reads_the_same(stored):
     clean = evaluate_policy(never, walks(), episodes=2, out=stored).as_dict()
     for path in stored.iterdir():
-        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n").replace(b": 1,", b": 1.0,"))
     assert evaluate_policy(never, walks(), episodes=2, out=stored).as_dict() == clean
 
 

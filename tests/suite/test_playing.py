@@ -158,6 +158,12 @@ def test_a_wrong_action_is_named(policy, options, words):
         evaluate_policy(lambda observations, _: policy(observations), Walk, episodes=1, **options)
 
 
+@pytest.mark.parametrize(("action", "words"), [(2, "out of range"), (-1, "out of range"), (0.5, "made of integers")])
+def test_a_wrong_discrete_action_is_named(action, words):
+    with pytest.raises(ValueError, match=words):
+        evaluate_policy(lambda *_: [action], "CartPole-v1", episodes=1)
+
+
 def test_a_success_key_that_never_appears_is_named_early_and_then_raised():
     with (
         pytest.warns(RuntimeWarning, match="'success' never appeared .* task 'walk1'"),

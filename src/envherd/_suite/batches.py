@@ -66,6 +66,16 @@ def split(actions: Any, space: spaces.Space[Any], rows: int, chunk: int | None, 
         ) from None
 
 
+def are_sound(rows: list[list[Any]], space: spaces.Space[Any]) -> bool:
+    """True if one look at the whole batch shows that each value fits. Otherwise the workers look at each action."""
+    if isinstance(space, spaces.Box):
+        return not np.isnan(rows).any()
+    if isinstance(space, spaces.Discrete):
+        values = np.array(rows)
+        return bool(values.dtype.kind in "iu" and space.start <= values.min() and values.max() < space.start + space.n)
+    return False
+
+
 def _split(batch: Any, space: spaces.Space[Any], leading: tuple[int, ...], where: str = "") -> list[list[Any]]:
     if batch is None:
         raise _Misfit(f"None{where}, as a function without a `return` does")

@@ -78,14 +78,17 @@ class Outcome:
         for name, types in _TYPES.items():
             if name not in fields:
                 raise ValueError(f"it has no {name!r}")
+            if types == (int,) and type(fields[name]) is float and fields[name].is_integer():
+                fields[name] = int(fields[name])  # as a table of floats writes it
             if type(fields[name]) not in types:
                 raise ValueError(f"its {name!r} is {fields[name]!r}")
-        if fields["return"] is None and fields["error"] is None:
-            raise ValueError("it has neither a 'return' nor an 'error'")
+        total = math.nan if fields["return"] is None else float(fields["return"])
+        if math.isnan(total) and fields["error"] is None:
+            raise ValueError("it has neither a number as its 'return' nor an 'error'")
         return cls(
             task=fields["task"],
             seed=fields["seed"],
-            total=math.nan if fields["return"] is None else float(fields["return"]),
+            total=total,
             length=fields["length"],
             success=fields["success"],
             info=fields["info"],
@@ -96,7 +99,7 @@ class Outcome:
 
 def check_format(fields: object) -> None:
     number = fields.get("format") if isinstance(fields, dict) else None
-    if type(number) is not int or number < 1:
+    if not isinstance(number, int | float) or not 1 <= number < math.inf:
         raise ValueError("it is no JSON object with a 'format' number")
     if number > FORMAT:
         raise NewerFormat(f"has format {number}, and this envherd reads format {FORMAT}. Upgrade envherd.")

@@ -84,8 +84,7 @@ class Player:
         rows = batches.split(actions, spaces.action, len(batch), self._plan.chunk, task)
         # After the split, which is where a GPU is waited for.
         self._times.note(len(batch), monotonic() - began)
-        for slot, row in zip(batch, rows, strict=True):
-            self._slots.step(slot, row)
+        self._slots.step(batch, rows, batches.are_sound(rows, spaces.action))
 
 
 def _due(slot: Slot) -> float:

@@ -13,6 +13,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
 from gymnasium import Space
 
 from envherd._pool.episodes import pickled_info, seeded_reset
@@ -27,6 +28,8 @@ from envherd._suite.video import Video, check_renders
 from envherd._vector.worker.building import check_spaces, require_gymnasium
 
 log = logging.getLogger("envherd")
+
+_SMALL_ARRAY = 1 << 14
 
 
 class Rules(NamedTuple):
@@ -72,8 +75,27 @@ class Turn(NamedTuple):
 
     @classmethod
     def load(cls, answer: Payload) -> Turn:
-        *fields, ending = pickling.loads(answer)
-        return cls._make([*fields, ending and Ending(*ending)])
+        observation, info, steps, seconds, ending = pickling.loads(answer)
+        return cls(_unpacked(observation), info, steps, seconds, ending and Ending(*ending))
+
+
+def step_request(actions: list[Any], sound: bool) -> bytes:
+    """What has a worker play `actions`. It checks their values unless they are known to be `sound`."""
+    return pickling.dumps_data(([_packed(action) for action in actions], sound), "the action")
+
+
+def _packed(value: Any) -> tuple[Any, ...]:
+    """A small array as built-in values, which pickle in a third of the time in a process that has just woken up."""
+    if type(value) is np.ndarray and value.nbytes < _SMALL_ARRAY and value.dtype.kind in "biuf":
+        return value.tobytes(), value.dtype.str, value.shape
+    return (value,)
+
+
+def _unpacked(packed: tuple[Any, ...]) -> Any:
+    if len(packed) == 1:
+        return packed[0]
+    data, dtype, shape = packed
+    return np.ndarray(shape, dtype, bytearray(data))
 
 
 @dataclasses.dataclass
@@ -87,7 +109,7 @@ class _Episode:
 
 
 class SlotService:
-    """The caller calls `build` and `begin` by name. Any other request is a pickled list of actions."""
+    """The caller calls `build` and `begin` by name. Any other request is a `step_request`."""
 
     def __init__(self, slot: int, rules: Rules) -> None:
         self._slot = slot
@@ -150,32 +172,35 @@ class SlotService:
         if video is not None:
             video.add_frame()
         self._status.stage = f"the episode with seed {seed} of task {self._task!r}"
-        return observation, Call(pickle.loads, pickled_info(info)), 0, perf_counter() - began, None
+        return _packed(observation), Call(pickle.loads, pickled_info(info)), 0, perf_counter() - began, None
 
     def handle(self, request: Payload) -> Payload:
         began = perf_counter()
         episode = self._episode
         assert episode is not None
         ending = None
-        for action in pickle.loads(request):
+        packed_actions, sound = pickle.loads(request)
+        for action in map(_unpacked, packed_actions):
+            if not sound:
+                self._check(episode, action)
             if self._step(episode, action):
                 ending = episode.total, episode.success, episode.video and episode.video.finish()
                 episode.observation = None
                 self._episode = None
                 break
+        observation = _packed(episode.observation)
         rest = episode.steps, perf_counter() - began, ending
         try:
-            return pickling.dumps_data((episode.observation, episode.info, *rest), "the step")
+            return pickling.dumps_data((observation, episode.info, *rest), "the step")
         except pickle.PicklingError:
             info = Call(pickle.loads, pickled_info(episode.info))
-            return pickling.dumps((episode.observation, info, *rest), "the observation")
+            return pickling.dumps((observation, info, *rest), "the observation")
 
     def _step(self, episode: _Episode, action: Any) -> bool:
         """Returns whether the episode is over."""
-        self._check(episode, action)
         episode.observation, reward, terminated, truncated, episode.info = self._env.step(action)
         episode.steps += 1
-        episode.total += float(reward)
+        episode.total += self._as_number(reward)
         self._status.words[STEPS] += 1
         if math.isnan(episode.total):
             raise ValueError(f"the return is NaN: step {episode.steps} gave the reward {reward}")
@@ -196,6 +221,17 @@ class SlotService:
             raise ValueError(f"the observation after {episode.steps} steps holds NaN, so the policy had no action")
         with self._callers_mistake():
             raise ValueError(f"for step {episode.steps + 1} of task {self._task!r}, act {complaint}")
+
+    def _as_number(self, reward: Any) -> float:
+        if not isinstance(reward, np.ndarray):
+            return float(reward)
+        if reward.size != 1:
+            with self._callers_mistake():
+                raise ValueError(
+                    f"a reward of task {self._task!r} has the shape {reward.shape}, and evaluate_policy needs one "
+                    "number. Wrap the env to combine them."
+                )
+        return float(reward.item())
 
     def _is_true(self, value: Any) -> bool:
         try:

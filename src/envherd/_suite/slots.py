@@ -18,7 +18,6 @@ from typing import Any
 from envherd._runtime.diagnostics import messages
 from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.ipc.channel import Payload
-from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.serialization.probing import load_spaces
 from envherd._runtime.supervision.group import WorkerGroup
@@ -26,7 +25,7 @@ from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._runtime.supervision.requests import Request
 from envherd._suite.backlog import Backlog, Episode
 from envherd._suite.results import Results
-from envherd._suite.service import Spaces, Turn
+from envherd._suite.service import Spaces, Turn, step_request
 
 log = logging.getLogger("envherd")
 
@@ -122,9 +121,15 @@ class Slots:
                 self._assign(slot)
         self._fail_unbuildable()
 
-    def step(self, slot: Slot, actions: list[Any]) -> None:
-        request = Request(slot.worker, self._group.requests.new_id(), pickling.dumps_data(actions, "the action"))
-        slot.enter(State.STEPPING, self._group.requests.submit(request))
+    def step(self, batch: list[Slot], rows: list[list[Any]], sound: bool) -> None:
+        """Have each slot play its row of actions."""
+        # All are pickled first: a worker that is woken takes this core, and leaves its caches cold.
+        requests = [
+            Request(slot.worker, self._group.requests.new_id(), step_request(row, sound))
+            for slot, row in zip(batch, rows, strict=True)
+        ]
+        for slot, request in zip(batch, requests, strict=True):
+            slot.enter(State.STEPPING, self._group.requests.submit(request))
 
     def _assign(self, slot: Slot) -> None:
         slot.episode = self._backlog.take(slot.task)
