@@ -23,6 +23,7 @@ nav:
       - Your own trainer: trainers.md
       - Vector envs: vector-envs.md
       - Collecting rollouts: collector.md
+      - Masks, curricula and self-play: algorithms.md
       - Recovering from failures: recovery.md
       - Debugging: debugging.md
       - One policy on many tasks: suites.md

@@ -9,6 +9,8 @@
 
 The folder given by --out gets a checkpoint and a learning curve. On SIGTERM the run saves and stops, and --resume
 carries on to the very weights of an unbroken run. (Not with --loop, whose envs cannot be saved and so begin anew.)
+
+If an episode's last info has "is_success" or "success", the success rate is logged beside the return.
 """
 
 import argparse
@@ -35,6 +37,7 @@ GAMMA, LAMBDA, CLIP, EPOCHS, MINIBATCHES = 0.99, 0.95, 0.2, 6, 8
 CHECKPOINT_FORMAT, SECONDS_BETWEEN_CHECKPOINTS = 1, 60
 # A run can be resumed only with the values of these that it began with.
 FIXED = ("env", "seed", "total_steps", "envs", "steps", "groups", "lag", "learning_rate", "loop")
+SUCCESS_KEYS = ("is_success", "success")
 
 
 def make_env(name):
@@ -164,7 +167,10 @@ class PlainLoop:
         self.seen, self.totals = self.envs.reset(seed=seed)[0], np.zeros(len(env_fns))
 
     def collect(self):
-        rows, finals, returns = [], [], []
+        rows = []
+        finals = []
+        returns = []
+        last_infos = []
         for _ in range(self.steps):
             actions, extras = self.act(self.seen)
             following, rewards, terminations, truncations, infos = self.envs.step(actions.numpy())
@@ -174,6 +180,8 @@ class PlainLoop:
                 finals.append(infos["final_obs"][env])
                 returns.append(self.totals[env])
                 self.totals[env] = 0
+                last = infos["final_info"]  # under each key a column for all envs, and under "_key" who gave it
+                last_infos.append({key: last[key][env] for key in SUCCESS_KEYS if key in last and last[f"_{key}"][env]})
         observations, actions, log_probs, rewards, terminations, truncations = map(np.stack, zip(*rows, strict=True))
         return SimpleNamespace(
             observations=observations,
@@ -186,6 +194,7 @@ class PlainLoop:
             last_observations=self.seen,
             final_observations=np.array(finals).reshape(-1, self.seen.shape[1]),
             episode_returns=np.array(returns),
+            episode_infos=last_infos,
         )
 
     def publish(self, weights):
@@ -225,6 +234,23 @@ def load(path, settings):
     return saved
 
 
+def success_of(info):
+    """Whether the episode with this last info succeeded. None if the env does not say."""
+    for key in SUCCESS_KEYS:
+        if info.get(key) is not None:
+            return bool(info[key])
+    return None
+
+
+def summary(episodes, successes):
+    """Of the last 100 episodes. Some envs report only their successes, so an episode with no report has failed."""
+    mean_return = np.mean([total for _, total in episodes[-100:]]) if episodes else np.nan
+    text = f"return {mean_return:7.1f}"
+    if any(success is not None for success in successes):
+        text += f"  success {np.mean([bool(success) for success in successes[-100:]]):4.0%}"
+    return f"{text} (last 100)"
+
+
 def show_progress(done, updates, text):
     """A terminal gets one line that is redrawn, and a log file a line for each update."""
     line = f"[{'#' * (20 * done // updates):.<20}] {text}"
@@ -258,6 +284,7 @@ def parse_arguments():
     add("--workers", type=int, help="processes; 0 runs everything in this one (chosen by envherd)")
     add("--lag", type=int, choices=(0, 1), default=0, help="1 collects the next batch while learning (0)")
     add("--learning_rate", type=float, default=1e-3, help="at the start; it falls to 0 (0.001)")
+    add("--keep", action="append", default=[], metavar="NAME", help="an env attribute to save, which outlives episodes")
     add("--loop", action="store_true", help="collect with a plain SyncVectorEnv loop")
     add("--out", type=Path, help="folder for checkpoint.pkl and curve.png (runs/ppo-ENV-SEED)")
     add("--resume", action="store_true", help="carry on from the checkpoint")
@@ -293,8 +320,22 @@ def open_collector(args, agent):
         groups=args.groups,
         num_workers="auto" if args.workers is None else args.workers,
         recover="replay",  # keeps each env's episode, for state_dict() and for a worker that crashes
+        keep=args.keep,
         max_restarts=0 if args.workers == 0 else 3,
     )
+
+
+def restore(collector, state):
+    """Put the envs back where they were. envherd logs what is wrong with each one that is not."""
+    try:
+        restored = collector.load_state_dict(state)
+    except ValueError as error:
+        raise SystemExit(f"The envs in the checkpoint cannot be loaded: {error}") from None
+    if not restored.all():
+        print(
+            f"Envs {np.flatnonzero(~restored).tolist()} are not exactly as they were, so this run may differ from an "
+            "unbroken one. The log says why. If it names attributes, pass --keep for each, to have them saved."
+        )
 
 
 def main():
@@ -317,19 +358,21 @@ def main():
     agent = Agent(observed, acted)
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
     done, episodes, size = 0, [], args.envs * args.steps
+    successes = []
     if saved:
         agent.load_state_dict(saved["agent"])
         optimizer.load_state_dict(saved["optimizer"])
         torch.set_rng_state(saved["generator"])
         done, episodes = saved["updates"], saved["episodes"]
+        successes = saved.get("successes", [])  # not every checkpoint of format 1 has them
     updates, stop, last_saved = max(1, args.total_steps // size), [], time.monotonic()
     signal.signal(signal.SIGTERM, lambda *_: stop.append(True))  # the update that is under way is finished first
     args.out.mkdir(parents=True, exist_ok=True)
     print(f"{args.env}: {updates} updates of {size} steps, from update {done}")
 
     with contextlib.closing(open_collector(args, agent)) as collector:
-        if saved and not args.loop and not collector.load_state_dict(saved["collector"]).all():
-            print("Some envs did not replay to where they were, and begin new episodes.")
+        if saved and not args.loop:
+            restore(collector, saved["collector"])
         while done < updates:
             batch = collector.collect()
             optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - done / updates)
@@ -338,8 +381,8 @@ def main():
 
             done += 1
             episodes += [(done * size, total) for total in batch.episode_returns.tolist()]
-            recent = np.mean([total for _, total in episodes[-100:]]) if episodes else np.nan
-            text = f"{done * size:9,} steps  return {recent:7.1f} (last 100)  {time.monotonic() - began:5.1f} s"
+            successes += [success_of(info) for info in batch.episode_infos]
+            text = f"{done * size:9,} steps  {summary(episodes, successes)}  {time.monotonic() - began:5.1f} s"
             show_progress(done, updates, text)
             stopping = bool(stop)  # read once, so that it never stops without having saved
             if stopping or done == updates or time.monotonic() - last_saved > SECONDS_BETWEEN_CHECKPOINTS:
@@ -348,6 +391,7 @@ def main():
                     settings=settings,
                     updates=done,
                     episodes=episodes,
+                    successes=successes,
                     agent=agent.state_dict(),
                     optimizer=optimizer.state_dict(),
                     generator=torch.get_rng_state(),

@@ -1,9 +1,12 @@
 """Each script of docs/trainers.md runs against the real package."""
 
 import re
+import zipfile
 from pathlib import Path
 
 import pytest
+from marks import posix_only
+from support import program_text
 
 ROOT = Path(__file__).parents[2]
 RECIPES = ROOT / "examples" / "trainers"
@@ -77,3 +80,31 @@ def test_optuna_finishes_every_trial(recipe):
     output = recipe("optuna", then="print(*(trial.state.name for trial in study.trials))")
     assert mean_return(output) > 150
     assert len(re.findall("COMPLETE|PRUNED", output)) == 8
+
+
+@posix_only
+def test_a_stopped_and_resumed_sb3_run_equals_an_unbroken_one(run, tmp_path, monkeypatch):
+    pytest.importorskip("stable_baselines3")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    source = (RECIPES / "with_sb3_resume.py").read_text("utf-8")
+    stopper = program_text(__file__, "sb3_stopper.py")
+
+    def take_weights():
+        with zipfile.ZipFile(tmp_path / "final.zip") as archive:
+            weights = archive.read("policy.pth")
+        (tmp_path / "final.zip").unlink()
+        return weights
+
+    run(source)
+    unbroken = take_weights()
+    run(stopper + source, code=143)
+    assert not (tmp_path / "final.zip").exists()
+    resumed = run(source + "print(model._num_timesteps_at_start, model.num_timesteps)")
+    assert resumed.stdout.split() == ["1024", "2048"]
+    assert "envherd" not in resumed.stderr
+    assert take_weights() == unbroken
+
+
+def test_tianshou_learns_tic_tac_toe(recipe):
+    pytest.importorskip("tianshou")
+    assert mean_return(recipe("tianshou_game")) > 0.7  # random first moves get about 0.3

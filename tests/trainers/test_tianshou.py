@@ -1,14 +1,17 @@
 """`envherd.tianshou.VectorEnv`, beside Tianshou's own vector env and under its collectors."""
 
 import functools
+import pickle
+import subprocess
+import sys
 import time
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
-from support import kill
-from walk_env import walks
+from support import assert_same, kill
+from walk_env import cliff_walk, walks
 
 import envherd
 
@@ -59,6 +62,22 @@ def test_any_ids_in_any_order_give_what_tianshou_gives(num_workers):
     assert episodes > 10
 
 
+class Words(gym.Space):
+    """Gymnasium knows nothing of it, and no two are equal."""
+
+
+def worded(size):
+    space = gym.spaces.Dict({"words": Words(), "state": gym.spaces.Box(-9, 9, (size,))})
+    return gym.wrappers.TransformObservation(cartpole(), lambda state: {"words": "pole", "state": state[:size]}, space)
+
+
+def test_a_custom_space_is_taken_and_the_arrays_beside_it_must_agree():
+    with VectorEnv([functools.partial(worded, 4)] * 2, num_workers=0) as envs:
+        assert [each["words"] for each in envs.reset()[0]] == ["pole", "pole"]
+    with pytest.raises(RuntimeError, match="common shape and dtype"):
+        VectorEnv([functools.partial(worded, size) for size in (4, 3)], num_workers=0)
+
+
 def test_dict_observations_attributes_and_frames():
     with VectorEnv(walks(None, None), num_workers=1) as envs:
         observations, infos = envs.reset(options={"at": 2})
@@ -107,6 +126,81 @@ def test_a_killed_worker_is_replaced_and_keeps_its_settings(recover, truncated, 
         assert (rewards.tolist(), truncations.tolist()) == ([reward, 4], [truncated, False])
         assert envs.reset(0)[1][0]["pid"] != pid
         assert envs.step([1], 0)[1].tolist() == [2]
+
+
+def test_configure_reaches_the_envs_named_and_lasts_through_a_restart():
+    with VectorEnv(walks(None, None, None), num_workers=1, max_restarts=1) as envs:
+        assert envs.configure("set_stride", 2) == [2, 2, 2]
+        assert envs.configure("set_stride", stride=3, id=1) == [3]
+        assert envs.configure_each("set_stride", [4], env_ids=[2]) == [4]
+        with pytest.raises(AttributeError, match="absent"):
+            envs.configure("absent")
+        pid = envs.reset()[1][0]["pid"]
+        kill(pid)
+        assert envs.reset()[1][0]["pid"] != pid
+        assert envs.step([1, 1, 1])[1].tolist() == [2, 3, 4]
+
+
+def play(envs, turns):
+    """Pushes left, and resets each env whose episode has ended, as Tianshou's collectors do."""
+    results = []
+    for _ in range(turns):
+        results.append(envs.step([0] * len(envs)))
+        if len(ended := np.flatnonzero(results[-1][2])):
+            results.append(envs.reset(ended))
+    return results
+
+
+def test_a_loaded_state_goes_on_as_the_saved_envs_did():
+    with VectorEnv([cartpole] * 3, num_workers=2, recover="replay") as envs:
+        envs.seed(0)
+        envs.set_env_attr("gravity", 30.0, id=1)
+        envs.reset()
+        before = play(envs, 13)[-1][0]
+        state = pickle.dumps(envs.state_dict())
+        expected = play(envs, 30)
+    with VectorEnv([cartpole] * 3, num_workers=1, recover="replay") as envs:
+        observations, infos = envs.load_state_dict(pickle.loads(state))
+        assert [info["restored"] for info in infos] == [True] * 3
+        assert_same(observations, before)
+        assert envs.get_env_attr("gravity") == [9.8, 30.0, 9.8]
+        assert_same(play(envs, 30), expected)
+
+
+def test_a_state_from_another_class_is_refused():
+    with envherd.VectorEnv([cartpole] * 2, num_workers=0, recover="replay", autoreset_mode="Disabled") as others:
+        others.reset(seed=0)
+        state = others.state_dict()
+    with (
+        VectorEnv([cartpole] * 2, num_workers=0, recover="replay") as envs,
+        pytest.raises(ValueError, match="gymnasium"),
+    ):
+        envs.load_state_dict(state)
+
+
+def test_a_state_is_not_saved_while_an_env_steps(tmp_path):
+    with VectorEnv(walks(str(tmp_path / "gate"), None), wait_num=1, num_workers=2, recover="replay") as envs:
+        envs.reset()
+        envs.step([1, 1])
+        with pytest.raises(AlreadyPendingCallError, match=r"save envs \[0\]"):
+            envs.state_dict()
+        (tmp_path / "gate").touch()
+        envs.step(None)
+        assert envs.load_state_dict(envs.state_dict())[0][0]["at"].tolist() == [1]
+
+
+def test_a_record_comes_back_with_its_attributes_set_on_the_unwrapped_env(tmp_path):
+    with VectorEnv([cliff_walk], record=tmp_path) as envs:
+        envs.set_env_attr("stride", 2)
+        envs.reset()
+        envs.step([1])
+        envs.set_env_attr("stride", 5)
+        with pytest.raises(RuntimeError, match="fell at 7"):
+            envs.step([1])
+    (path,) = tmp_path.iterdir()
+    done = subprocess.run([sys.executable, "-m", "envherd", "replay", path], capture_output=True, text=True, timeout=90)
+    assert done.returncode == 1, done
+    assert "fell at 7" in done.stdout.partition("It came back")[2], done
 
 
 def test_a_worker_that_is_too_large_is_replaced_between_episodes():

@@ -26,6 +26,10 @@ class Walk(gym.Env):
         self.at += int(action) * self.stride
         return {"at": np.float32([self.at])}, float(self.at), self.at >= 8, False, {}
 
+    def set_stride(self, stride):
+        self.stride = stride
+        return stride
+
     def render(self):
         return f"at {self.at}"
 
@@ -33,3 +37,19 @@ class Walk(gym.Env):
 def walks(*gates):
     """An env for each gate: a file that its steps wait for, or None."""
     return [lambda gate=gate: gym.Wrapper(Walk(gate)) for gate in gates]
+
+
+class Cliff(gym.Wrapper):
+    """Fails past 5. It has a `stride` of its own, on which any setter but Tianshou's would land."""
+
+    stride = "the wrapper's"
+
+    def step(self, action):
+        result = super().step(action)
+        if self.unwrapped.at > 5:
+            raise RuntimeError(f"fell at {self.unwrapped.at}")
+        return result
+
+
+def cliff_walk():
+    return Cliff(Walk(None))

@@ -15,7 +15,7 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space, iterate
 from envherd._runtime.options import check_count
 from envherd._runtime.serialization.arrays import as_numpy
 from envherd._vector.buffers.layout import Description
-from envherd._vector.buffers.leaves import is_array
+from envherd._vector.buffers.leaves import is_array, leaves
 
 Space = spaces.Space[Any]
 
@@ -172,6 +172,18 @@ def check_observation_mode(mode: Any) -> None:
         )
 
 
+def _are_alike(space: Space, other: Space) -> bool:
+    """In shape and dtype. Gymnasium's own check refuses a custom space, also inside a Dict."""
+    try:
+        return is_space_dtype_shape_equiv(space, other)
+    except NotImplementedError:
+        parts = {leaf.path: leaf.space for leaf in leaves(space)}
+        others = {leaf.path: leaf.space for leaf in leaves(other)}
+    if () in parts or () in others:  # there is nothing to take apart
+        return type(space) is type(other) and (space.shape, space.dtype) == (other.shape, other.dtype)
+    return parts.keys() == others.keys() and all(_are_alike(parts[path], others[path]) for path in parts)
+
+
 def single_observation_space(descriptions: Sequence[Description], mode: Any) -> Space:
     """Raises RuntimeError if the envs' spaces do not agree."""
     each = [description.observation_space for description in descriptions]
@@ -183,7 +195,7 @@ def single_observation_space(descriptions: Sequence[Description], mode: Any) -> 
                 f"env 0 has {single}, env {env} has {space}. If this is intentional, use "
                 "`observation_mode='different'` instead."
             )
-        if mode != "same" and not is_space_dtype_shape_equiv(space, single):
+        if mode != "same" and not _are_alike(space, single):
             raise RuntimeError(
                 f"The sub-environments' observation spaces do not share a common shape and dtype: "
                 f"expected one like {single}, but env {env} has {space}."
