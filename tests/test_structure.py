@@ -41,6 +41,17 @@ LAYERS = {
         "context",
         "serving",
     ],
+    "_runtime/worker/inherit": [
+        "instructions reach rules",
+        "nodes sources",
+        "accessors script",
+        "settings",
+        "libraries",
+        "evidence applying",
+        "describing",
+        "capture",
+        "stored",
+    ],
     "_runtime/backends": ["interface", "local in_process", "ray", "choice"],
     "_runtime/system": [
         "interface interrupts signals memfd keyboard omp_runtimes program_thread",

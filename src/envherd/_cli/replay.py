@@ -27,7 +27,7 @@ from envherd._runtime.diagnostics import records
 from envherd._runtime.ipc import status
 from envherd._runtime.serialization.exceptions import is_ours
 from envherd._runtime.worker import identity, imports
-from envherd._runtime.worker.inherit.settings import Carrier
+from envherd._runtime.worker.inherit import stored as stored_settings
 from envherd._sb3.operations import SB3
 from envherd._tianshou.operations import TIANSHOU
 from envherd._vector.buffers.layout import Layout
@@ -55,7 +55,7 @@ def _load(header: dict[str, Any], data: bytes) -> dict[str, Any]:
         try:
             if stored["settings"]:
                 imports.install()
-                Carrier(pickle.loads(stored["settings"])).install()
+                stored_settings.apply(stored["settings"])
         except Exception as error:  # they are in the form of the release that wrote them
             print(f"envherd: the program's settings could not be applied: {error!r}", file=sys.stderr)
         body: dict[str, Any] = pickle.loads(stored["body"])

@@ -15,6 +15,7 @@ from envherd.errors import RemoteError, WorkerCrashed, WorkerTimeout
 _FRAME = re.compile(r'\s*File "(.*)", line (\S+) in (.*)')
 _MAX_FRAMES = 12
 _MAX_LINES = 8
+_MAX_LABELS = 10
 
 
 class RemoteTraceback(Exception):
@@ -155,6 +156,15 @@ def as_error(failure: Failure, others: Sequence[Failure] = (), remark: str = "")
     vars(cause)["_failure"] = failure
     BaseException.__setattr__(error, "__cause__", cause)
     return error
+
+
+def carried(labels: Sequence[str]) -> str:
+    """For a start that has failed."""
+    more = f" and {len(labels) - _MAX_LABELS:,} more" if len(labels) > _MAX_LABELS else ""
+    return (
+        f"These settings were carried from your program: {', '.join(labels[:_MAX_LABELS])}{more}. "
+        'To rule them out, pass inherit="none".'
+    )
 
 
 def failure_of(error: BaseException) -> Failure | None:

@@ -49,7 +49,8 @@ READY = 6
 START_FAILED = 7
 WARNING = 8
 DEBUG = 9
-DIED = 10  # never sent: the back end adds it
+CARRIED = 10
+DIED = 11  # never sent: the back end adds it
 
 _FRAME = struct.Struct("<qqB")  # payload size, id, kind
 _FRAME_SIZE = _FRAME.size

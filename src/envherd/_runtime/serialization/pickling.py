@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Protocol
 import cloudpickle
 import numpy as np
 
-from envherd._runtime.serialization import classes, instances, kept_globals, sharing, standalone
+from envherd._runtime.serialization import classes, instances, kept_globals, late_classes, sharing, standalone
 from envherd._runtime.serialization.importable import is_importable
 from envherd._runtime.serialization.sharing import Call, Sharing, TooLarge
 from envherd._runtime.serialization.unpicklable import ADVICE, find_unpicklable
@@ -29,7 +29,14 @@ loads = pickle.loads
 # Values of these types cannot change, and need no code to be shipped.
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
-_OWN_MODULES = (__name__, standalone.__name__, classes.__name__, instances.__name__, sharing.__name__)
+_OWN_MODULES = (
+    __name__,
+    late_classes.__name__,
+    standalone.__name__,
+    classes.__name__,
+    instances.__name__,
+    sharing.__name__,
+)
 _NUMPY_TYPES = (np.ndarray, np.float64, np.float32, np.int64, np.int32, np.bool_)
 _SMALL_ARRAY = 1 << 14
 _MAX_PLAIN_PARTS = 32  # with more, to look at each costs more than the slower pickler does
@@ -186,18 +193,26 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(name, str) and name in standalone.MODULES and standalone.member(name, own) is obj:
             return standalone.member, (name, own)
         module = sys.modules.get(name) if isinstance(name, str) else None
+        is_copied = is_class and obj is self._by_value
+        if (
+            is_class
+            and not is_copied
+            and type(module) is ModuleType
+            and (late := late_classes.reduce(obj, module, _copy))
+        ):
+            return late
         with _by_value_lock:
             register = (
                 isinstance(module, ModuleType)
                 and module.__name__ == name
-                and goes_by_value(module)
+                and (is_copied or goes_by_value(module))
                 and name not in cloudpickle.list_registry_pickle_by_value()
             )
             if register:
                 cloudpickle.register_pickle_by_value(module)
             try:
                 reduced: Any
-                if obj is self._by_value:
+                if obj is self._by_value and not is_class:
                     reduced = self._dynamic_function_reduce(obj)
                 elif not is_module:
                     reduced = super().reducer_override(obj)
@@ -218,6 +233,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         make, (code, _, *rest), (attributes, slots), *others = reduced
         return make, (code, Call(vars, home), *rest), (attributes, {**slots, "__globals__": {}}), *others
+
+
+def _copy(cls: type) -> bytes:
+    return _Pickler(by_value=cls).run(cls)
 
 
 class _LendingPickler(_Pickler):

@@ -423,6 +423,8 @@ class WorkerGroup(Supervisor):
         first = next((each for each in failures if first is None or messages.read_alike(each, first)), first)
         assert first is not None
         self._backend.flush_output()
+        if starting and self._carried:
+            remark = "\n  ".join(filter(None, (remark, messages.carried(list(self._carried)))))
         error = messages.as_error(
             self.annotate(first), [each for each in failures if each.worker != first.worker], remark
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import multiprocessing
 import pickle
 import sys
@@ -21,8 +20,8 @@ from envherd._runtime.serialization.unpicklable import ADVICE
 from envherd._runtime.supervision.snapshots import prepare_snapshot
 from envherd._runtime.system.interface import Startup
 from envherd._runtime.worker import context, output
+from envherd._runtime.worker.inherit.capture import Capture
 from envherd._runtime.worker.inherit.reach import Reach
-from envherd._runtime.worker.inherit.settings import Settings
 from envherd._runtime.worker.inherit.sources import Sources
 from envherd._runtime.worker.logs import LogSetup
 from envherd._runtime.worker.seeding import ProgramSeeds
@@ -68,11 +67,13 @@ class Inheritance:
         if options.inherit == "auto":
             snapshot = possible and bool(only_inherited or any(each.problem for each in self._code))
         if options.inherit == "auto" and not snapshot:
-            settings, capture = Settings.capture(reach, self._local, dataclasses.replace(sources, kept={}))
-            snapshot = possible and bool(capture.inherit_only)
-            self._code += [] if snapshot else capture.packed
-            if capture.inherit_only and not snapshot:
-                raise pickle.PicklingError(f"{capture.inherit_only} cannot be sent to workers. {self._advice()}")
+            capture = Capture(reach, self._local, sources.edited)
+            settings = capture.settings
+            inherit_only = capture.describer.inherit_only
+            snapshot = possible and bool(inherit_only)
+            self._code += [] if snapshot else capture.describer.packed
+            if inherit_only and not snapshot:
+                raise pickle.PicklingError(f"{inherit_only} cannot be sent to workers. {self._advice()}")
         if snapshot:
             self.inherited = {id(each): each for each in only_inherited}
             self.startup = Startup([], ring_size, prepare_snapshot(self._code, self.inherited, options, likely))

@@ -11,7 +11,7 @@ from typing import Any
 from envherd._runtime.backends.interface import Backend
 from envherd._runtime.diagnostics import messages
 from envherd._runtime.diagnostics.failure import Death, Kind
-from envherd._runtime.ipc.channel import DEBUG, READY, START_FAILED, WARNING
+from envherd._runtime.ipc.channel import CARRIED, DEBUG, READY, START_FAILED, WARNING
 from envherd._runtime.options import Options
 from envherd._runtime.supervision.debugging import DebugConsole
 from envherd._runtime.supervision.handle import WorkerHandle
@@ -40,6 +40,8 @@ class Supervisor:
         self._debugged_at: float | None = None
         self._pinned = False
         self._next_look = self._paused = 0.0
+        # The settings that workers have taken on as they started, as an ordered set.
+        self._carried: dict[str, None] = {}
         self._warned: dict[Any, Any] = {}
         self._said: set[str] = set()
         self._owner = os.getpid()
@@ -141,6 +143,8 @@ class Supervisor:
                     continue
                 if isinstance(body, Death):
                     worker.failure = worker.failure_now(Kind.CRASHED, death=body)
+                elif kind == CARRIED:
+                    self._carried.update(dict.fromkeys(pickle.loads(body)))
                 elif kind == DEBUG:
                     self._console.add(process, body)
                 elif kind == START_FAILED:

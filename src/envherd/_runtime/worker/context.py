@@ -5,24 +5,36 @@ from __future__ import annotations
 import dataclasses
 import pickle
 import sys
+import warnings
 from typing import Any
 
-from envherd._runtime.serialization import kept_globals, pickling
+from envherd._runtime.serialization import kept_globals, late_classes, pickling
 from envherd._runtime.worker import imports, output, processes
-from envherd._runtime.worker.inherit.settings import Carrier
+from envherd._runtime.worker.inherit.applying.carrier import Carrier
+from envherd._runtime.worker.inherit.settings import Listener, Settings
 from envherd._runtime.worker.inherit.sources import Sources
 from envherd._runtime.worker.logs import LogSetup
 from envherd._runtime.worker.seeding import ProgramSeeds, seed_torch
 
+_settings: Settings | None = None
 _carrier: Carrier | None = None
 _seeds: ProgramSeeds | None = None
 
 
 def prepare(reference: str) -> None:
-    """In a fork server: compare what it has imported, once for all its workers."""
-    global _carrier
-    _carrier = Carrier(pickle.loads(pickle.loads(bytes.fromhex(reference))))
-    _carrier.compare_loaded()
+    """In a fork server: load the settings, once for all its workers."""
+    global _settings
+    _settings = pickle.loads(pickle.loads(bytes.fromhex(reference)))
+
+
+def check_leftovers(warm: bool) -> bool:
+    """Warn of the settings that this worker lacks. Returns whether some wait until it is `warm`, by having worked."""
+    if _carrier is None:
+        return False
+    if text := _carrier.leftovers.check(warm):
+        # Past this process's filters: whether it is an error is for the caller's to say.
+        warnings.showwarning(output.LeftBehindWarning(text), output.LeftBehindWarning, "envherd", 0)
+    return bool(_carrier.leftovers)
 
 
 def use_seeds(seeds: ProgramSeeds, index: int, number: int) -> None:
@@ -55,13 +67,14 @@ class Context:
     settings: bytes | None
     sources: Sources | None
 
-    def apply(self, index: int, number: int, log_descriptor: int, initializer: bytes) -> None:
+    def apply(self, index: int, number: int, log_descriptor: int, initializer: bytes, listener: Listener) -> None:
         """Take on the caller's state, and run the initializer. `number` counts this worker's earlier processes."""
         global _carrier
         pickling.become_worker()
         sys.argv[:] = self.argv
         processes.become_worker(index, self.authkey)
         imports.install()
+        imports.listeners.append(late_classes.note_size)
         imports.when_imported("torch", seed_torch)
         self.logs.apply(log_descriptor)
         if number and self.sources is not None:
@@ -73,8 +86,8 @@ class Context:
             registry.install(self.registry)
         use_seeds(self.seeds, index, number)
         if self.settings is not None:
-            carrier, _carrier = _carrier or Carrier(pickle.loads(pickle.loads(self.settings))), None
-            carrier.install()
+            _carrier = Carrier(_settings or pickle.loads(pickle.loads(self.settings)), listener)
+            _carrier.install()
         if self.error_filters:
             output.raise_on(self.error_filters)
         kept_globals.run_initializer(initializer)

@@ -65,6 +65,25 @@ def install_for(name: str) -> None:
         sys.meta_path.insert(0, _Finder(name))
 
 
+def around_whole_imports(wrapper: Callable[[str, Callable[[], ModuleType]], ModuleType]) -> None:
+    """Have `wrapper(name, load)` make each import. When `load` returns, the module is wholly imported and unlocked.
+
+    No public hook reaches that far, so this replaces the function that `import` calls for a module that it lacks.
+    """
+    machinery: Any = sys.modules["_frozen_importlib"]
+    find_and_load = machinery._find_and_load
+
+    def load(name: str, import_: Callable[[str], ModuleType]) -> Any:
+        package = name.rpartition(".")[0]
+        if package and package not in sys.modules and name not in sys.modules:
+            import_(package)  # as it would be inside, but now it is an import of its own
+        if name in sys.modules:
+            return find_and_load(name, import_)
+        return wrapper(name, functools.partial(find_and_load, name, import_))
+
+    machinery._find_and_load = load
+
+
 def when_imported(name: str, action: Callable[[], object]) -> None:
     """Call `action` now if the module is loaded, and otherwise as soon as it is."""
     if name in sys.modules:

@@ -25,6 +25,10 @@ class SharedStateWarning(RuntimeWarning):
     """Envs in one process share something that has changed. It is shown once, however many workers find it."""
 
 
+class LeftBehindWarning(RuntimeWarning):
+    """A setting has not reached the workers. It is shown once too."""
+
+
 def _lines(descriptor: int) -> TextIO:
     """A stream that writes whole lines, so that workers do not interleave."""
     return open(descriptor, "w", buffering=1, encoding="utf-8", errors="replace", closefd=False)
@@ -108,7 +112,7 @@ def rewarn(payload: bytes | bytearray, seen: dict[Any, Any], said: set[str]) -> 
         with contextlib.suppress(Exception):
             message = pickle.loads(kind)(text)
             break
-    if isinstance(message, SharedStateWarning):
+    if isinstance(message, SharedStateWarning | LeftBehindWarning):
         # The warnings module empties `seen` when a filter changes, and passes it over for the filter "always".
         if text in said:
             return

@@ -20,6 +20,7 @@ from envherd._runtime import system
 from envherd._runtime.ipc import memory
 from envherd._runtime.ipc.broadcast import BroadcastReader
 from envherd._runtime.ipc.channel import (
+    CARRIED,
     CREDIT,
     DEBUG,
     ERROR,
@@ -58,7 +59,7 @@ from envherd._runtime.ipc.status import (
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.exceptions import Raised
 from envherd._runtime.worker import debugger, identity, output, processes
-from envherd._runtime.worker.context import Context
+from envherd._runtime.worker.context import Context, check_leftovers
 
 
 class Service(Protocol):
@@ -112,6 +113,8 @@ class Session:
         self._in_user_code = self._warned = False
         self._beat = 1.0
         self._pushes = 0
+        self._has_leftovers = False
+        self._ready = False
 
     def never_poll(self) -> None:
         """For a service whose requests never follow closely on its answers: block at once between them."""
@@ -148,6 +151,8 @@ class Session:
     def push(self, parts: Sequence[Buffer]) -> None:
         """Send a message unasked. Once this returns it will arrive, whatever becomes of this process."""
         self._pushes += 1
+        if self._has_leftovers:
+            self._check_leftovers(warm=True)
         if sum(map(len, parts)) < SMALL:
             self.channel.send(PUSH, -self._pushes, b"".join(parts))
         else:
@@ -171,6 +176,22 @@ class Session:
         self._warned = True
         self.channel.send(WARNING, 0, payload)
         return True
+
+    def on_carry(self, labels: list[str]) -> None:
+        """Tell the caller what is being carried, in case the start fails."""
+        if labels and not self._ready and self._owner == (os.getpid(), threading.get_ident()):
+            self.channel.send(CARRIED, 0, pickle.dumps(labels))
+            self.wait_until(lambda: not self.channel.backlog)
+
+    def on_leftovers(self) -> None:
+        self._has_leftovers = True
+        self._warned = True  # so that the next answer leaves the quick path, which does not look
+
+    def _check_leftovers(self, warm: bool) -> None:
+        in_user_code = self._in_user_code
+        self._in_user_code = True  # only then is a warning sent
+        self._has_leftovers = check_leftovers(warm)
+        self._in_user_code = in_user_code
 
     def _ask_caller(self, payload: bytes, answered: bool) -> Any:
         """For the debugger: send a notice, and perhaps wait for its answer."""
@@ -203,6 +224,8 @@ class Session:
             leaving = (each for each in (error, error.__context__) if isinstance(each, SystemExit))
             code = next((each.code or 0 for each in leaving), 1)
             _exit(code if isinstance(code, int) else 1)
+        if self._has_leftovers:  # what was left behind may be why
+            self._check_leftovers(warm=True)
         self.send(kind, request_id, pickle.dumps(Raised.capture(error, self.channel.status.place())))
         self.channel.status.words[NO_RESTART] = 0
 
@@ -222,7 +245,7 @@ class Session:
         try:
             context: Context = pickle.loads(setup.context)
             status.stage = "the initializer"
-            context.apply(setup.worker, setup.number, self._log_descriptor, setup.initializer)
+            context.apply(setup.worker, setup.number, self._log_descriptor, setup.initializer, self)
             status.stage = "the loading of its code"
             build, arguments = pickling.loads(setup.service_spec)
             service: Service = build(*arguments)
@@ -233,6 +256,7 @@ class Session:
             return None
         finally:
             self._in_user_code = False
+        self._ready = True
         status.item = None
         status.words[DONE_AT_NS] = perf_counter_ns()
         self.send(READY, 0, pickle.dumps(getattr(service, "replays", {})))
@@ -331,7 +355,9 @@ class Session:
                     if not unheard:
                         channel.wake()
                     continue
-                self._warned = False  # only a reply makes the caller look into the channel
+                if self._has_leftovers:
+                    self._check_leftovers(warm=kind == RAW and channel.status.stage != "reset")
+                self._warned = self._has_leftovers  # only a reply makes the caller look into the channel
                 self.send(REPLY, request_id, reply)
             now = perf_counter_ns()
             words[DONE] = request_id

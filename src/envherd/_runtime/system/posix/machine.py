@@ -27,6 +27,11 @@ CAN_SNAPSHOT = linux.AVAILABLE
 HAS_EVENTFD = linux.AVAILABLE and hasattr(os, "eventfd")
 
 
+def mapped_addresses() -> list[range]:
+    """Where this process has any memory, as far as the system says."""
+    return [addresses for addresses, *_ in linux.mappings()]
+
+
 def shared_addresses() -> list[range]:
     """Where this process has memory that it can write and others can see, as far as the system says."""
     return [addresses for addresses, shared, _, _ in linux.mappings() if shared]

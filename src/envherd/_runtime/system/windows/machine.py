@@ -21,6 +21,10 @@ HAS_EVENTFD = False
 yield_core = ctypes.WinDLL("kernel32").SwitchToThread
 
 
+def mapped_addresses() -> list[range]:
+    return []
+
+
 def shared_addresses() -> list[range]:
     return []
 

@@ -6,37 +6,41 @@ import contextvars
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, Protocol
 
 from envherd._runtime.system import program_thread
 from envherd._runtime.worker.inherit import nodes
 from envherd._runtime.worker.inherit.nodes import MISSING
 
-# What lies behind a module's `name` is described under `name + SUFFIX`.
-SUFFIX = "()"
+# What lies behind a module's `name` is described under `name + BEHIND`, and its path is `(name, BEHIND)`.
+BEHIND = "()"
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _CACHED = type(functools.cache(id))
 
 
-def read(accessor: Any, assigned: Collection[str]) -> Any:
-    """In the caller: the setting behind a value, or MISSING. A getter is called only if it has its answer cached."""
+class Writes(Protocol):
+    """What the program's code is seen to write."""
+
+    def is_set_by_program(self, holder: Any, name: str) -> bool: ...
+
+
+def read(accessor: Any, writes: Writes, has_rule: bool) -> Any:
+    """In the caller: the setting behind a value, or MISSING. `has_rule` says that the program writes into it."""
     if type(accessor) is contextvars.ContextVar:
         return program_thread.call(lambda: accessor.get(MISSING))
-    if issubclass(type(accessor), threading.local):  # the rest of it is likely to be the thread's connections
+    if issubclass(type(accessor), threading.local):  # the rest of it is the thread's own
         own = program_thread.call(lambda: dict(vars(accessor)))
-        return {name: value for name, value in own.items() if name in assigned} or MISSING
-    if not _is_filled_getter(accessor):
+        return {name: value for name, value in own.items() if writes.is_set_by_program(accessor, name)} or MISSING
+    if not is_filled_getter(accessor):
         return MISSING
     value = accessor()
-    attributes = nodes.own_attributes(value) or {}
-    changed = any(name in assigned for name in attributes)
-    is_setting = nodes.is_plain(value) if type(value) is dict else changed and nodes.kind_of(value) != nodes.RESOURCE
-    return value if is_setting else MISSING
+    return value if has_rule or (type(value) is dict and nodes.is_plain(value)) else MISSING
 
 
-def _is_filled_getter(value: Any) -> bool:
+def is_filled_getter(value: Any) -> bool:
+    """Whether it is a cached function without parameters that has its answer, so that calling it runs nothing."""
     if type(value) is not _CACHED or type(function := vars(value).get("__wrapped__")) is not FunctionType:
         return False
     code = function.__code__

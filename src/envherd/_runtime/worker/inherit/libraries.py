@@ -1,97 +1,247 @@
 """Adapters for the libraries that keep their settings out of sight of a comparison of attributes.
 
-Each takes the loaded library, in the caller, and yields steps for a worker: the module after whose import a function is
-to be called, the function, and its arguments. This is the one place that uses these libraries' private names.
+Each takes the loaded library, in the caller, and yields a `Setting` for what differs from the library's default. This
+is the one place that uses these libraries' private names. Stored records name the functions that workers call.
 """
 
 from __future__ import annotations
 
 import contextlib
-import decimal
 import functools
 import importlib
-import locale
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
+from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.importable import is_importable
-from envherd._runtime.serialization.sharing import Call
+from envherd._runtime.serialization.installed import is_installed
+from envherd._runtime.serialization.sharing import Call, Sharing
+from envherd._runtime.system import program_thread
 from envherd._runtime.worker import logs
+from envherd._runtime.worker.inherit.nodes import Payload
+from envherd._runtime.worker.inherit.settings import Step
 
-Steps = Iterator[tuple[Any, ...]]
+# Nothing of these is carried but by their adapters.
+ADAPTED_WHOLLY = frozenset({"absl", "gin", "loguru"})
+# The packages whose functions go unread, since an adapter knows what they store.
+PACKAGES = ADAPTED_WHOLLY | {"numpy", "torch", "jax", "matplotlib", "omegaconf", "hydra"}
+
+# In a worker: whether this thread is running a module that the caller has run too.
+is_repeating: Callable[[], bool] = bool
+
+
+class Setting(NamedTuple):
+    """A function and its arguments, for a worker to call once it has imported `after`. See `Step` for the rest."""
+
+    label: str
+    after: str
+    call: tuple[Any, ...]
+    variable: str = ""
+
+
+def steps() -> tuple[dict[str, list[Step]], list[str]]:
+    """In the caller: the steps by the module that they follow, and a sentence for each setting that is lost."""
+    found: dict[str, list[Step]] = {}
+    lost = []
+    for library, adapter in _ADAPTERS:
+        module = sys.modules.get(library)
+        if module is None or not is_installed(getattr(module, "__file__", None) or "<frozen>"):
+            continue
+        settings: list[Setting] = []
+        try:
+            # Some libraries keep settings for each thread.
+            program_thread.call(functools.partial(settings.extend, adapter(module)))
+        except Exception as error:  # a release that the adapter does not know
+            lost.append(f"Some settings of {library} could not be read ({error!r}).")
+        for each in settings:
+            packed = pickling.pack(each.call, each.label, Sharing(local=False))
+            if packed.problem is None:
+                found.setdefault(each.after, []).append(Step(each.label, Payload.of(packed), each.variable))
+            else:
+                lost.append(f"{each.label} cannot be pickled ({packed.problem}).")
+    return found, lost
+
+
+def own_objects() -> list[object]:
+    """The objects that are carried by an adapter, or in another way, and so must not be compared as well."""
+    places = (("matplotlib", "rcParams"), ("gymnasium", "registry"), ("jax", "config"))
+    found = (getattr(sys.modules.get(module), "__dict__", {}).get(name) for module, name in places)
+    return [each for each in found if each is not None]
+
+
+def _find(module: str, name: str) -> Any:
+    return functools.reduce(getattr, filter(None, name.split(".")), importlib.import_module(module))
 
 
 def _call(module: str, name: str, *arguments: object, **keywords: object) -> None:
-    functools.reduce(getattr, name.split("."), importlib.import_module(module))(*arguments, **keywords)  # type: ignore[operator]
+    _find(module, name)(*arguments, **keywords)
 
 
-def _python(_: Any) -> Steps:
-    yield "sys", sys.setrecursionlimit, sys.getrecursionlimit()
-    yield "sys", decimal.setcontext, decimal.getcontext()
-    yield "sys", _set_locale, locale.setlocale(locale.LC_NUMERIC)
+def _assign(module: str, name: str, value: object) -> None:
+    holder, _, last = name.rpartition(".")
+    setattr(_find(module, holder), last, value)
+
+
+def _skip_repeats(owners: list[Any], name: str, is_carried: Callable[..., bool]) -> None:
+    """Have a library's function ignore a module that registers, for the second time, what has been carried."""
+    original = getattr(owners[0], name)
+
+    @functools.wraps(original)
+    def once(*arguments: Any, **keywords: Any) -> Any:
+        if is_repeating() and is_carried(*arguments, **keywords):
+            return None
+        return original(*arguments, **keywords)
+
+    for owner in owners:
+        setattr(owner, name, staticmethod(once) if isinstance(owner, type) else once)
+
+
+# Python
+
+
+def _python(_: Any) -> Iterator[Setting]:
+    if sys.getrecursionlimit() != 1000:
+        yield Setting("the recursion limit", "sys", (sys.setrecursionlimit, sys.getrecursionlimit()))
+
+
+def _decimal(decimal: Any) -> Iterator[Setting]:
+    context = decimal.getcontext().copy()
+    context.clear_flags()
+    if repr(context) != repr(decimal.DefaultContext):
+        yield Setting("the decimal context", "decimal", (_call, "decimal", "setcontext", context))
+
+
+def _locale(locale: Any) -> Iterator[Setting]:
+    if (name := locale.setlocale(locale.LC_NUMERIC)) != "C":
+        yield Setting("the numeric locale", "sys", (_set_locale, name))
 
 
 def _set_locale(name: str) -> None:
+    import locale
+
     with contextlib.suppress(locale.Error):  # another machine may lack it
         locale.setlocale(locale.LC_NUMERIC, name)
 
 
-def _numpy(np: Any) -> Steps:
-    yield "numpy", functools.partial(_call, "numpy", "seterr", **np.geterr())
-    yield "numpy", np.seterrcall, np.geterrcall()
-    yield "numpy", functools.partial(_call, "numpy", "set_printoptions", **np.get_printoptions())
+# NumPy, torch, JAX and Matplotlib
+
+_NUMPY_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
+_NUMPY_PRINTING = {
+    **{"edgeitems": 3, "threshold": 1000, "floatmode": "maxprec", "precision": 8, "suppress": False},
+    **{"linewidth": 75, "nanstr": "nan", "infstr": "inf", "sign": "-", "legacy": False},
+}
 
 
-def _torch(torch: Any) -> Steps:
-    yield "torch", torch.set_default_dtype, torch.get_default_dtype()
-    if torch.get_float32_matmul_precision() != "highest":
-        yield "torch", torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()
+def _numpy(np: Any) -> Iterator[Setting]:
+    for getter, setter, defaults in (
+        (np.geterr, "seterr", _NUMPY_ERRORS),
+        (np.get_printoptions, "set_printoptions", _NUMPY_PRINTING),
+    ):
+        if changed := {name: value for name, value in getter().items() if value != defaults.get(name)}:
+            yield Setting(f"numpy.{setter}", "numpy", (functools.partial(_call, "numpy", setter, **changed),))
+    if np.geterrcall() is not None:
+        yield Setting("numpy.seterrcall", "numpy", (np.seterrcall, np.geterrcall()))
+
+
+# Attributes, with their defaults. The older switches come first, since setting one sets the newer ones too.
+_TORCH_SWITCHES = {
+    "backends.cudnn.enabled": True,
+    "backends.cudnn.deterministic": False,
+    "backends.cudnn.benchmark": False,
+    "backends.cudnn.allow_tf32": True,
+    "backends.mkldnn.enabled": True,
+    "backends.fp32_precision": "none",
+    "backends.cudnn.fp32_precision": "none",
+    "backends.cudnn.conv.fp32_precision": "tf32",
+    "backends.cudnn.rnn.fp32_precision": "tf32",
+    "backends.cuda.matmul.fp32_precision": "none",
+    "backends.mkldnn.fp32_precision": "none",
+    "backends.mkldnn.matmul.fp32_precision": "none",
+    "distributions.Distribution._validate_args": __debug__,
+}
+
+
+def _torch(torch: Any) -> Iterator[Setting]:
+    def by_call(name: str, *arguments: object, **keywords: object) -> Setting:
+        return Setting(f"torch.{name}", "torch", (functools.partial(_call, "torch", name, *arguments, **keywords),))
+
+    if torch.get_default_dtype() != torch.float32:
+        yield by_call("set_default_dtype", torch.get_default_dtype())
     if torch.are_deterministic_algorithms_enabled():
         warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-        yield "torch", functools.partial(torch.use_deterministic_algorithms, True, warn_only=warn_only)
+        yield by_call("use_deterministic_algorithms", True, warn_only=warn_only)
     if not torch.is_grad_enabled():
-        yield "torch", torch.set_grad_enabled, False
-    yield "torch", _set_cudnn, torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark
-    if not torch.distributions.Distribution._validate_args:
-        yield "torch", _call, "torch", "distributions.Distribution.set_default_validate_args", False
+        yield by_call("set_grad_enabled", False)
+    # An older getter raises once a newer switch has been used, and an older release lacks the newer switches.
+    with contextlib.suppress(RuntimeError):
+        if torch.get_float32_matmul_precision() != "highest":
+            yield by_call("set_float32_matmul_precision", torch.get_float32_matmul_precision())
+    for name, default in _TORCH_SWITCHES.items():
+        with contextlib.suppress(RuntimeError, AttributeError):
+            if (value := _find("torch", name)) != default:
+                yield Setting(f"torch.{name}", "torch", (_assign, "torch", name, value))
 
 
 def _set_cudnn(deterministic: bool, benchmark: bool) -> None:
-    cudnn = sys.modules["torch"].backends.cudnn
-    cudnn.deterministic, cudnn.benchmark = deterministic, benchmark
+    """Only stored records call this."""
+    _assign("torch", "backends.cudnn.deterministic", deterministic)
+    _assign("torch", "backends.cudnn.benchmark", benchmark)
 
 
-def _jax(jax: Any) -> Steps:
-    for name in (
-        "enable_x64",
-        "platforms",
-        "default_matmul_precision",
-        "debug_nans",
-        "disable_jit",
-        "default_prng_impl",
-    ):
-        if f"jax_{name}" in jax.config.values:
-            yield "jax", _call, "jax", "config.update", f"jax_{name}", jax.config.values[f"jax_{name}"]
+_JAX_DEFAULTS = {
+    "jax_enable_x64": False,
+    "jax_platforms": None,
+    "jax_platform_name": "",
+    "jax_default_matmul_precision": None,
+    "jax_debug_nans": False,
+    "jax_debug_infs": False,
+    "jax_disable_jit": False,
+    "jax_default_prng_impl": "threefry2x32",
+    "jax_numpy_rank_promotion": "allow",
+}
 
 
-def _matplotlib(matplotlib: Any) -> Steps:
+def _jax(jax: Any) -> Iterator[Setting]:
+    values = jax.config.values
+    for name, default in _JAX_DEFAULTS.items():
+        if values.get(name, default) != default:
+            yield Setting(name, "jax", (_call, "jax", "config.update", name, values[name]), variable=name.upper())
+
+
+def _matplotlib(matplotlib: Any) -> Iterator[Setting]:
     """Not the back end of a notebook or a window, which belongs to the caller's process."""
-    ours, theirs = dict(dict.items(matplotlib.rcParams)), dict(dict.items(matplotlib.rcParamsOrig))
-    changed = {key: value for key, value in ours.items() if key != "interactive" and value != theirs.get(key)}
-    if str(changed.get("backend")).lower() not in ("agg", "pdf", "svg", "ps"):
-        changed.pop("backend", None)
-    yield "matplotlib", _call, "matplotlib", "rcParams.update", changed
+    defaults = dict(dict.items(matplotlib.rcParamsOrig))
+    for key, value in list(dict.items(matplotlib.rcParams)):
+        is_the_callers = key == "interactive" or (key == "backend" and str(value).lower() not in _FILE_BACKENDS)
+        if value != defaults.get(key) and not is_the_callers:
+            call = _call, "matplotlib", "rcParams.update", {key: value}
+            yield Setting(f"rcParams[{key!r}]", "matplotlib", call, variable="MPLBACKEND" if key == "backend" else "")
 
 
-def _absl(flags: Any) -> Steps:
-    values = {name: flags.FLAGS[name].value for name in flags.FLAGS}
-    yield "absl.flags", _set_flags, {}, flags.FLAGS.is_parsed()
-    for name, value in values.items():
-        yield "absl.flags", _set_flags, {name: value}, False
+_FILE_BACKENDS = ("agg", "pdf", "svg", "ps")
 
 
-def _set_flags(values: dict[str, Any], parsed: bool) -> None:
+# absl
+
+
+def _absl(flags: Any) -> Iterator[Setting]:
+    """A flag at its default is sent too, quietly: a worker may read it and never import the module that defines it."""
+    if flags.FLAGS.is_parsed():
+        yield Setting("", "absl.flags", (_set_flags, {}, True))
+    own = {flag.name for home, found in flags.FLAGS.flags_by_module_dict().items() for flag in found if _is_absl(home)}
+    for name in list(flags.FLAGS):
+        flag = flags.FLAGS[name]
+        is_default = flag.using_default_value
+        if not (is_default and flag.name in own):
+            yield Setting("" if is_default else f"the flag --{name}", "absl.flags", (_set_flags, {name: flag.value}))
+
+
+def _is_absl(module: str) -> bool:
+    return module.partition(".")[0] == "absl"
+
+
+def _set_flags(values: dict[str, Any], parsed: bool = False) -> None:
     """A flag that the script defined gets a stand-in. So does one whose module comes later, which keeps its value."""
     flags = sys.modules["absl.flags"]
     for name, value in values.items():
@@ -99,20 +249,49 @@ def _set_flags(values: dict[str, Any], parsed: bool) -> None:
             flags.FLAGS[name] = flags.Flag(
                 flags.ArgumentParser(), flags.ArgumentSerializer(), name, None, "", allow_override=True
             )
-        flags.FLAGS[name].value, flags.FLAGS[name].using_default_value = value, False
+        flags.FLAGS[name].value = value
+        flags.FLAGS[name].using_default_value = False
     if parsed:
         flags.FLAGS.mark_as_parsed()
 
 
-def _gin(gin: Any) -> Steps:
+# gin
+
+
+def _gin(gin: Any) -> Iterator[Setting]:
     config = gin.config
-    for name, value in config._CONSTANTS.items():
-        if name != "gin.REQUIRED":
-            yield _importable_home(type(value), "gin"), _set_gin_constant, name, value
+    constants = {name: value for name, value in config._CONSTANTS.items() if name != "gin.REQUIRED"}
+    bound = {(*key, name) for key, bindings in config._CONFIG.items() for name in bindings}
+    if constants or bound:
+        yield Setting("", "gin", (_skip_repeats_in_gin, set(constants), bound))
+    for name, value in constants.items():
+        yield Setting(f"gin's constant {name}", _importable_home(type(value), "gin"), (_set_gin_constant, name, value))
     for (scope, selector), bindings in config._CONFIG.items():
         home = _importable_home(config._REGISTRY[selector].wrapped, "gin") if selector in config._REGISTRY else "gin"
         for name, value in bindings.items():
-            yield home, _bind_gin, scope, selector, name, _with_gin_references(config, value)
+            sent = _with_gin_references(config, value)
+            # A plain value is there from the start, for a module that calls its own configurable as it loads.
+            after = "gin" if _is_literal(value) else home
+            yield Setting(f"gin's {selector}.{name}", after, (_bind_gin, scope, selector, name, sent))
+
+
+def _is_literal(value: Any) -> bool:
+    return all(map(_is_literal, value)) if type(value) in (list, tuple) else type(value) in pickling.ATOMS
+
+
+def _skip_repeats_in_gin(constants: Collection[str], bound: Collection[tuple[str, str, str]]) -> None:
+    gin = sys.modules["gin"]
+
+    def is_bound(binding_key: Any, value: Any) -> bool:
+        key = gin.config.ParsedBindingKey.parse(binding_key)
+        known = key.scope, key.complete_selector, key.arg_name
+        return known in bound and key.arg_name in gin.config._CONFIG.get(known[:2], ())
+
+    def is_constant(name: str, value: Any) -> bool:
+        return name in constants and name in gin.config._CONSTANTS
+
+    _skip_repeats([gin.config, gin], "constant", is_constant)
+    _skip_repeats([gin.config, gin], "bind_parameter", is_bound)
 
 
 def _importable_home(thing: Any, otherwise: str) -> str:
@@ -148,40 +327,86 @@ def _set_gin_constant(name: str, value: Any) -> None:
         constants[name] = value
 
 
-def _omegaconf(omegaconf: Any) -> Steps:
-    for name, resolver in omegaconf.basecontainer.BaseContainer._resolvers.items():
-        if not name.startswith("oc."):
-            yield "omegaconf", _set_resolver, name, resolver
+# OmegaConf and Hydra
+
+
+def _omegaconf(omegaconf: Any) -> Iterator[Setting]:
+    every = omegaconf.basecontainer.BaseContainer._resolvers
+    resolvers = {name: resolver for name, resolver in every.items() if not name.startswith("oc.")}
+    if resolvers:
+        yield Setting("", "omegaconf", (_skip_repeats_in_omegaconf, set(resolvers)))
+    for name, resolver in resolvers.items():
+        yield Setting(f"the resolver {name}", "omegaconf", (_set_resolver, name, resolver))
+
+
+def _skip_repeats_in_omegaconf(names: Collection[str]) -> None:
+    owner = sys.modules["omegaconf"].OmegaConf
+
+    def is_carried(name: str, *_: object, **__: object) -> bool:
+        return name in names and owner.has_resolver(name)
+
+    for method in ("register_new_resolver", "register_resolver", "legacy_register_resolver"):
+        if hasattr(owner, method):
+            _skip_repeats([owner], method, is_carried)
 
 
 def _set_resolver(name: str, resolver: Any) -> None:
-    sys.modules["omegaconf"].basecontainer.BaseContainer._resolvers.setdefault(name, resolver)
+    sys.modules["omegaconf"].basecontainer.BaseContainer._resolvers[name] = resolver
 
 
-def _hydra(module: Any) -> Steps:
+def _hydra(module: Any) -> Iterator[Setting]:
     if module.HydraConfig.initialized():
-        yield module.__name__, _set_hydra_config, module.HydraConfig.instance().cfg
+        yield Setting("HydraConfig", module.__name__, (_set_hydra_config, module.HydraConfig.instance().cfg))
 
 
 def _set_hydra_config(config: Any) -> None:
     sys.modules["hydra.core.hydra_config"].HydraConfig.instance().cfg = config
 
 
-def _loguru(loguru: Any) -> Steps:
+# loguru
+
+
+def _loguru(loguru: Any) -> Iterator[Setting]:
     core = loguru.logger._core
     levels = [tuple(level) for level in core.levels.values()]
-    yield "loguru", logs.forward_loguru, core.min_level, levels, list(core.activation_list)
+    yield Setting("", "loguru", (logs.forward_loguru, core.min_level, levels, list(core.activation_list)))
+    yield Setting("", "loguru", (_skip_repeats_in_loguru,))
 
 
-ADAPTERS: dict[str, Callable[[Any], Steps]] = {
-    "sys": _python,
-    "numpy": _numpy,
-    "torch": _torch,
-    "jax": _jax,
-    "matplotlib": _matplotlib,
-    "absl.flags": _absl,
-    "gin": _gin,
-    "omegaconf": _omegaconf,
-    "hydra.core.hydra_config": _hydra,
-    "loguru": _loguru,
-}
+def _skip_repeats_in_loguru() -> None:
+    """The caller has the sinks and levels that a module sets up, and the worker's records go to those."""
+    logger = sys.modules["loguru"].logger
+    cls = type(logger)
+    originals = {name: getattr(cls, name) for name in ("add", "remove", "level", "enable", "disable")}
+
+    def skipping(name: str) -> Callable[..., Any]:
+        @functools.wraps(originals[name])
+        def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+            if not is_repeating():
+                return originals[name](self, *arguments, **keywords)
+            if name == "add":  # the module gets an id that it can remove later
+                return originals[name](self, lambda message: None, level=sys.maxsize)
+            if name == "level":
+                return originals[name](self, keywords.get("name") or arguments[0])
+            return None
+
+        return method
+
+    for name in originals:
+        setattr(cls, name, skipping(name))
+
+
+_ADAPTERS: list[tuple[str, Callable[[Any], Iterator[Setting]]]] = [
+    ("sys", _python),
+    ("decimal", _decimal),
+    ("locale", _locale),
+    ("numpy", _numpy),
+    ("torch", _torch),
+    ("jax", _jax),
+    ("matplotlib", _matplotlib),
+    ("absl.flags", _absl),
+    ("gin", _gin),
+    ("omegaconf", _omegaconf),
+    ("hydra.core.hydra_config", _hydra),
+    ("loguru", _loguru),
+]

@@ -7,16 +7,19 @@ import dataclasses
 import enum
 import functools
 import io
-import os
 import random
 import reprlib
+import sys
 import threading
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from envherd._runtime.serialization.pickling import ATOMS
+from envherd._runtime.serialization import standalone
+from envherd._runtime.serialization.pickling import ATOMS, PickledCode, goes_by_value
+from envherd._runtime.serialization.preload import home_of
 from envherd._runtime.worker.inherit.reach import parts_of
 
 # PLAIN is atoms in built-in containers, and CODE is named by its signature. OBJECT is compared by its parts, and VALUE
@@ -25,7 +28,7 @@ PLAIN, CONTAINER, OBJECT, CODE, VALUE, GENERATOR, RESOURCE, DELETED = range(8)
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "not set"})()
 MAX_PARTS = 2000
 CONTAINERS = {kind.__name__: kind for kind in (dict, list, tuple, set, frozenset)}
-_CODE_TYPES = (
+CODE_TYPES = (
     types.FunctionType,
     types.BuiltinFunctionType,
     type,
@@ -34,8 +37,7 @@ _CODE_TYPES = (
     staticmethod,
     property,
 )
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
-_ENDINGS = ("__del__", "close", "shutdown", "disconnect", "terminate")
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 # Values from these modules are no settings: they are type hints, or they are carried in another way.
 _IGNORED = frozenset({"typing", "typing_extensions", "__future__", "logging", "weakref", "_weakrefset", "_abc", "abc"})
 _IGNORED_LIBRARIES = ("absl.", "loguru.", "gin.")
@@ -57,6 +59,12 @@ class Payload(NamedTuple):
     data: bytes
     needs: tuple[str, ...]
 
+    @classmethod
+    def of(cls, packed: PickledCode) -> Payload:
+        homes = {name: sys.modules.get(name) for name in map(home_of, packed.code) if name not in standalone.MODULES}
+        needs = (name for name, home in homes.items() if isinstance(home, types.ModuleType) and not goes_by_value(home))
+        return cls(packed.data, tuple(needs))
+
 
 class Node(NamedTuple):
     """One value.
@@ -66,6 +74,7 @@ class Node(NamedTuple):
         attributes, items: its parts, by name and by key or position. A key that is not plain is a Node too.
         payload: what rebuilds it whole, if that can be done.
         identity: its id in the caller, so that what is one object there is one in a worker.
+        too_large: if only its size keeps it from having a payload, its `extent`.
     """
 
     kind: int
@@ -74,29 +83,47 @@ class Node(NamedTuple):
     items: list[tuple[Any, Node]] | None = None
     payload: Payload | None = None
     identity: int = 0
+    too_large: str = ""
 
 
 def type_name(value: object) -> str:
     return f"{getattr(type(value), '__module__', '')}.{type(value).__qualname__}"
 
 
-def is_plain(value: Any, depth: int = 5) -> bool:
+def extent(value: Any) -> str:
+    """As much as can be told of a large value at no cost."""
+    if isinstance(value, np.ndarray):
+        return f"of shape {value.shape}"
+    return f"of length {len(value):,}" if type(value) in CONTAINERS.values() else "of some size"
+
+
+def is_plain(value: Any, is_address: Callable[[object], bool] | None = None, depth: int = 5) -> bool:
+    """Whether it is atoms in built-in containers. A number that points into this process's memory is not."""
     kind = type(value)
     if kind in ATOMS:
-        return not _is_our_pid(value)
+        return kind is not int or is_address is None or not is_address(value)
     if not depth or CONTAINERS.get(kind.__name__) is not kind or len(value) > MAX_PARTS:
         return False
-    return all(is_plain(part, depth - 1) for part in ((*value, *value.values()) if kind is dict else value))
+    parts = (*value, *value.values()) if kind is dict else value
+    return all(is_plain(part, is_address, depth - 1) for part in parts)
 
 
-def _is_our_pid(value: object) -> bool:
-    """In a container a pid can be any small number, which is then more likely to be a setting."""
-    return type(value) is int and value > 1024 and value % 100 != 0 and value == os.getpid()
+def holds_resource(value: Any) -> bool:
+    """Whether its class declares that it has something to give back, by a finalizer or by `close`."""
+    cls = type(value)
+    return not issubclass(cls, type) and any(callable(getattr(cls, name, None)) for name in ("__del__", "close"))
 
 
 def is_ignored(value: Any) -> bool:
     home = str(getattr(type(value), "__module__", ""))
     return home in _IGNORED or home.startswith(_IGNORED_LIBRARIES) or issubclass(type(value), _IGNORED_TYPES)
+
+
+def own_attribute(holder: Any, name: str) -> Any:
+    """One attribute of a module, class or instance, read without running any of its code; or MISSING."""
+    if issubclass(type(holder), type | types.ModuleType | types.FunctionType):
+        return vars(holder).get(name, MISSING)
+    return (own_attributes(holder) or {}).get(name, MISSING)
 
 
 def own_attributes(value: Any) -> dict[str, Any] | None:
@@ -114,21 +141,17 @@ def own_attributes(value: Any) -> dict[str, Any] | None:
     return found
 
 
-def kind_of(value: Any) -> int:
+def kind_of(value: Any, is_address: Callable[[object], bool] | None = None) -> int:
     kind: Any = type(value)
-    if is_plain(value):
+    if is_plain(value, is_address):
         return PLAIN
     if CONTAINERS.get(kind.__name__) is kind:
         return CONTAINER if len(value) <= MAX_PARTS else VALUE
-    if issubclass(kind, _CODE_TYPES):
+    if issubclass(kind, CODE_TYPES):
         return CODE
-    if issubclass(kind, _GENERATORS) or type_name(value) == "torch._C.Generator":
+    if issubclass(kind, GENERATORS) or type_name(value) == "torch._C.Generator":
         return GENERATOR
-    if (
-        kind is int
-        or issubclass(kind, io.IOBase | threading.local | threading.Thread)
-        or any(hasattr(kind, name) for name in _ENDINGS)
-    ):
+    if kind is int or issubclass(kind, io.IOBase | threading.local | threading.Thread):
         return RESOURCE
     custom = kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__
     if issubclass(kind, dict) or kind in (types.SimpleNamespace, object):
@@ -143,7 +166,8 @@ def code_signature(value: Any, depth: int = 3) -> Any:
     if issubclass(type(value), types.ModuleType):
         return object.__getattribute__(value, "__dict__").get("__name__")
     if type(value) is types.FunctionType and depth:
-        code, cells = value.__code__, parts_of(value)[: len(value.__closure__ or ())]  # type: ignore[index]
+        code = value.__code__
+        cells = list(parts_of(value))[: len(value.__closure__ or ())]
         held = [repr(each) if type(each) in ATOMS else code_signature(each, depth - 1) for each in cells]
         return value.__globals__.get("__name__"), code.co_name, code.co_firstlineno, *held
     if issubclass(type(value), classmethod | staticmethod | property) and depth:
@@ -169,6 +193,8 @@ def equal(ours: Any, theirs: Any) -> bool:
 
 def sketch(node: Node) -> str:
     """A few words for a value."""
-    return (
-        reprlib.repr(node.signature) if node.kind == PLAIN else "code" if node.kind == CODE else f"a {node.signature}"
-    )
+    if node.kind == PLAIN:
+        return reprlib.repr(node.signature)
+    if node.kind == CODE:
+        return "code"
+    return f"a {node.signature.removeprefix('builtins.')} {node.too_large}".rstrip()

@@ -1,9 +1,8 @@
-"""Reads the user's code, to learn which names its workers may use and which the program assigns."""
+"""Reads the user's code, to learn which of it, and which names, its workers may use."""
 
 from __future__ import annotations
 
 import contextlib
-import dis
 import functools
 import itertools
 import re
@@ -13,9 +12,9 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from envherd._runtime.serialization.importable import is_installed, is_users
-from envherd._runtime.system import program_thread
 
-_MAX_ITEMS, _MAX_OBJECTS = 200, 50_000
+_MAX_ITEMS = 200
+_MAX_OBJECTS = 50_000
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -64,12 +63,14 @@ class Reach:
 
     Attributes:
         names: every name and short string in that code.
+        functions: each function in it, as its file and first line.
         modules: the user's modules that it lies in or uses.
         objects: everything that was passed on the way, by id.
     """
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.names: set[str] = set()
+        self.functions: set[tuple[str, int]] = set()
         self.modules: dict[str, ModuleType] = {}
         self.objects: dict[int, Any] = {}
         queue = list(roots)
@@ -101,6 +102,7 @@ class Reach:
         if type(value) is not FunctionType or is_installed(value.__code__.co_filename):
             return parts_of(value)
         codes = list(nested(value.__code__))
+        self.functions.update((code.co_filename, code.co_firstlineno) for code in codes)
         names = {name for code in codes for name in code.co_names}
         strings = [text for code in codes for text in _strings(code.co_consts)]
         self.names.update(names, strings)
@@ -109,31 +111,17 @@ class Reach:
         return *used, *strings, sys.modules.get(value.__module__), *parts_of(value)
 
 
-@functools.lru_cache(maxsize=2048)
-def _assigned_in(code: CodeType) -> frozenset[str]:
-    marks = {"STORE_ATTR": "", "DELETE_ATTR": "del "}
-    stored = [marks[each.opname] + each.argval for each in dis.get_instructions(code) if each.opname in marks]
-    if "delattr" in code.co_names:
-        stored += (f"del {name}" for name in _strings(code.co_consts) if name.isidentifier())
-    dynamic = {"setattr", "vars", "__dict__", "exec"}.intersection(code.co_names)
-    return frozenset([*stored, *(["*", *_strings(code.co_consts)] if dynamic else ())])
-
-
-def assigned_by_program() -> set[str]:
-    """The attribute names that the script, the notebook or the running functions assign; with "*" if any may be.
-
-    One that they delete is there as "del name".
-    """
-    main = getattr(sys.modules.get("__main__"), "__dict__", {})
-    codes = [value.__code__ for value in list(main.values()) if type(value) is FunctionType]
-    codes += program_thread.running_code()
-    own = (each for code in codes if not is_installed(code.co_filename) for each in nested(code))
-    cells = "\n".join(cell for cell in main["_ih"] if type(cell) is str) if type(main.get("_ih")) is list else ""
-    return assigned_in_text(cells).union(*map(_assigned_in, own))
-
-
-def assigned_in_text(source: str) -> set[str]:
-    names = re.findall(r"\.(\w+)\s*[-+*/|]?=[^=]", source)
-    for line in re.findall(r"\bdel\s.*", source):
-        names += (f"del {name}" for name in re.findall(r"\.(\w+)", line))
-    return {*names, *["*"] * bool(re.search(r"\b(setattr|vars|globals|exec)\(|__dict__", source))}
+def functions_in(module: ModuleType) -> Iterator[tuple[FunctionType, type | None]]:
+    """The functions that a module defines, each with its class if it is a method."""
+    queue: list[tuple[Any, type | None]] = [(value, None) for value in list(vars(module).values())]
+    seen = set()
+    for value, cls in queue:
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if type(value) is FunctionType and value.__globals__ is vars(module):
+            yield value, cls
+        elif issubclass(type(value), type) and vars(value).get("__module__") == module.__name__:
+            queue += ((member, value) for member in list(vars(value).values()))
+        elif issubclass(type(value), FunctionType | classmethod | staticmethod | property):
+            queue += ((part, cls) for part in parts_of(value))

@@ -28,7 +28,8 @@ def capture(reach: Reach, local: bool, packed: list[pickling.PickledCode]) -> Na
         rules = Sharing(local, max_size=None if asked else _MAX_SIZE)
         each = pickling.pack(value, name, rules)
         names[name] = str(each.problem or "it is shared") if each.problem or rules.connected else each.data
-        packed += [each] * bool(rules.stored and not each.problem)
+        if rules.stored and not each.problem:
+            packed.append(each)
     return names
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from envherd._runtime.serialization.importable import attribute, is_users
-from envherd._runtime.worker.inherit.reach import assigned_in_text
+from envherd._runtime.worker.inherit.reach import functions_in, nested
 
 _MAX_KEPT = 8 << 20
 Stamp = tuple[int, int]
@@ -42,6 +42,19 @@ def _compiled_from(module: object, stamp: Stamp) -> bool | None:
     return None if flags else bool((seconds, size) == (stamp[0] // 10**9 % 2**32, stamp[1] % 2**32))
 
 
+def _was_made_from(module: ModuleType, file: str, stamp: Stamp) -> bool:
+    """Whether a module was made from its file as that is now. Without bytecode, only its functions can tell."""
+    if not sys.dont_write_bytecode and (compiled := _compiled_from(module, stamp)) is not None:
+        return compiled
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            now = set(nested(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)))
+    except (OSError, SyntaxError, ValueError):
+        return False
+    return all(each.__code__ in now for each, _ in functions_in(module) if each.__code__.co_filename == file)
+
+
 class _KeptLoader(importlib.machinery.SourceFileLoader):
     text = b""
 
@@ -55,40 +68,36 @@ class Sources:
 
     Attributes:
         edited: the modules whose files have changed since the caller imported them. An edit is not a setting.
-        doubtful: those whose files were written while the program ran, perhaps before the import and perhaps after.
-        assigned: if there are any such, the attribute names that any of the files assigns; with "*" if any may be.
         kept: by file, its stamp and its compressed text.
     """
 
     started: int
     edited: set[str] = dataclasses.field(default_factory=set)
-    doubtful: set[str] = dataclasses.field(default_factory=set)
-    assigned: set[str] = dataclasses.field(default_factory=set)
     kept: dict[str, tuple[Stamp, bytes]] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def capture(cls) -> Sources:
         import psutil
 
-        sources, room, born = cls(time.time_ns()), _MAX_KEPT, psutil.Process().create_time() - 1
+        sources = cls(time.time_ns())
+        room = _MAX_KEPT
+        born = psutil.Process().create_time() - 1
         for name, module in list(sys.modules.items()):
-            file, spec = attribute(module, "__file__"), attribute(module, "__spec__")
+            file = attribute(module, "__file__")
+            spec = attribute(module, "__spec__")
             if not isinstance(file, str) or not file.endswith(".py") or not is_users(module) or name == "__main__":
                 continue
             if (stamp := _stamp(file)) is None:
                 continue
             if name not in _first_seen or _first_seen[name][0] is not spec:
                 _first_seen[name] = spec, stamp
-            compiled = _compiled_from(module, stamp) if stamp[0] / 1e9 > born else True
-            if _first_seen[name][1] != stamp or compiled is False:
+            written_since = stamp[0] / 1e9 > born
+            if _first_seen[name][1] != stamp or (written_since and not _was_made_from(module, file, stamp)):
                 sources.edited.add(name)
-            elif compiled is None:
-                sources.doubtful.add(name)
             if stamp[1] < room:
                 with contextlib.suppress(OSError):
-                    sources.kept[file], room = (stamp, zlib.compress(Path(file).read_bytes(), 1)), room - stamp[1]
-        for _, text in sources.kept.values() if sources.doubtful else ():
-            sources.assigned |= assigned_in_text(zlib.decompress(text).decode(errors="replace"))
+                    sources.kept[file] = stamp, zlib.compress(Path(file).read_bytes(), 1)
+                    room -= stamp[1]
         return sources
 
     @contextlib.contextmanager

@@ -1,0 +1,270 @@
+"""Decides when a worker makes each setting: between imports, in the order in which the caller made them.
+
+The worker imports what it needs by itself. Each time that an import has wholly ended, the module is compared with
+the caller's, and each difference that is due is made. While the import of another module is still under way, a
+difference is due only if the caller had made it before that import, and if making it imports nothing that the
+caller did not have by then. So nothing here ever meets a module that is half done.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
+from typing import Any
+
+from envherd._runtime.serialization import standalone
+from envherd._runtime.serialization.importable import attribute, is_users
+from envherd._runtime.worker import imports
+from envherd._runtime.worker.inherit import libraries, nodes, rules, script
+from envherd._runtime.worker.inherit.applying.changes import Change, Comparison
+from envherd._runtime.worker.inherit.applying.leftovers import Leftover, Leftovers
+from envherd._runtime.worker.inherit.applying.repeats import Repeat
+from envherd._runtime.worker.inherit.applying.slots import Contents, Hidden, Order
+from envherd._runtime.worker.inherit.nodes import Node
+from envherd._runtime.worker.inherit.rules import ANY, Path, Rule
+from envherd._runtime.worker.inherit.settings import Listener, Settings, Step, variable_hashes
+
+
+class _Importing(threading.local):
+    def __init__(self) -> None:
+        self.repeats: list[Repeat] = []
+
+
+class Carrier:
+    """One worker's use of the caller's `Settings`."""
+
+    def __init__(self, settings: Settings, listener: Listener) -> None:
+        self._settings = settings
+        self._listener = listener
+        self._comparison = Comparison()
+        self._importing = _Importing()
+        self._awaited = dict.fromkeys([*settings.steps, *settings.modules])
+        self._arrived: dict[str, Any] = {}
+        self._compared: dict[str, Any] = {}
+        self._steps: list[Step] = []
+        # An ordered set. Taking a change out of it is atomic, so two threads cannot both make it.
+        self._pending: dict[Change, bool] = {}
+        self._made: list[Change] = []
+        self._left: list[Change] = []
+        self._threads = threading.active_count()
+        self.leftovers = Leftovers()
+        self.leftovers.lost += settings.lost
+
+    def install(self) -> None:
+        script.install(self._settings.script)
+        libraries.is_repeating = lambda: bool(self._importing.repeats)
+        imports.around_whole_imports(self._import)
+        standalone.on_load.append(lambda module: self._settle(module.__name__, module))
+        self._settle()
+
+    # Imports
+
+    def _import(self, name: str, load: Callable[[], ModuleType]) -> ModuleType:
+        """A module that the caller lacks is the worker's own code: what it imports is ready when it gets it."""
+        if name not in self._settings.order:
+            return load()
+        repeat = Repeat(name)
+        self._hold_back(repeat, self._compared)
+        self._importing.repeats.append(repeat)
+        try:
+            module = load()
+        finally:
+            self._importing.repeats.pop()
+            repeat.restore([*self._pending, *self._left])
+        self._settle(name, module)
+        return module
+
+    def _hold_back(self, repeat: Repeat, modules: Iterable[str]) -> None:
+        """Show a module that is about to run what it saw in the caller."""
+        self._save_written(repeat, modules)
+        # Another thread may be using the settings, so only the module's own additions are taken from it.
+        alone = threading.active_count() <= self._threads
+        made = (each for each in self._made if type(each.slot) is not Hidden)
+        early = [each for each in made if repeat.name in each.rule.writers or (alone and self._is_later(each, repeat))]
+        repeat.withdraw(early)
+        if repeat.name in self._settings.users:  # it may add to a list in a way that its code does not show
+            for change in self._made:
+                if type(change.slot) is Contents and type(change.slot.holder) is list:
+                    repeat.save(change.slot)
+
+    def _save_written(self, repeat: Repeat, modules: Iterable[str]) -> None:
+        for module, path in self._settings.written.get(repeat.name, ()):
+            if module in modules:
+                with contextlib.suppress(Exception):  # the worker has something else there
+                    repeat.save_place(self._compared[module], path)
+
+    def _is_later(self, change: Change, repeat: Repeat) -> bool:
+        """Whether the caller made a change after this import. What a module of the user's makes of it is carried."""
+        return repeat.name not in self._settings.users and self._settings.order[repeat.name] <= change.rule.after
+
+    def _is_due(self, change: Change) -> bool:
+        if any(each.name in change.rule.writers or self._is_later(change, each) for each in self._importing.repeats):
+            return False
+        if type(change.slot) is Order:
+            return not any(each is not change and each.slot.holder is change.slot.holder for each in self._pending)
+        return self._may_import(self._needs(change), change.rule.after)
+
+    def _needs(self, change: Change) -> list[str]:
+        return [name for payload in self._comparison.payloads(change) if payload for name in payload.needs]
+
+    def _may_import(self, needs: Iterable[str], after: int) -> bool:
+        """`after` is the place of the last module that the caller is known to have had when it used these."""
+        order = self._settings.order
+        under_way = [each.name for each in self._importing.repeats]
+        came_first = all(after < order[name] for name in under_way)
+        for name in needs if under_way else ():
+            if any(_is_within(name, other) for other in under_way):
+                return False
+            if name not in sys.modules and not (came_first and order.get(name, after + 1) <= after):
+                return False
+        return True
+
+    def _import_all(self, needs: Iterable[str]) -> None:
+        order = self._settings.order
+        for name in sorted(set(needs) - sys.modules.keys(), key=lambda name: order.get(name, len(order))):
+            with contextlib.suppress(Exception):  # loading the value says why
+                importlib.import_module(name)
+
+    # Settling
+
+    def _settle(self, name: str = "", module: Any = None) -> None:
+        """Do all that is due, now that an import has ended."""
+        under_way = [each.name for each in self._importing.repeats]
+        if name in self._awaited:
+            self._arrived[name] = module
+        if not under_way:  # the fork server's modules, and those that other code has put there
+            self._arrived.update((each, sys.modules[each]) for each in list(self._awaited) if _is_loaded(each))
+        for each in list(self._arrived):
+            # What comes in with its package can have been set only after the package's import.
+            if not any(_is_within(each, other) for other in under_way):
+                self._take_on(each)
+        for step in list(self._steps):
+            if step in self._steps and self._may_import(step.payload.needs, -1):
+                self._steps.remove(step)
+                self._run(step)
+        self._make_due()
+        if self.leftovers:
+            self._listener.on_leftovers()
+
+    def _take_on(self, name: str) -> None:
+        module = self._arrived.pop(name, None)
+        if self._awaited.pop(name, name) is not None:
+            return
+        self._steps += self._settings.steps.get(name, ())
+        if name not in self._settings.modules:
+            return
+        theirs, own_rules = self._settings.description(name, module)
+        default = rules.CARRY if name in self._settings.carried_whole and is_users(module) else rules.LEAVE
+        self._sort(list(self._differences(name, module, theirs)), own_rules, default)
+        self._compared[name] = module
+        for repeat in self._importing.repeats:
+            self._save_written(repeat, [name])
+
+    def _differences(self, name: str, module: Any, theirs: dict[str, Node]) -> Iterator[Change]:
+        for key, node in theirs.items():
+            try:
+                yield from self._comparison.in_module(name, module, {key: node})
+            except Exception as error:
+                self.leftovers.lost.append(f"{name}.{key} could not be compared ({error!r}).")
+
+    def _sort(self, changes: list[Change], own_rules: dict[Path, Rule], default: Rule) -> None:
+        """Sort one module's differences into those to be made, and those to be left."""
+        ours = variable_hashes() if any(each.variables for each in own_rules.values()) else {}
+        unmade: set[object] = set()
+        for change in changes:
+            rule = change.rule = _rule_of(change, own_rules, default)
+            if any(ours.get(name) != self._settings.variables.get(name) for name in rule.variables):
+                self._left.append(change)
+            elif change.in_doubt:
+                self._leave(change, "it cannot be pickled, or is too large", _is_doubt_worth_naming(change))
+            elif not rule.carry:
+                unmade |= rule.guards
+                self._leave(change, "it may belong to one process", rule.named, rule.chosen)
+            elif None in self._comparison.payloads(change):
+                unmade |= rule.guards
+                is_named = rule.named or change.module in self._settings.users
+                self._leave(change, "it cannot be pickled, is too large or belongs to one process", is_named)
+            else:
+                self._pending[change] = True
+        for change in changes:
+            # A flag that says "this has been made" would keep the worker from making the part that it lacks.
+            is_flag = change.node is not None and type(change.node.signature) is bool
+            if is_flag and change.rule.guards & unmade and self._pending.pop(change, False):
+                self._leave(change, "what was set with it is not here", if_untouched=False)
+
+    def _leave(self, change: Change, reason: str, if_untouched: bool, if_remade: bool = False) -> None:
+        self._left.append(change)
+        # Two processes' handles differ as a matter of course.
+        if_remade &= (change.node is not None and type(change.node.signature) is not int) or change.rule.named
+        if (if_untouched or if_remade) and type(change.slot) is not Order:
+            self.leftovers.waiting.append(Leftover(change, reason, if_untouched, if_remade))
+
+    def _make_due(self) -> None:
+        # Additions to containers come last, when the imports that the other values need have added what they will.
+        while due := sorted(filter(self._is_due, list(self._pending)), key=lambda each: each.fresh is nodes.MISSING):
+            self._listener.on_carry([each.label for each in due if type(each.slot) is not Order])
+            for change in due:
+                if change in self._pending:
+                    self._import_all(self._needs(change))
+                if self._pending.pop(change, False):
+                    self._make(change)
+
+    def _make(self, change: Change) -> None:
+        try:
+            for each in self._comparison.still_to_make(change):
+                if not each.in_doubt and None not in self._comparison.payloads(each):
+                    each.rule = change.rule
+                    self._comparison.make(each)
+                    self._made.append(each)
+        except Exception as error:
+            self._leave(change, f"it could not be set ({error!r})", if_untouched=True)
+            return
+        if change.rule.guards and change.rule.chosen and type(change.slot) is not Order:
+            # The guarded code may run again here, without the program's arguments.
+            change = dataclasses.replace(change, fresh=change.slot.get())
+            self.leftovers.waiting.append(Leftover(change, "the workers have set it again", False, True))
+
+    def _run(self, step: Step) -> None:
+        self._listener.on_carry([step.label] if step.label else [])
+        if step.variable and variable_hashes().get(step.variable) != self._settings.variables.get(step.variable):
+            return
+        try:
+            self._import_all(step.payload.needs)
+            function, *arguments = pickle.loads(step.payload.data)
+            function(*arguments)
+        except Exception as error:
+            self.leftovers.lost.append(f"{step.label or 'A setting'} could not be set ({error!r}).")
+
+
+def _is_within(name: str, package: str) -> bool:
+    return name == package or name.startswith(package + ".")
+
+
+def _is_loaded(name: str) -> bool:
+    """Whether a module is there, and no thread is still running it."""
+    module = sys.modules.get(name)
+    return module is not None and not getattr(attribute(module, "__spec__"), "_initializing", False)
+
+
+def _rule_of(change: Change, own_rules: dict[Path, Rule], default: Rule) -> Rule:
+    if type(change.slot) in (Contents, Order):
+        inner = own_rules.get((*change.path, ANY))
+        if inner is not None and not inner.carry and not own_rules.get(change.path, rules.LEAVE).chosen:
+            return inner
+    if change.in_doubt and change.node is not None and not change.node.too_large:
+        return rules.rule_for(own_rules, change.path, default)  # to use a lock or a file is not to set it
+    return rules.rule_for_whole(own_rules, change.path, default)
+
+
+def _is_doubt_worth_naming(change: Change) -> bool:
+    """Each process has its own locks and files. Only the program's choice of one, or other data, is a loss."""
+    assert change.node is not None
+    if change.node.too_large:
+        return change.rule.carry and (change.rule.named or change.node.too_large != nodes.extent(change.fresh))
+    return change.rule.carry and change.rule.chosen and change.node.kind != nodes.GENERATOR

@@ -1,0 +1,169 @@
+"""Reads the whole program: its script or notebook, the user's modules, and the functions that are running."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from envherd._runtime.serialization.importable import attribute, is_users
+from envherd._runtime.serialization.installed import is_installed
+from envherd._runtime.system import program_thread
+from envherd._runtime.worker.inherit.evidence import lookup, syntax
+from envherd._runtime.worker.inherit.evidence.reader import Definition, Reader
+from envherd._runtime.worker.inherit.evidence.scope import Scope
+from envherd._runtime.worker.inherit.evidence.stores import Instance, Occasion, Value
+from envherd._runtime.worker.inherit.reach import Reach, functions_in, nested
+
+SCRIPT = "__main__"
+
+
+class Program:
+    """All that the program's code may have written.
+
+    Attributes:
+        by_holder: by an object's id, and then by name, the occasions on which that place is written.
+        by_name: the same for attributes of objects that the code does not show.
+    """
+
+    def __init__(
+        self, reach: Reach, modules: dict[str, ModuleType], order: dict[str, int], is_opaque: Callable[[str], bool]
+    ) -> None:
+        """`order` has each module's place in the order in which the imports ended."""
+        self._modules = modules
+        self._order = order
+        self.by_holder: dict[int, dict[Any, list[Occasion]]] = {}
+        self.by_name: dict[str, list[Occasion]] = collections.defaultdict(list)
+        self._read_modules: set[str] = set()
+        self._read_functions: set[FunctionType] = set()
+        self._last_import = -1
+        stack = [code for code in program_thread.running_code() if not is_installed(code.co_filename)]
+        self._running = {(code.co_filename, code.co_firstlineno) for code in stack if code.co_name != "<module>"}
+        self.reader = Reader(reach, is_opaque, self._running)
+        for name, module in modules.items():
+            if is_users(module):
+                self.read_top_level(name)
+        self._read_script(stack)
+        self._read_definitions()
+
+    def read_top_level(self, name: str) -> None:
+        module = self._modules[name]
+        file = str(attribute(module, "__file__"))
+        if name not in self._read_modules and file.endswith(".py") and (source := self.reader.source(file)):
+            self._read_modules.add(name)
+            self._read_body(source.body, module, file, name)
+
+    def _read_script(self, stack: list[CodeType]) -> None:
+        main = sys.modules.get(SCRIPT)
+        if main is None:
+            return
+        for text in _typed_texts(main):
+            if source := syntax.of_text(text):
+                self._read_body(source.body, main, f"<text {hash(text)}>", SCRIPT)
+        top_levels = {code.co_filename: code for code in reversed(stack) if code.co_name == "<module>"}
+        if is_users(main) and isinstance(file := attribute(main, "__file__"), str):
+            top_levels.setdefault(file, compile("", file, "exec"))
+        homes = {attribute(each, "__file__"): each for each in self._modules.values()}
+        for file, code in top_levels.items():
+            source = self.reader.source(file)
+            self._read_body(source.body if source else syntax.of_bytecode(code), homes.get(file, main), file, SCRIPT)
+        # The functions that no top level above defines: those of earlier cells, and those without a source.
+        for code in [*(each.__code__ for each, _ in functions_in(main)), *stack]:
+            if code.co_name == "<module>" or is_installed(code.co_filename):
+                continue
+            home = homes.get(code.co_filename, main)
+            source = self.reader.source(code.co_filename)
+            if source is None:
+                self._read_body(syntax.of_bytecode(code), home, code.co_filename, SCRIPT)
+            elif node := source.functions.get((code.co_firstlineno, code.co_name)):
+                self.reader.define(node, Scope(home, code.co_filename, by_user=True))
+
+    def _read_body(self, body: Sequence[ast.stmt], module: ModuleType, file: str, root: str) -> None:
+        scope = Scope(module, file, by_user=not is_installed(file), owner=module)
+        self.reader.imported.clear()
+        for statement in _without_main_guard(body, root):
+            with contextlib.suppress(RuntimeError):  # too deep, or another thread is changing a dict
+                self.reader.read([statement], scope)
+        last = self._note(scope, root, self._last_import if root == SCRIPT else -1)
+        if root == SCRIPT:
+            self._last_import = last
+
+    def _note(self, scope: Scope, root: str | None, after: int) -> int:
+        """Keep a scope's stores. Returns the place of the last module that it imports."""
+        imports = collections.deque(each for each in self.reader.imported if each[0] is scope)
+        for count, store in enumerate(scope.stores):
+            while imports and imports[0][2] <= count:
+                after = max(after, self._order.get(imports.popleft()[1], -1))
+            occasion = Occasion(store, root, after if root else -1)
+            if store.holder is None:
+                self.by_name[store.name].append(occasion)
+            else:
+                self.by_holder.setdefault(id(store.holder), {}).setdefault(store.name, []).append(occasion)
+        return max([after, *(self._order.get(name, -1) for _, name, _ in imports)])
+
+    def _read_definitions(self) -> None:
+        """Any of the user's functions may have been called, by a framework or in a way that cannot be followed."""
+        done: set[object] = set()
+        while waiting := [key for key in self.reader.definitions if key not in done]:
+            done.update(waiting)
+            for key in waiting:
+                running = key in self._running
+                # One that a call leads to has been read already. A method's instance may be another, though.
+                definition = self.reader.definitions[key]
+                if running or key not in self.reader.entered or definition.cls is not None:
+                    self._read_definition(definition, SCRIPT if running else None)
+
+    def _read_definition(self, definition: Definition, root: str | None) -> None:
+        node = definition.node
+        outer = definition.outer
+        cls = definition.cls
+        scope = Scope(outer.home, outer.file, outer.by_user)
+        given = {}
+        decorators = {getattr(each, "id", "") for each in getattr(node, "decorator_list", ())}
+        if cls is not None and node.args.args and "staticmethod" not in decorators:
+            receiver: type | Instance = cls if "classmethod" in decorators else self.reader.instance(cls)
+            given[node.args.args[0].arg] = Value((receiver,))
+        self.reader.imported.clear()
+        with contextlib.suppress(RuntimeError):
+            self.reader.read_function(node, scope, given, outer.names if outer.owner is None else {})
+        self._note(scope, root, self._last_import if outer.home is sys.modules.get(SCRIPT) else -1)
+
+    def read_functions_that_use(self, name: str, modules: Sequence[ModuleType]) -> None:
+        """Read installed functions that no call has led to, for their guards."""
+        for module in modules:
+            for function, cls in functions_in(module):
+                code = function.__code__
+                if function in self._read_functions or not any(name in each.co_names for each in nested(code)):
+                    continue
+                self._read_functions.add(function)
+                source = self.reader.source(code.co_filename)
+                if source and (node := source.functions.get((code.co_firstlineno, code.co_name))):
+                    self._read_definition(Definition(node, Scope(module, code.co_filename, False), cls), "")
+
+
+def _without_main_guard(body: Sequence[ast.stmt], root: str) -> list[ast.stmt]:
+    """What stands under `if __name__ == "__main__":` has run in the script, and nowhere else."""
+    statements: list[ast.stmt] = []
+    for statement in body:
+        match statement:
+            case ast.If(test=ast.Compare(left=ast.Name(id="__name__"), ops=[ast.Eq()])):
+                statements += statement.body if root == SCRIPT else statement.orelse
+            case _:
+                statements.append(statement)
+    return statements
+
+
+def _typed_texts(main: ModuleType) -> list[str]:
+    """Code that has run and left no file: a notebook's cells, the argument of `python -c`, and the prompt's lines."""
+    cells = lookup.namespace(main).get("_ih")
+    if type(cells) is list:
+        return [cell for cell in cells if type(cell) is str]
+    if sys.argv[:1] == ["-c"]:
+        return sys.orig_argv[-len(sys.argv) :][:1]
+    history: Any = sys.modules.get("readline") if hasattr(sys, "ps1") else None
+    count = history.get_current_history_length() if history else 0
+    return [str(history.get_history_item(number + 1)).strip() for number in range(count)]

@@ -1,0 +1,291 @@
+"""Turns what the program's code writes into rules. docs/inheriting.md states them for users."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+from envherd._runtime.serialization.importable import attribute, is_users
+from envherd._runtime.serialization.installed import is_installed
+from envherd._runtime.serialization.pickling import ATOMS
+from envherd._runtime.serialization.preload import home_of
+from envherd._runtime.worker.inherit import accessors, nodes
+from envherd._runtime.worker.inherit.evidence import lookup, syntax
+from envherd._runtime.worker.inherit.evidence.program import SCRIPT, Program
+from envherd._runtime.worker.inherit.evidence.reader import is_among
+from envherd._runtime.worker.inherit.evidence.stores import Given, Occasion, Origin, Variable
+from envherd._runtime.worker.inherit.nodes import MISSING
+from envherd._runtime.worker.inherit.reach import Reach, parts_of
+from envherd._runtime.worker.inherit.rules import ANY, LEAVE, Path, Rule
+
+# How far below a module's attribute places are looked for, and in how many objects.
+_MAX_DEPTH = 6
+_MAX_OBJECTS = 5000
+_MAX_INSTALLED_OBJECTS = 200
+_FUNCTIONS = (FunctionType, classmethod, staticmethod, property)
+
+
+def is_users_code(value: Any) -> bool:
+    """Whether a value is a function or a class that the user wrote."""
+    kind = type(value)
+    if kind is FunctionType:
+        file = value.__code__.co_filename
+        made_by_a_library = file.startswith("<") and not is_users(sys.modules.get(value.__module__))
+        return not is_installed(file) and not made_by_a_library
+    if kind in _FUNCTIONS:
+        return any(type(part) is FunctionType and is_users_code(part) for part in parts_of(value))
+    return issubclass(kind, type) and is_users(sys.modules.get(home_of(value)))
+
+
+class Evidence:
+    """Gives the rules for one module after another."""
+
+    def __init__(
+        self, reach: Reach, modules: dict[str, ModuleType], order: dict[str, int], is_opaque: Callable[[str], bool]
+    ) -> None:
+        """`is_opaque` says of which installed modules only the attributes themselves are looked at."""
+        self._modules = modules
+        self._is_opaque = is_opaque
+        self._program = Program(reach, modules, order, is_opaque)
+        self._reader = self._program.reader
+        self._packages = frozenset(self._reader.packages)
+
+    def names_written(self, holder: Any) -> list[Any]:
+        """The attributes or keys of an object that the user's code writes or deletes by name."""
+        places = self._program.by_holder.get(id(holder), {})
+        return [name for name, found in places.items() if any(each.store.by_user for each in found)]
+
+    def is_set_by_program(self, holder: Any, name: str) -> bool:
+        """Whether code that has run sets an attribute, and not under a guard."""
+        found = self._program.by_holder.get(id(holder), {}).get(name, ())
+        return self.is_written_unseen(name) or any(each.root and not each.store.guard for each in found)
+
+    def is_written_unseen(self, name: str) -> bool:
+        """Whether the program writes an attribute of this name, of an object that its code does not show."""
+        return any(each.root for each in self._program.by_name.get(name, ()))
+
+    def rules_of(self, name: str) -> dict[Path, Rule]:
+        """The places in a module about which the code says something."""
+        self._module = name
+        self._by_user = is_users(self._modules[name])
+        self._deep = self._by_user or (name.partition(".")[0] in self._packages and not self._is_opaque(name))
+        self._rules: dict[Path, Rule] = {}
+        self._visit(self._modules[name], (), set())
+        return self._rules
+
+    def _visit(self, holder: Any, path: Path, seen: set[int]) -> None:
+        is_namespace = lookup.is_a(holder, ModuleType | type)
+        parts = self._parts(holder)
+        if self._deep or id(holder) in self._program.by_holder:
+            self._judge_places(holder, parts, path)
+        for name, value in parts.items():
+            kind = type(value)
+            if kind in ATOMS:
+                continue
+            if issubclass(kind, type) and home_of(value) == self._module and value.__name__ == name:
+                if len(path) < 3:
+                    self._visit(value, (*path, name), seen)
+            elif not self._by_user and self._is_the_users(value):
+                self._rules.setdefault((*path, name), Rule(carry=True, named=kind in _FUNCTIONS))
+            elif self._is_worth_a_visit(value, path):
+                # Each attribute has its own allowance, and an object that two of them hold has rules under both.
+                within = set() if is_namespace else seen
+                if id(value) not in within and len(within) < (
+                    _MAX_OBJECTS if self._by_user else _MAX_INSTALLED_OBJECTS
+                ):
+                    within.add(id(value))
+                    self._visit(value, (*path, name), within)
+        if not self._by_user and self._deep and lookup.is_a(holder, dict) and any(map(is_users_code, parts)):
+            self._rules.setdefault((*path, ANY), Rule(carry=True))
+
+    def _is_the_users(self, value: Any) -> bool:
+        return is_users_code(value) or (self._deep and is_users_code(type(value)))
+
+    def _is_worth_a_visit(self, value: Any, path: Path) -> bool:
+        if lookup.is_a(value, ModuleType | type) or len(path) >= _MAX_DEPTH:
+            return False
+        if id(value) in self._program.by_holder:
+            return not nodes.is_ignored(value)
+        if type(value) is FunctionType:
+            return self._deep and "registry" in vars(value)  # of `singledispatch`
+        return self._deep and not lookup.is_a(value, nodes.CODE_TYPES) and not nodes.is_ignored(value)
+
+    def _parts(self, holder: Any) -> dict[Any, Any]:
+        """What an object holds, by attribute, key or position."""
+        if lookup.is_a(holder, ModuleType | type):
+            return dict(vars(holder))
+        if accessors.is_filled_getter(holder) and self._by_user:
+            return {accessors.BEHIND: holder()}
+        if type(holder) in lookup.SEQUENCES:
+            return dict(enumerate(itertools.islice(holder, _MAX_OBJECTS)))
+        if type(holder) is FunctionType:
+            return {**vars(holder), "registry": dict(vars(holder).get("registry") or {})}
+        parts = nodes.own_attributes(holder) or {}
+        if lookup.is_a(holder, dict):
+            parts.update(itertools.islice(dict.items(holder), _MAX_OBJECTS))
+        return parts
+
+    def _judge_places(self, holder: Any, parts: dict[Any, Any], path: Path) -> None:
+        is_object = not lookup.is_a(holder, ModuleType | type)
+        if is_object and nodes.holds_resource(holder):
+            # What such an object keeps, a number included, is its own until the code shows otherwise.
+            self._rules[(*path, ANY)] = LEAVE
+        names = set(self._program.by_holder.get(id(holder), ()))
+        if self._deep:
+            names.update(name for name in self._program.by_name.keys() & parts.keys() if self.is_written_unseen(name))
+        for cls in type(holder).__mro__ if is_object else ():
+            names.update(self._program.by_holder.get(id(self._reader.instances.get(id(cls))), ()))
+            for name in vars(cls).keys() & parts.keys():
+                if type(vars(cls)[name]) is functools.cached_property:
+                    self._rules[(*path, name)] = LEAVE
+        if ANY in names and not self._by_user:  # any of its attributes may be one that the package makes on demand
+            for name in parts if not is_object else ():
+                self._read_package(holder, path, name)
+            names.update(self._program.by_holder.get(id(holder), ()))
+        for name in names:
+            if not self._by_user and any(each.root != "" for each in self._occasions(holder, name)):
+                self._read_package(holder, path, name)
+            value = holder if name is ANY else parts.get(name, MISSING)
+            if rule := self._judge(list(self._occasions(holder, name)), name, value):
+                self._rules[(*path, name)] = rule
+
+    def _occasions(self, holder: Any, name: Any) -> Iterator[Occasion]:
+        by_holder = self._program.by_holder
+        yield from by_holder.get(id(holder), {}).get(name, ())
+        if self._deep:
+            yield from (each for each in self._program.by_name.get(name, ()) if each.root)
+        # What a class's methods do to any instance shows how this one keeps its state, but not who has set it.
+        for cls in type(holder).__mro__:
+            for each in by_holder.get(id(self._reader.instances.get(id(cls))), {}).get(name, ()):
+                if each.store.guard is not None or Origin.HANDLE in each.store.origins:
+                    yield each._replace(root="")
+
+    def _read_package(self, holder: Any, path: Path, name: Any) -> None:
+        """Read as much of an installed package as may make this place on demand, or add to it as it is imported."""
+        if self._is_opaque(self._module):
+            return
+        package = self._module.partition(".")[0]
+        home = self._modules[self._module]
+        word = next((each for each in reversed((*path, name)) if type(each) is str), "")
+        relatives = [each for key, each in self._modules.items() if key.partition(".")[0] == package]
+        users = [each for each in relatives if any(part is home for part in list(vars(each).values()))]
+        for each in {word, *path[:1]}:
+            self._program.read_functions_that_use(each, [home, *users])
+        if lookup.is_a(holder, dict | list | set):
+            self._read_later_imports(holder, package, {word})
+
+    def _read_later_imports(self, holder: Any, package: str, words: set[str]) -> None:
+        """Read the installed modules, imported after the package, whose text has the container or what fills it."""
+        files = {each.store.site[0] for found in self._program.by_holder.get(id(holder), {}).values() for each in found}
+        for file, line in list(self._reader.entered):
+            if file in files and (source := self._reader.source(file)):
+                words.update(name for start, name in source.functions if start == line)
+        later = itertools.dropwhile(lambda name: name != package, self._modules)
+        for name in list(later)[1:]:
+            module = self._modules[name]
+            if is_users(module) or self._is_opaque(name) or not _uses(module, package):
+                continue
+            text = syntax.text_of(str(attribute(module, "__file__")))
+            if any(word in text for word in words) or "__init_subclass__" in words:
+                self._program.read_top_level(name)
+
+    def _judge(self, occasions: list[Occasion], name: Any, value: Any) -> Rule | None:
+        """The rule for one place, or None if the code says nothing of it. `value` is what it holds now."""
+        # A statement that writes another constant has not made this value.
+        possible = [each for each in occasions if each.store.constant is MISSING or _is(each.store.constant, value)]
+        own_import = [each for each in possible if each.root == self._module and not each.store.guard]
+        later = [each for each in possible if each not in own_import]
+        guarded = [each for each in later if each.store.guard is not None]
+        guarded_sites = {each.store.site for each in guarded}
+        outright = [each for each in later if each.store.site not in guarded_sites and self._is_the_programs(each)]
+        if guarded:  # only a setter, or code that is known to have run, outweighs a guard
+            outright = [each for each in outright if each.root or Origin.MADE not in each.store.origins]
+            outright = [each for each in outright if self._is_direct(each) or not _may_be_a_handle(each, value)]
+        if any(Origin.HANDLE in each.store.origins for each in possible) and type(value) in (
+            int,
+            dict,
+            *lookup.SEQUENCES,
+        ):
+            named = any(each.root and each.root != self._module for each in outright)
+            if not any(each.root and Origin.HANDLE not in each.store.origins for each in outright):
+                guards = frozenset(each.store.guard.function for each in guarded if each.store.guard)
+                return Rule(carry=False, named=named, guards=guards)
+        if outright:
+            has_run = any(each.root for each in outright)
+            if has_run or not any(_variables([each]) or _is_process(each) for each in own_import):
+                return self._set_outright(outright, later)
+        if guarded:
+            return self._made_on_demand([each for each in later if each.store.site in guarded_sites], guarded, value)
+        if any(map(_is_process, own_import)):
+            return LEAVE
+        if self._by_user and (variables := _variables(own_import)):
+            return Rule(carry=True, variables=variables)
+        return None
+
+    def _is_the_programs(self, occasion: Occasion) -> bool:
+        """Whether the user's code leads to a store. The root "" is that of an installed function, read by itself."""
+        return occasion.root in (None, SCRIPT) or is_users(sys.modules.get(occasion.root or ""))
+
+    def _is_direct(self, occasion: Occasion) -> bool:
+        """Whether the user's code writes the place itself, from outside the module."""
+        return occasion.store.by_user and occasion.store.module != self._module
+
+    def _set_outright(self, outright: list[Occasion], every: list[Occasion]) -> Rule:
+        run = [each for each in outright if each.root]
+        shown = [each for each in run if each.store.holder is not None]
+        by_script = [each for each in run if each.root == SCRIPT]
+        given = any(type(origin) is Given for each in shown for origin in each.store.origins)
+        direct = any(map(self._is_direct, shown))
+        return Rule(
+            carry=True,
+            named=given or direct or (self._by_user and bool(shown)),
+            chosen=given or direct,
+            assigned=any(map(self._is_direct, by_script)),
+            after=min((each.after for each in run), default=-1),
+            writers=frozenset(each.root for each in every if each.root and each.root not in (SCRIPT, self._module)),
+            variables=frozenset() if by_script else _variables(run),
+        )
+
+    def _made_on_demand(self, occasions: list[Occasion], guarded: list[Occasion], value: Any) -> Rule:
+        """A worker makes it for itself, unless it would lack the program's arguments, or would never be asked to."""
+        run = [each for each in occasions if each.root != self._module and each.root and self._is_the_programs(each)]
+        given = [origin for each in run for origin in each.store.origins if type(origin) is Given]
+        unasked = any(Origin.UNASKED in each.store.origins for each in run)
+        guards = frozenset(each.store.guard.function for each in guarded if each.store.guard)
+        if not unasked and all(each.function in self._reader.passed_by_workers for each in given):
+            return Rule(carry=False, chosen=bool(given), guards=guards)
+        is_flag = any(
+            each.store.guard.has_effects and Origin.MADE not in each.store.origins
+            for each in guarded
+            if each.store.guard and is_among(each.store.place, each.store.guard.tested) and each.store.name is not ANY
+        )
+        if is_flag or any(_may_be_a_handle(each, value) for each in guarded):
+            return Rule(carry=False, named=True, chosen=bool(given), guards=guards)
+        return self._set_outright(run, occasions)._replace(named=True, assigned=False, guards=guards)
+
+
+def _is(constant: Any, value: Any) -> bool:
+    return type(constant) is type(value) and bool(constant == value)
+
+
+def _may_be_a_handle(occasion: Occasion, value: Any) -> bool:
+    """A number that a call has returned may stand for something that only this process has."""
+    return type(value) is int and Origin.MADE in occasion.store.origins
+
+
+def _is_process(occasion: Occasion) -> bool:
+    return Origin.PROCESS in occasion.store.origins
+
+
+def _variables(occasions: Iterable[Occasion]) -> frozenset[str]:
+    return frozenset(origin.name for each in occasions for origin in each.store.origins if type(origin) is Variable)
+
+
+def _uses(module: ModuleType, package: str) -> bool:
+    if module.__name__.partition(".")[0] == package:
+        return True
+    return any(home_of(value).partition(".")[0] == package for value in list(vars(module).values()))
