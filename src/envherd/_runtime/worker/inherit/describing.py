@@ -22,6 +22,8 @@ _MAX_NODES = 5000
 # What the workers' code does not name travels only up to a size: more if the program has had a hand in it.
 _MAX_SIZE = 1 << 18
 _MAX_SIZE_IF_SET = 1 << 25
+# Each object inside a value is pickled by itself too, in case it alone differs. That stops after so many bytes.
+_MAX_INNER_BYTES = 1 << 22
 # A smaller number is as likely to be a setting as an address.
 _LEAST_ADDRESS = 1 << 32
 
@@ -57,11 +59,15 @@ class Describer:
         self.inherit_only = ""
         # Each node is kept with its object, so that the id stays that object's.
         self._seen: dict[tuple[object, ...], tuple[Any, Node]] = {}
+        # The ids of the objects that are or hold a resource.
+        self._resources: set[int] = set()
 
     def describe(self, value: Any, subject: Subject, evidence: Evidence) -> Node:
         self._subject = subject
         self._evidence = evidence
+        self._whole = value
         self._nodes_left = _MAX_NODES
+        self._bytes_left = _MAX_INNER_BYTES
         try:
             return self._describe(value, _MAX_DEPTH)
         except Exception:  # a proxy that will not be looked at, or something that another thread is changing
@@ -90,6 +96,9 @@ class Describer:
         signature = nodes.code_signature(value) if kind == nodes.CODE else name
         attributes = self._attributes(value, kind, depth - 1)
         node = Node(kind, signature, attributes, self._items(value, kind, depth - 1), identity=id(value))
+        parts = [*(attributes or {}).values(), *(part for _, part in node.items or ())]
+        if kind == nodes.RESOURCE or nodes.holds_resource(value) or any(p.identity in self._resources for p in parts):
+            self._resources.add(id(value))
         if kind != nodes.CONTAINER:
             node = self._with_payload(value, node)
         self._seen[key] = value, node
@@ -127,20 +136,21 @@ class Describer:
 
     def _with_payload(self, value: Any, node: Node) -> Node:
         subject = self._subject
-        if (
-            nodes.is_ignored(value)
-            or type(value) is int
-            or (node.kind == nodes.GENERATOR and not self._is_seeded(value))
-        ):
+        if nodes.is_ignored(value) or type(value) is int:
             return node
-        parts = [*(node.attributes or {}).values(), *(part for _, part in node.items or ())]
-        holds_resource = node.kind == nodes.RESOURCE or nodes.holds_resource(value) or any(map(_is_lost, parts))
+        if node.kind == nodes.GENERATOR and not self._is_seeded(value):
+            return node
         # A copy of what holds a resource is sent only if the script put it there. Trying shows what is shared.
+        holds_resource = id(value) in self._resources
         if holds_resource and not (subject.rule.assigned or subject.used):
+            return node
+        if node.kind == nodes.OBJECT and value is not self._whole and self._bytes_left < 0:
             return node
         rules = Sharing(self._local, max_size=subject.max_size)
         wraps = type(value) is FunctionType and value.__code__.co_name != value.__name__ and subject.rule.chosen
         packed = pickling.pack(value, subject.label, rules, by_value=value if wraps else None)
+        if node.kind == nodes.OBJECT:
+            self._bytes_left -= len(packed.data) or _MAX_SIZE
         if packed.problem is None and not rules.connected:
             if holds_resource and not subject.rule.assigned:
                 return node
@@ -161,9 +171,3 @@ class Describer:
         if not isinstance(sequence, np.random.SeedSequence):
             return is_chosen
         return not isinstance(sequence.entropy, int) or sequence.entropy < 1 << (64 if is_chosen else 20)
-
-
-def _is_lost(node: Node) -> bool:
-    if node.kind == nodes.CONTAINER:
-        return any(_is_lost(part) for _, part in node.items or ())
-    return node.kind == nodes.RESOURCE or (node.kind == nodes.OBJECT and node.payload is None)

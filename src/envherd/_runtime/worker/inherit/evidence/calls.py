@@ -38,11 +38,12 @@ _MADE = Value((), frozenset({Origin.MADE}))
 
 
 class Summary(NamedTuple):
-    """What one function does, in terms of its parameters."""
+    """What one function does, in terms of its parameters. One that `is_idle` shows nothing, and counts as unread."""
 
     stores: list[Store]
     result: Value
     has_effects: bool
+    is_idle: bool = False
 
 
 class Calls(Expressions):
@@ -226,6 +227,8 @@ class Calls(Expressions):
         key = function.__code__.co_filename, function.__code__.co_firstlineno
         given = _bind(node.args, arguments, keywords)
         summary = self.summarize(function, node, given, scope.depth)
+        if summary.is_idle:
+            return None
         from_outside = function.__globals__ is not vars(scope.home) or scope.home is sys.modules.get("__main__")
         mark: Origins = frozenset({Given(key)} if chosen and scope.by_user and from_outside else ())
         is_passed = any(type(each) is Parameter and each.name in given for s in summary.stores for each in s.origins)
@@ -242,7 +245,8 @@ class Calls(Expressions):
             guarded_here = store.guard is not None and store.guard.function == key
             if guarded_here and for_effect and scope.by_user and not self._is_asked_for(function):
                 origins |= {Origin.UNASKED}
-            scope.stores.append(dataclasses.replace(store, origins=origins | scope.conditions))
+            through = function.__name__, *store.through
+            scope.stores.append(dataclasses.replace(store, origins=origins | scope.conditions, through=through))
         scope.has_effects |= summary.has_effects
         return Value(summary.result.objects, outside(summary.result.origins, frozenset()))
 

@@ -14,6 +14,7 @@ from envherd._runtime.serialization.importable import attribute, is_users
 from envherd._runtime.serialization.installed import is_installed
 from envherd._runtime.system import program_thread
 from envherd._runtime.worker.inherit.evidence import lookup, syntax
+from envherd._runtime.worker.inherit.evidence.outline import outline, root_of
 from envherd._runtime.worker.inherit.evidence.reader import Definition, Reader
 from envherd._runtime.worker.inherit.evidence.scope import Scope
 from envherd._runtime.worker.inherit.evidence.stores import Instance, Occasion, Value
@@ -40,10 +41,12 @@ class Program:
         self.by_name: dict[str, list[Occasion]] = collections.defaultdict(list)
         self._read_modules: set[str] = set()
         self._read_functions: set[FunctionType] = set()
+        self._functions_by_word: dict[str, dict[str, list[tuple[FunctionType, type | None]]]] = {}
+        self._stored: dict[str, set[str]] = {}
         self._last_import = -1
-        stack = [code for code in program_thread.running_code() if not is_installed(code.co_filename)]
+        stack, launchers = _split_stack(modules, is_opaque)
         self._running = {(code.co_filename, code.co_firstlineno) for code in stack if code.co_name != "<module>"}
-        self.reader = Reader(reach, is_opaque, self._running)
+        self.reader = Reader(reach, is_opaque, self._running, launchers)
         for name, module in modules.items():
             if is_users(module):
                 self.read_top_level(name)
@@ -72,8 +75,9 @@ class Program:
             source = self.reader.source(file)
             self._read_body(source.body if source else syntax.of_bytecode(code), homes.get(file, main), file, SCRIPT)
         # The functions that no top level above defines: those of earlier cells, and those without a source.
-        for code in [*(each.__code__ for each, _ in functions_in(main)), *stack]:
-            if code.co_name == "<module>" or is_installed(code.co_filename):
+        own = (each.__code__ for each, _ in functions_in(main) if not is_installed(each.__code__.co_filename))
+        for code in [*own, *stack]:
+            if code.co_name == "<module>":
                 continue
             home = homes.get(code.co_filename, main)
             source = self.reader.source(code.co_filename)
@@ -83,7 +87,7 @@ class Program:
                 self.reader.define(node, Scope(home, code.co_filename, by_user=True))
 
     def _read_body(self, body: Sequence[ast.stmt], module: ModuleType, file: str, root: str) -> None:
-        scope = Scope(module, file, by_user=not is_installed(file), owner=module)
+        scope = Scope(module, file, by_user=root == SCRIPT or not is_installed(file), owner=module)
         self.reader.imported.clear()
         for statement in _without_main_guard(body, root):
             with contextlib.suppress(RuntimeError):  # too deep, or another thread is changing a dict
@@ -114,8 +118,43 @@ class Program:
                 running = key in self._running
                 # One that a call leads to has been read already. A method's instance may be another, though.
                 definition = self.reader.definitions[key]
-                if running or key not in self.reader.entered or definition.cls is not None:
-                    self._read_definition(definition, SCRIPT if running else None)
+                if running:
+                    self._read_definition(definition, SCRIPT)
+                elif key not in self.reader.entered or definition.cls is not None:
+                    self._read_if_telling(definition)
+
+    def _read_if_telling(self, definition: Definition) -> None:
+        """Most functions neither write nor guard anything that outlasts them. Of those, only the commands are read."""
+        node = definition.node
+        outer = definition.outer
+        found = outline(node)
+        space = vars(outer.home)
+        is_workers = (outer.file, syntax.first_line(node)) in self.reader.reach.functions
+        writes = any(name in space or (outer.owner is None and name in outer.names) for name in found.written)
+        is_own = definition.cls is not None and bool(found.written)
+        guards = not found.tested.isdisjoint(self._stored_in(outer.file))
+        if is_workers or writes or guards or (found.imports and (found.written or found.stored or found.commands)):
+            self._read_definition(definition, None)
+            return
+        if is_own and outer.owner is not None:  # a method may write to its class
+            self._read_definition(definition, None)
+            return
+        scope = Scope(outer.home, outer.file, outer.by_user)
+        for call in found.commands:
+            if any(root_of(each) in space for each in (call, *call.args[:1])):
+                with contextlib.suppress(RuntimeError):
+                    self.reader.call(call, scope, for_effect=True)
+        self._note(scope, None, -1)
+        for inner in found.inner:
+            self.reader.define(inner, scope)
+
+    def _stored_in(self, file: str) -> set[str]:
+        """The globals and attributes that the functions of a file assign."""
+        if file not in self._stored:
+            source = self.reader.source(file)
+            functions = source.functions.values() if source else ()
+            self._stored[file] = {name for each in functions for name in outline(each).stored}
+        return self._stored[file]
 
     def _read_definition(self, definition: Definition, root: str | None) -> None:
         node = definition.node
@@ -135,14 +174,41 @@ class Program:
     def read_functions_that_use(self, name: str, modules: Sequence[ModuleType]) -> None:
         """Read installed functions that no call has led to, for their guards."""
         for module in modules:
-            for function, cls in functions_in(module):
+            if module.__name__ not in self._functions_by_word:
+                index = self._functions_by_word[module.__name__] = collections.defaultdict(list)
+                for function, cls in functions_in(module):
+                    for word in {word for code in nested(function.__code__) for word in code.co_names}:
+                        index[word].append((function, cls))
+            for function, cls in self._functions_by_word[module.__name__].get(name, ()):
                 code = function.__code__
-                if function in self._read_functions or not any(name in each.co_names for each in nested(code)):
+                if function in self._read_functions:
                     continue
                 self._read_functions.add(function)
                 source = self.reader.source(code.co_filename)
                 if source and (node := source.functions.get((code.co_firstlineno, code.co_name))):
                     self._read_definition(Definition(node, Scope(module, code.co_filename, False), cls), "")
+
+
+def _split_stack(
+    modules: dict[str, ModuleType], is_opaque: Callable[[str], bool]
+) -> tuple[list[CodeType], set[CodeType]]:
+    """The running code that is the program, and the installed code that has only launched it, as pytest does.
+
+    Installed code is the program if none of the user's runs below it: it may be a command that pip has installed.
+    """
+    opaque = {attribute(each, "__file__") for name, each in modules.items() if is_opaque(name)}
+    program = []
+    launchers = set()
+    is_below_the_user = True
+    for code in program_thread.running_code():
+        if not is_installed(code.co_filename):
+            is_below_the_user = False
+            program.append(code)
+        elif not is_below_the_user:
+            launchers.add(code)
+        elif code.co_filename not in opaque and not code.co_filename.startswith("<"):
+            program.append(code)
+    return program, launchers
 
 
 def _without_main_guard(body: Sequence[ast.stmt], root: str) -> list[ast.stmt]:

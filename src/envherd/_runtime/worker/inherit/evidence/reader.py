@@ -8,15 +8,17 @@ import dataclasses
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from envherd._runtime.serialization.installed import is_installed
+from envherd._runtime.serialization.pickling import ATOMS
 from envherd._runtime.worker.inherit.evidence import lookup, syntax
 from envherd._runtime.worker.inherit.evidence.calls import Calls, Summary
 from envherd._runtime.worker.inherit.evidence.scope import Scope
 from envherd._runtime.worker.inherit.evidence.stores import (
     UNKNOWN,
+    Display,
     FunctionKey,
     Guard,
     Instance,
@@ -39,6 +41,10 @@ from envherd._runtime.worker.inherit.rules import ANY
 _MAX_INSTALLED_DEPTH = 3
 _MAX_DEPTH = 10
 _NOTHING = Summary([], UNKNOWN, has_effects=False)
+_IDLE = Summary([], UNKNOWN, has_effects=True, is_idle=True)
+# Installed functions that, given no live data, neither write nor return any; each with the least depth that it was
+# read at. Most are so, and knowing them saves reading them again for each group of workers.
+_idle: dict[CodeType, int] = {}
 
 
 @dataclasses.dataclass(eq=False)
@@ -60,8 +66,10 @@ class Reader(Calls):
             its top level had made by then.
     """
 
-    def __init__(self, reach: Reach, is_opaque: Callable[[str], bool], running: set[FunctionKey]) -> None:
-        """`is_opaque` says which installed modules' functions are not to be followed."""
+    def __init__(
+        self, reach: Reach, is_opaque: Callable[[str], bool], running: set[FunctionKey], launchers: set[CodeType]
+    ) -> None:
+        """`is_opaque` says which installed modules' functions are not to be followed. Nor are `launchers`."""
         super().__init__(reach)
         self.dependence = {}
         self.definitions: dict[FunctionKey | ast.Lambda, Definition] = {}
@@ -69,6 +77,7 @@ class Reader(Calls):
         self.imported: list[tuple[Scope, str, int]] = []
         self._is_opaque = is_opaque
         self._running = running
+        self._launchers = launchers
         self._sources: dict[str, syntax.Source | None] = {}
         # Each summary is kept with the objects in its key, so that their ids stay theirs.
         self._summaries: dict[object, tuple[Summary, object]] = {}
@@ -86,7 +95,7 @@ class Reader(Calls):
         code = function.__code__
         module = str(function.__globals__.get("__name__"))
         if is_installed(code.co_filename):
-            if self._is_opaque(module) or scope.depth >= _MAX_INSTALLED_DEPTH:
+            if self._is_opaque(module) or scope.depth >= _MAX_INSTALLED_DEPTH or code in self._launchers:
                 return None
             if scope.by_user:
                 self.packages.add(module.partition(".")[0])
@@ -98,6 +107,9 @@ class Reader(Calls):
         by_user = not is_installed(file)
         depth += not by_user
         key = id(function), depth, *((name, *map(id, value.objects)) for name, value in given.items())
+        is_plain_call = not by_user and not any(map(_has_live_data, given.values()))
+        if is_plain_call and depth >= _idle.get(function.__code__, _MAX_DEPTH):
+            return _IDLE
         if key in self._summaries:
             return self._summaries[key][0]
         # A function may call itself once, as one that merges nested dicts does.
@@ -111,6 +123,10 @@ class Reader(Calls):
         self.entered.add((file, syntax.first_line(node)))
         summary = self.read_function(node, scope, given, closure)
         self._summaries[key] = summary, (function, given)
+        writes = any(type(each.holder) is not Instance or each.guard for each in summary.stores)
+        if is_plain_call and not closure and not writes and not _has_live_data(summary.result):
+            _idle[function.__code__] = depth
+            return _IDLE
         return summary
 
     def read_function(
@@ -310,7 +326,8 @@ class Reader(Calls):
             for inner in node.body:
                 if isinstance(inner, ast.FunctionDef):
                     within = Scope(_home_of(function), file, not is_installed(file), depth=scope.depth + 1)
-                    scope.stores += self.read_function(inner, within, {}, closure).stores
+                    stores = self.read_function(inner, within, {}, closure).stores
+                    scope.stores += (dataclasses.replace(store, through=(function.__name__,)) for store in stores)
 
     def _class(self, node: ast.ClassDef, scope: Scope) -> None:
         classes = [each for each in scope.look_up(node.name)[0].objects if lookup.is_a(each, type)]
@@ -337,6 +354,17 @@ def is_among(place: Place, tested: frozenset[Place]) -> bool:
     if place.name is ANY:
         return any(each.holder == place.holder for each in tested)
     return place in tested or Place(place.holder, ANY) in tested
+
+
+def _has_live_data(value: Value) -> bool:
+    """Whether a value may be an object that the program really has, and that could be written to."""
+    for each in value.objects:
+        if type(each) is Display:
+            if _has_live_data(Value(each.elements)):
+                return True
+        elif type(each) not in ATOMS and type(each) not in (Instance, FunctionType):
+            return True
+    return False
 
 
 def _dependence(origins: Origins) -> Origins:

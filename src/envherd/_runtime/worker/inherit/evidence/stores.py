@@ -126,6 +126,7 @@ class Store:
         site: the file, line and column of the statement.
         module: the module of that statement, and `by_user` whether that is the user's.
         constant: what it writes, if the statement spells that out.
+        through: the names of the functions whose calls lead to it.
     """
 
     holder: Any
@@ -136,6 +137,7 @@ class Store:
     by_user: bool
     constant: Any = MISSING
     guard: Guard | None = None
+    through: tuple[str, ...] = ()
 
     @property
     def place(self) -> Place:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import FunctionType, ModuleType
+from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 from envherd._runtime.serialization.importable import attribute, is_users
@@ -24,9 +24,14 @@ from envherd._runtime.worker.inherit.rules import ANY, LEAVE, Path, Rule
 
 # How far below a module's attribute places are looked for, and in how many objects.
 _MAX_DEPTH = 6
+_MAX_INSTALLED_DEPTH = 3
 _MAX_OBJECTS = 5000
 _MAX_INSTALLED_OBJECTS = 200
 _FUNCTIONS = (FunctionType, classmethod, staticmethod, property)
+# A class statement calls these, without naming them.
+_CLASS_HOOKS = ("__init_subclass__", "__new__")
+# These hold nothing that a program could set.
+_INERT = ATOMS | {ModuleType, type(len), type(str.join), type(str.__add__), type(vars(type)["__name__"])}
 
 
 def is_users_code(value: Any) -> bool:
@@ -53,6 +58,13 @@ class Evidence:
         self._program = Program(reach, modules, order, is_opaque)
         self._reader = self._program.reader
         self._packages = frozenset(self._reader.packages)
+        self._unseen = {name for name in self._program.by_name if self.is_written_unseen(name)}
+        self._users = {name for name, module in modules.items() if is_users(module)} | {SCRIPT}
+        # The ids of installed objects in which a look has found nothing.
+        self._barren: set[int] = set()
+        self._containers_read: set[int] = set()
+        self._importers = functools.cache(self._find_importers)
+        self._later_users = functools.cache(self._find_later_users)
 
     def names_written(self, holder: Any) -> list[Any]:
         """The attributes or keys of an object that the user's code writes or deletes by name."""
@@ -78,52 +90,71 @@ class Evidence:
         return self._rules
 
     def _visit(self, holder: Any, path: Path, seen: set[int]) -> None:
+        """This looks at every attribute of every loaded module, so the usual values are passed over first."""
         is_namespace = lookup.is_a(holder, ModuleType | type)
         parts = self._parts(holder)
-        if self._deep or id(holder) in self._program.by_holder:
+        rules_before = len(self._rules)
+        written = self._program.by_holder
+        if self._by_user or id(holder) in written or (self._deep and not self._unseen.isdisjoint(parts)):
             self._judge_places(holder, parts, path)
         for name, value in parts.items():
             kind = type(value)
-            if kind in ATOMS:
+            if kind in _INERT:
                 continue
-            if issubclass(kind, type) and home_of(value) == self._module and value.__name__ == name:
+            if kind is FunctionType and id(value) not in written and is_installed(value.__code__.co_filename):
+                if not (self._deep and "registry" in vars(value)):  # of `singledispatch`
+                    continue
+            elif issubclass(kind, type) and value.__name__ == name and home_of(value) == self._module:
                 if len(path) < 3:
                     self._visit(value, (*path, name), seen)
+                continue
             elif not self._by_user and self._is_the_users(value):
-                self._rules.setdefault((*path, name), Rule(carry=True, named=kind in _FUNCTIONS))
-            elif self._is_worth_a_visit(value, path):
+                self._rules.setdefault((*path, name), Rule(carry=True, named=is_namespace and kind in _FUNCTIONS))
+                continue
+            if self._is_worth_a_visit(value, path, 0 if is_namespace else len(seen)):
                 # Each attribute has its own allowance, and an object that two of them hold has rules under both.
                 within = set() if is_namespace else seen
-                if id(value) not in within and len(within) < (
-                    _MAX_OBJECTS if self._by_user else _MAX_INSTALLED_OBJECTS
-                ):
+                if id(value) not in within:
                     within.add(id(value))
                     self._visit(value, (*path, name), within)
-        if not self._by_user and self._deep and lookup.is_a(holder, dict) and any(map(is_users_code, parts)):
+        if self._by_user or is_namespace:
+            return
+        if lookup.is_a(holder, dict) and any(type(key) is not str and is_users_code(key) for key in parts):
             self._rules.setdefault((*path, ANY), Rule(carry=True))
+        if len(self._rules) == rules_before and len(path) == 1:
+            self._barren.add(id(holder))
 
     def _is_the_users(self, value: Any) -> bool:
-        return is_users_code(value) or (self._deep and is_users_code(type(value)))
+        """Whether it is the user's function or class; or, in a package that the program uses, an instance of one."""
+        kind = type(value)
+        if kind in _FUNCTIONS:
+            return is_users_code(value)
+        if issubclass(kind, type):
+            return home_of(value) in self._users
+        return self._deep and home_of(kind) in self._users
 
-    def _is_worth_a_visit(self, value: Any, path: Path) -> bool:
-        if lookup.is_a(value, ModuleType | type) or len(path) >= _MAX_DEPTH:
+    def _is_worth_a_visit(self, value: Any, path: Path, visited: int) -> bool:
+        kind = type(value)
+        if id(value) not in self._program.by_holder:
+            if not self._deep or id(value) in self._barren or (kind is not FunctionType and kind in _FUNCTIONS):
+                return False
+            if not self._by_user and (len(path) >= _MAX_INSTALLED_DEPTH or visited >= _MAX_INSTALLED_OBJECTS):
+                return False
+        if len(path) >= _MAX_DEPTH or visited >= _MAX_OBJECTS or issubclass(kind, ModuleType | type):
             return False
-        if id(value) in self._program.by_holder:
-            return not nodes.is_ignored(value)
-        if type(value) is FunctionType:
-            return self._deep and "registry" in vars(value)  # of `singledispatch`
-        return self._deep and not lookup.is_a(value, nodes.CODE_TYPES) and not nodes.is_ignored(value)
+        return not nodes.is_ignored(value)
 
     def _parts(self, holder: Any) -> dict[Any, Any]:
         """What an object holds, by attribute, key or position."""
         if lookup.is_a(holder, ModuleType | type):
             return dict(vars(holder))
-        if accessors.is_filled_getter(holder) and self._by_user:
+        if self._by_user and accessors.is_filled_getter(holder):
             return {accessors.BEHIND: holder()}
         if type(holder) in lookup.SEQUENCES:
             return dict(enumerate(itertools.islice(holder, _MAX_OBJECTS)))
         if type(holder) is FunctionType:
-            return {**vars(holder), "registry": dict(vars(holder).get("registry") or {})}
+            table = vars(holder).get("registry")
+            return {**vars(holder), "registry": dict(table) if type(table) is MappingProxyType else table}
         parts = nodes.own_attributes(holder) or {}
         if lookup.is_a(holder, dict):
             parts.update(itertools.islice(dict.items(holder), _MAX_OBJECTS))
@@ -136,7 +167,7 @@ class Evidence:
             self._rules[(*path, ANY)] = LEAVE
         names = set(self._program.by_holder.get(id(holder), ()))
         if self._deep:
-            names.update(name for name in self._program.by_name.keys() & parts.keys() if self.is_written_unseen(name))
+            names.update(self._unseen.intersection(parts))
         for cls in type(holder).__mro__ if is_object else ():
             names.update(self._program.by_holder.get(id(self._reader.instances.get(id(cls))), ()))
             for name in vars(cls).keys() & parts.keys():
@@ -147,7 +178,7 @@ class Evidence:
                 self._read_package(holder, path, name)
             names.update(self._program.by_holder.get(id(holder), ()))
         for name in names:
-            if not self._by_user and any(each.root != "" for each in self._occasions(holder, name)):
+            if not self._by_user and any(map(self._is_the_programs, self._occasions(holder, name))):
                 self._read_package(holder, path, name)
             value = holder if name is ANY else parts.get(name, MISSING)
             if rule := self._judge(list(self._occasions(holder, name)), name, value):
@@ -168,30 +199,39 @@ class Evidence:
         """Read as much of an installed package as may make this place on demand, or add to it as it is imported."""
         if self._is_opaque(self._module):
             return
-        package = self._module.partition(".")[0]
-        home = self._modules[self._module]
         word = next((each for each in reversed((*path, name)) if type(each) is str), "")
-        relatives = [each for key, each in self._modules.items() if key.partition(".")[0] == package]
-        users = [each for each in relatives if any(part is home for part in list(vars(each).values()))]
         for each in {word, *path[:1]}:
-            self._program.read_functions_that_use(each, [home, *users])
+            self._program.read_functions_that_use(each, self._importers(self._module))
         if lookup.is_a(holder, dict | list | set):
-            self._read_later_imports(holder, package, {word})
+            self._read_later_imports(holder, {word})
 
-    def _read_later_imports(self, holder: Any, package: str, words: set[str]) -> None:
+    def _find_importers(self, name: str) -> list[ModuleType]:
+        """A module, and those of its package that have imported it."""
+        home = self._modules[name]
+        package = name.partition(".")[0]
+        relatives = (each for key, each in self._modules.items() if key.partition(".")[0] == package)
+        return [home, *(each for each in relatives if id(home) in set(map(id, list(vars(each).values()))))]
+
+    def _read_later_imports(self, holder: Any, words: set[str]) -> None:
         """Read the installed modules, imported after the package, whose text has the container or what fills it."""
-        files = {each.store.site[0] for found in self._program.by_holder.get(id(holder), {}).values() for each in found}
-        for file, line in list(self._reader.entered):
-            if file in files and (source := self._reader.source(file)):
-                words.update(name for start, name in source.functions if start == line)
-        later = itertools.dropwhile(lambda name: name != package, self._modules)
-        for name in list(later)[1:]:
-            module = self._modules[name]
-            if is_users(module) or self._is_opaque(name) or not _uses(module, package):
-                continue
-            text = syntax.text_of(str(attribute(module, "__file__")))
-            if any(word in text for word in words) or "__init_subclass__" in words:
+        if id(holder) in self._containers_read:
+            return
+        self._containers_read.add(id(holder))
+        for found in self._program.by_holder.get(id(holder), {}).values():
+            words.update(word for each in found for word in each.store.through)
+        for name, text in self._later_users(self._module.partition(".")[0]):
+            if any(word in text for word in words) or not words.isdisjoint(_CLASS_HOOKS):
                 self._program.read_top_level(name)
+
+    def _find_later_users(self, package: str) -> list[tuple[str, str]]:
+        later = list(itertools.dropwhile(lambda name: name != package, self._modules))[1:]
+        installed = (name for name in later if name not in self._users and not self._is_opaque(name))
+        users = (
+            name
+            for name in installed
+            if name.startswith(package + ".") or package in _packages_used(self._modules[name])
+        )
+        return [(name, syntax.text_of(str(attribute(self._modules[name], "__file__")))) for name in users]
 
     def _judge(self, occasions: list[Occasion], name: Any, value: Any) -> Rule | None:
         """The rule for one place, or None if the code says nothing of it. `value` is what it holds now."""
@@ -285,7 +325,7 @@ def _variables(occasions: Iterable[Occasion]) -> frozenset[str]:
     return frozenset(origin.name for each in occasions for origin in each.store.origins if type(origin) is Variable)
 
 
-def _uses(module: ModuleType, package: str) -> bool:
-    if module.__name__.partition(".")[0] == package:
-        return True
-    return any(home_of(value).partition(".")[0] == package for value in list(vars(module).values()))
+@functools.lru_cache(maxsize=8192)
+def _packages_used(module: ModuleType) -> frozenset[str]:
+    """The packages that an installed module has imported from, as its globals show."""
+    return frozenset(home_of(value).partition(".")[0] for value in list(vars(module).values()))
