@@ -22,6 +22,7 @@ class Rule(NamedTuple):
         writers: the other modules whose imports write it.
         variables: it is computed from these environment variables. A worker that has others keeps its own value.
         guards: the guarded functions that set it. One that tests a flag must not find the flag without the rest.
+        read_between: the installed modules whose imports read it, between two times at which the program set it.
     """
 
     carry: bool
@@ -32,6 +33,7 @@ class Rule(NamedTuple):
     writers: frozenset[str] = frozenset()
     variables: frozenset[str] = frozenset()
     guards: frozenset[object] = frozenset()
+    read_between: frozenset[str] = frozenset()
 
 
 CARRY = Rule(carry=True)

@@ -78,7 +78,17 @@ class Carrier:
             self._importing.repeats.pop()
             repeat.restore([*self._pending, *self._left])
         self._settle(name, module)
+        self._name_values_that_are_gone(name)
         return module
+
+    def _name_values_that_are_gone(self, reader: str) -> None:
+        for change in (*self._made, *self._pending):
+            if reader in change.rule.read_between:
+                self.leftovers.lost.append(
+                    f"{reader} reads {change.label} as it is imported, and your program changed that afterwards. "
+                    f"In its workers, {reader} has not seen the earlier value."
+                )
+                self._listener.on_leftovers()
 
     def _hold_back(self, repeat: Repeat, modules: Iterable[str]) -> None:
         """Show a module that is about to run what it saw in the caller."""

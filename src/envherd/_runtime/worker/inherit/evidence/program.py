@@ -17,7 +17,7 @@ from envherd._runtime.worker.inherit.evidence import lookup, syntax
 from envherd._runtime.worker.inherit.evidence.outline import outline, root_of
 from envherd._runtime.worker.inherit.evidence.reader import Definition, Reader
 from envherd._runtime.worker.inherit.evidence.scope import Scope
-from envherd._runtime.worker.inherit.evidence.stores import Instance, Occasion, Value
+from envherd._runtime.worker.inherit.evidence.stores import Instance, Occasion, Place, Value
 from envherd._runtime.worker.inherit.reach import Reach, functions_in, nested
 
 SCRIPT = "__main__"
@@ -29,6 +29,7 @@ class Program:
     Attributes:
         by_holder: by an object's id, and then by name, the occasions on which that place is written.
         by_name: the same for attributes of objects that the code does not show.
+        readers: the installed modules whose top levels read a place.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Program:
         self._order = order
         self.by_holder: dict[int, dict[Any, list[Occasion]]] = {}
         self.by_name: dict[str, list[Occasion]] = collections.defaultdict(list)
+        self.readers: dict[Place, set[str]] = collections.defaultdict(set)
         self._read_modules: set[str] = set()
         self._read_functions: set[FunctionType] = set()
         self._functions_by_word: dict[str, dict[str, list[tuple[FunctionType, type | None]]]] = {}
@@ -92,6 +94,8 @@ class Program:
         for statement in _without_main_guard(body, root):
             with contextlib.suppress(RuntimeError):  # too deep, or another thread is changing a dict
                 self.reader.read([statement], scope)
+        for place in () if scope.by_user else scope.reads:
+            self.readers[place].add(root)
         last = self._note(scope, root, self._last_import if root == SCRIPT else -1)
         if root == SCRIPT:
             self._last_import = last
@@ -174,12 +178,7 @@ class Program:
     def read_functions_that_use(self, name: str, modules: Sequence[ModuleType]) -> None:
         """Read installed functions that no call has led to, for their guards."""
         for module in modules:
-            if module.__name__ not in self._functions_by_word:
-                index = self._functions_by_word[module.__name__] = collections.defaultdict(list)
-                for function, cls in functions_in(module):
-                    for word in {word for code in nested(function.__code__) for word in code.co_names}:
-                        index[word].append((function, cls))
-            for function, cls in self._functions_by_word[module.__name__].get(name, ()):
+            for function, cls in self._index(module).get(name, ()):
                 code = function.__code__
                 if function in self._read_functions:
                     continue
@@ -187,6 +186,20 @@ class Program:
                 source = self.reader.source(code.co_filename)
                 if source and (node := source.functions.get((code.co_firstlineno, code.co_name))):
                     self._read_definition(Definition(node, Scope(module, code.co_filename, False), cls), "")
+
+    def functions_that_use(self, names: set[str], module: ModuleType) -> set[str]:
+        """The names of a module's plain functions whose code has any of these names."""
+        index = self._index(module)
+        return {function.__name__ for name in names for function, cls in index.get(name, ()) if cls is None}
+
+    def _index(self, module: ModuleType) -> dict[str, list[tuple[FunctionType, type | None]]]:
+        """A module's functions and methods, by each name that their code has."""
+        if module.__name__ not in self._functions_by_word:
+            index = self._functions_by_word[module.__name__] = collections.defaultdict(list)
+            for function, cls in functions_in(module):
+                for word in {word for code in nested(function.__code__) for word in code.co_names}:
+                    index[word].append((function, cls))
+        return self._functions_by_word[module.__name__]
 
 
 def _split_stack(

@@ -64,6 +64,7 @@ class Reader(Calls):
         entered: the functions that some call has led to.
         imported: the modules that the import statements have named, in order, each with the number of stores that
             its top level had made by then.
+        imported_by_user: the modules that the user's own import statements name.
     """
 
     def __init__(
@@ -75,6 +76,7 @@ class Reader(Calls):
         self.definitions: dict[FunctionKey | ast.Lambda, Definition] = {}
         self.entered: set[FunctionKey] = set()
         self.imported: list[tuple[Scope, str, int]] = []
+        self.imported_by_user: set[str] = set()
         self._is_opaque = is_opaque
         self._running = running
         self._launchers = launchers
@@ -301,6 +303,7 @@ class Reader(Calls):
             self.imported += ((scope, name, len(scope.stores)) for name in names)
             if scope.by_user:
                 self.packages.add(names[0].partition(".")[0])
+                self.imported_by_user.update(names)
             if scope.owner is not None and (depends := _dependence(value.origins)):
                 self.dependence[Place(id(scope.owner), alias.asname or bound)] = depends
 

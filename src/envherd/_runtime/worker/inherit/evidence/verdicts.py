@@ -17,7 +17,7 @@ from envherd._runtime.worker.inherit import accessors, nodes
 from envherd._runtime.worker.inherit.evidence import lookup, syntax
 from envherd._runtime.worker.inherit.evidence.program import SCRIPT, Program
 from envherd._runtime.worker.inherit.evidence.reader import is_among
-from envherd._runtime.worker.inherit.evidence.stores import Given, Occasion, Origin, Variable
+from envherd._runtime.worker.inherit.evidence.stores import Given, Occasion, Origin, Place, Variable
 from envherd._runtime.worker.inherit.nodes import MISSING
 from envherd._runtime.worker.inherit.reach import Reach, parts_of
 from envherd._runtime.worker.inherit.rules import ANY, LEAVE, Path, Rule
@@ -58,13 +58,32 @@ class Evidence:
         self._program = Program(reach, modules, order, is_opaque)
         self._reader = self._program.reader
         self._packages = frozenset(self._reader.packages)
-        self._unseen = {name for name in self._program.by_name if self.is_written_unseen(name)}
         self._users = {name for name, module in modules.items() if is_users(module)} | {SCRIPT}
+        self._order = order
+        self._plugins = self._find_plugins()
+        self._unseen = {name for name in self._program.by_name if self.is_written_unseen(name)}
+        for name in self._plugins:
+            self._program.read_top_level(name)
         # The ids of installed objects in which a look has found nothing.
         self._barren: set[int] = set()
         self._containers_read: set[int] = set()
         self._importers = functools.cache(self._find_importers)
         self._later_users = functools.cache(self._find_later_users)
+
+    def _find_plugins(self) -> set[str]:
+        """The installed modules that the program may have imported for what they add to another module.
+
+        They are those that it names, and those that build on another package which it uses.
+        """
+        installed = (name for name in self._modules if name not in self._users and not self._is_opaque(name))
+        # Nearly everything builds on Gymnasium, and what is added to its registry is copied as a whole.
+        hosts = {each for each in self._packages - self._users - {"gymnasium"} if not self._is_opaque(each)}
+
+        def builds_on_a_host(name: str) -> bool:
+            others = hosts - {name.partition(".")[0]}
+            return bool(others) and not others.isdisjoint(_packages_used(self._modules[name]))
+
+        return {name for name in installed if name in self._reader.imported_by_user or builds_on_a_host(name)}
 
     def names_written(self, holder: Any) -> list[Any]:
         """The attributes or keys of an object that the user's code writes or deletes by name."""
@@ -178,11 +197,17 @@ class Evidence:
                 self._read_package(holder, path, name)
             names.update(self._program.by_holder.get(id(holder), ()))
         for name in names:
-            if not self._by_user and any(map(self._is_the_programs, self._occasions(holder, name))):
-                self._read_package(holder, path, name)
             value = holder if name is ANY else parts.get(name, MISSING)
+            if not self._by_user and any(self._is_evidence(each, value) for each in self._occasions(holder, name)):
+                self._read_package(holder, path, name)
             if rule := self._judge(list(self._occasions(holder, name)), name, value):
-                self._rules[(*path, name)] = rule
+                self._rules[(*path, name)] = rule._replace(read_between=self._read_between(holder, name))
+
+    def _read_between(self, holder: Any, name: Any) -> frozenset[str]:
+        """Such an import has seen a value that is gone, so no worker can be shown it."""
+        readers = self._program.readers.get(Place(id(holder), name), ())
+        times = [each.after for each in self._occasions(holder, name) if each.root == SCRIPT]
+        return frozenset(each for each in readers if times and min(times) < self._order[each] <= max(times))
 
     def _occasions(self, holder: Any, name: Any) -> Iterator[Occasion]:
         by_holder = self._program.by_holder
@@ -217,6 +242,7 @@ class Evidence:
         if id(holder) in self._containers_read:
             return
         self._containers_read.add(id(holder))
+        words.update(self._program.functions_that_use(words, self._modules[self._module]))
         for found in self._program.by_holder.get(id(holder), {}).values():
             words.update(word for each in found for word in each.store.through)
         for name, text in self._later_users(self._module.partition(".")[0]):
@@ -241,7 +267,7 @@ class Evidence:
         later = [each for each in possible if each not in own_import]
         guarded = [each for each in later if each.store.guard is not None]
         guarded_sites = {each.store.site for each in guarded}
-        outright = [each for each in later if each.store.site not in guarded_sites and self._is_the_programs(each)]
+        outright = [each for each in later if each.store.site not in guarded_sites and self._is_evidence(each, value)]
         if guarded:  # only a setter, or code that is known to have run, outweighs a guard
             outright = [each for each in outright if each.root or Origin.MADE not in each.store.origins]
             outright = [each for each in outright if self._is_direct(each) or not _may_be_a_handle(each, value)]
@@ -257,7 +283,7 @@ class Evidence:
         if outright:
             has_run = any(each.root for each in outright)
             if has_run or not any(_variables([each]) or _is_process(each) for each in own_import):
-                return self._set_outright(outright, later)
+                return self._set_outright(outright, occasions)
         if guarded:
             return self._made_on_demand([each for each in later if each.store.site in guarded_sites], guarded, value)
         if any(map(_is_process, own_import)):
@@ -269,6 +295,15 @@ class Evidence:
     def _is_the_programs(self, occasion: Occasion) -> bool:
         """Whether the user's code leads to a store. The root "" is that of an installed function, read by itself."""
         return occasion.root in (None, SCRIPT) or is_users(sys.modules.get(occasion.root or ""))
+
+    def _is_evidence(self, occasion: Occasion, value: Any) -> bool:
+        """Whether a store is the program's, or a plugin's. A worker that does not import the plugin would lack it."""
+        if self._is_the_programs(occasion):
+            return True
+        if occasion.root not in self._plugins or occasion.root == self._module or occasion.store.guard:
+            return False
+        came_with_the_package = self._order[occasion.root] <= self._order.get(self._module.partition(".")[0], -1)
+        return not (came_with_the_package or _is_process(occasion) or _may_be_a_handle(occasion, value))
 
     def _is_direct(self, occasion: Occasion) -> bool:
         """Whether the user's code writes the place itself, from outside the module."""
