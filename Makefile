@@ -7,12 +7,12 @@ TORCH ?= torch==2.13.0
 # More than the cores, because many tests mostly wait.
 JOBS ?= 3
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test lint bench soak bytecode
 
-demo: $(VENV)/.core
+demo: $(VENV)/.core bytecode
 	$(BIN)/envherd bench CartPole-v1
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev bytecode
 	$(BIN)/pytest -n $(JOBS)
 
 lint: $(VENV)/.dev
@@ -20,11 +20,15 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	printf '%s\n' linux darwin win32 | xargs -P 3 -I{} $(BIN)/mypy --platform {} --cache-dir .mypy_cache/{}
 
-bench: $(VENV)/.bench
+bench: $(VENV)/.bench bytecode
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
-soak: $(VENV)/.dev
+soak: $(VENV)/.dev bytecode
 	ENVHERD_SOAK=1 $(BIN)/pytest -s -m soak
+
+# An editable install is not compiled. Under PYTHONDONTWRITEBYTECODE, every new process would then compile envherd anew.
+bytecode: $(VENV)/.core
+	$(BIN)/python -m compileall -q src
 
 $(VENV)/.core: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

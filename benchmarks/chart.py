@@ -6,8 +6,9 @@ from vector import LIMIT
 
 
 def draw(tables, path):
-    figure = Figure(figsize=(11, 3.3), layout="constrained")
-    for axes, table in zip(figure.subplots(1, len(tables), sharex=True, sharey=True), tables, strict=True):
+    figure = Figure(figsize=(12, 5), layout="constrained")
+    # Column by column, so that the last has the envs in plain Python.
+    for axes, table in zip(figure.subplots(2, len(tables) // 2, sharex=True).T.flat, tables, strict=True):
         names = [name for name in table.samples if name not in (LIMIT, LOOP)] + [LIMIT]
         ratios = [table.ratio(name, LOOP) for name in names]
         colours = ["#1b6ca8" if "envherd" in name else "#dddddd" if name == LIMIT else "#999999" for name in names]

@@ -47,9 +47,9 @@ def spaces_of(make):
         return env.observation_space, env.action_space
 
 
-def ours(make, count, steps):
+def ours(make, count, steps, num_workers="auto"):
     both = spaces_of(make)
-    collector = envherd.Collector([make] * count, lambda _: make_policy(*both), steps=steps)
+    collector = envherd.Collector([make] * count, lambda _: make_policy(*both), steps=steps, num_workers=num_workers)
     return BatchMeter(collector.collect, count * steps, collector.close)
 
 

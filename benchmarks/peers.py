@@ -86,6 +86,8 @@ def settings(make, count, envpool_task):
         ("SB3 SubprocVecEnv", "stable_baselines3"): [ways(subproc)],
         ("TorchRL ParallelEnv", "torchrl"): [ways(torchrl, workers=workers) for workers in {packed, min(count, 16)}],
         ("PufferLib", "pufferlib"): [ways(pufferlib, workers=workers) for workers in {1, packed}],
-        ("EnvPool (its own C++ envs)", "envpool"): [ways(envpool, task=envpool_task, threads=n) for n in {1, cores}],
     }
+    if envpool_task:
+        builders = [ways(envpool, task=envpool_task, threads=threads) for threads in {1, cores}]
+        peers["EnvPool (its own C++ envs)", "envpool"] = builders
     return {name: builders for (name, package), builders in peers.items() if importlib.util.find_spec(package)}

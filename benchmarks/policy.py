@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import harness
 import peers
-from vector import LIMIT, OURS, WORKLOADS
+from vector import LIMIT, OURS, USER_WORKLOADS, WORKLOADS
 
 import envherd
 from envherd._cli.policy import PlainLoop, PolicyMeter
@@ -18,6 +18,7 @@ from envherd._cli.sandbox import Sandbox
 from envherd._runtime.system import machine
 
 LOOP, OWN = "SyncVectorEnv", "envherd, num_workers=0"
+PACKED = "envherd, a worker a core"
 
 
 def meter_of(name, make, count, task, seconds):
@@ -25,6 +26,8 @@ def meter_of(name, make, count, task, seconds):
     cores = machine.usable_cores()
     if name == OURS:
         return PolicyMeter(envherd.make_vec(make, count), cores)
+    if name == PACKED:
+        return PolicyMeter(envherd.make_vec(make, count, num_workers=cores), cores)
     own = [lambda: envherd.make_vec(make, count, num_workers=0)]
     meters = [
         PolicyMeter(build(), cores) for build in (own if name == OWN else peers.settings(make, count, task)[name])
@@ -46,11 +49,12 @@ def in_sandbox(stack, build, *arguments):
 
 def run(quick: bool = False, only=None) -> Iterator[harness.Table]:
     seconds, rounds = (0.02, 1) if quick else (0.25, 15)
-    for title, (make, count, task) in WORKLOADS.items():
+    for title, (make, count, task) in {**WORKLOADS, **USER_WORKLOADS}.items():
         count = 2 if quick else count
+        ours = [OURS, PACKED, OWN] if title in USER_WORKLOADS else [OURS, OWN]
         with contextlib.ExitStack() as stack:
             rates = {LIMIT: stack.enter_context(contextlib.closing(Limit(make, num_envs=count, loop=PlainLoop))).rate}
-            for name in only or [OURS, OWN, *peers.settings(make, count, task)]:
+            for name in only or [*ours, *peers.settings(make, count, task)]:
                 rates[name] = in_sandbox(stack, meter_of, name, make, count, task, seconds)
             contenders = {name: functools.partial(rate, seconds) for name, rate in rates.items()}
             yield harness.Table(

@@ -13,6 +13,7 @@ NAMES = [
     "policy",
     "vector",
     "collector",
+    "user_envs",
     "simulators",
     "training",
     "scaling",

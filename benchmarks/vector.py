@@ -17,6 +17,11 @@ WORKLOADS = {
     "HalfCheetah x16": (workloads.half_cheetah, 16, "HalfCheetah-v5"),
     "Pong 4x84x84 x8": (workloads.pong, 8, "Pong-v5"),
 }
+# envherd does not know these, and EnvPool does not have them.
+USER_WORKLOADS = {
+    "Forager x32": (workloads.Forager, 32, None),
+    "Warehouse x16": (workloads.Warehouse, 16, None),
+}
 LIMIT, OURS, APART = "the limit", "envherd", "envherd, one env a process"
 SLOWEST = "the limit, at its slowest core's pace"
 

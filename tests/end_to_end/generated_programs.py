@@ -133,6 +133,9 @@ import gymnasium, envherd
 
 class Probe(gymnasium.Env):
     observation_space = action_space = gymnasium.spaces.Discrete(1)
+    def __init__(self):
+        if LOOKS_WHILE_BUILT:
+            look()
     def reset(self, *, seed=None, options=None):
         return 0, {}
     def step(self, action):
@@ -207,5 +210,6 @@ def generate(seed):
         *(f"    seen.update(('{name}.' + key, value) for key, value in {name}.read().items())" for name in libraries),
         *(f"    seen['{name}.SEEN'] = {name}.SEEN" for name in used),
         "    return seen",
+        f"LOOKS_WHILE_BUILT = {rng.random() < 0.5}",
     ]
     return Program("\n".join([*steps, *look, ENDING]), modules, installed)

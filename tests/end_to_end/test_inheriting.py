@@ -563,3 +563,75 @@ def test_a_snapshot_has_everything_also_after_a_restart(program):
         counters="import multiprocessing as mp\nSTEPS = mp.Value('i', 0)",
         quiet=False,
     )
+
+
+def test_a_failed_start_says_what_was_carried(program):
+    done = program(
+        """
+        import sim
+        sim.JOINTS = 0
+        def make():
+            import sim
+            return Probe(1 / sim.JOINTS)
+        try:
+            envherd.VectorEnv([make])
+        except ZeroDivisionError as error:
+            print(error, *getattr(error, "__notes__", ()), error.__cause__)
+        """,
+        sim="JOINTS = 2",
+    )
+    assert "carried from your program: sim.JOINTS" in done.stdout
+    assert "inherit='none'" in done.stdout
+
+
+def test_a_worker_may_import_sb3_by_itself(program):
+    pytest.importorskip("stable_baselines3")
+    program(
+        """
+        import stable_baselines3
+        def look():
+            import fsspec, stable_baselines3
+            return stable_baselines3.PPO.__name__, sorted(fsspec.utils.compressions)
+        agree(look)
+        """
+    )
+
+
+def test_a_variable_outweighs_jaxs_setting(program):
+    pytest.importorskip("jax")
+    program(
+        """
+        import jax
+        jax.config.update("jax_enable_x64", True)
+        jax.config.update("jax_debug_nans", True)
+        look = lambda: [jax.config.values[name] for name in ("jax_platforms", "jax_enable_x64", "jax_debug_nans")]
+        seen = in_workers(look, env_vars={"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "0"})
+        assert seen == [["cpu", False, True]] * 2, seen
+        """
+    )
+
+
+def test_a_module_may_set_up_gin_and_loguru_as_it_is_imported(program):
+    pytest.importorskip("gin")
+    pytest.importorskip("loguru")
+    done = program(
+        """
+        import arm
+        def look():
+            import arm
+            return arm.reach()
+        assert in_workers(look) == [7, 7]
+        """,
+        arm="""
+            import sys, gin
+            from loguru import logger
+            gin.constant("LENGTH", 7)
+            logger.remove()
+            logger.level("ARM", no=33)
+            logger.add(sys.stdout, format="{level} {message}")
+            def reach():
+                logger.log("ARM", "reaching")
+                return gin.query_parameter("LENGTH")
+        """,
+    )
+    assert done.stdout.splitlines() == ["ARM reaching"] * 2

@@ -227,7 +227,6 @@ def test_an_env_that_ignores_its_seed_is_named_and_one_with_few_starts_is_not():
         ({"videos": 1}, ValueError, "pass out="),
         ({"max_restart": 1}, TypeError, "Did you mean 'max_restarts'"),
     ],
-    ids=str,
 )
 def test_bad_arguments(arguments, error, words):
     with pytest.raises(error, match=words):

@@ -179,7 +179,7 @@ class Session:
 
     def on_carry(self, labels: list[str]) -> None:
         """Tell the caller what is being carried, in case the start fails."""
-        if labels and not self._ready and self._is_serving_thread():
+        if labels and not self._ready and self._is_serving_thread:
             self.channel.send(CARRIED, 0, pickle.dumps(labels))
             self.wait_until(lambda: not self.channel.backlog)
 
