@@ -635,3 +635,26 @@ def test_a_module_may_set_up_gin_and_loguru_as_it_is_imported(program):
         """,
     )
     assert done.stdout.splitlines() == ["ARM reaching"] * 2
+
+
+def test_a_later_group_gets_later_settings_though_a_module_is_read_once(program):
+    program(
+        """
+        import gymnasium.envs.classic_control as control, knobs, tuner
+        look = lambda: (control.PendulumEnv.metadata["render_fps"], knobs.CONFIG)
+        agree(look)
+        tuner.tune()
+        agree(look)
+        knobs.CONFIG = {"rate": 5}
+        tuner.tune()
+        agree(look)
+        """,
+        knobs="CONFIG = {'rate': 1}",
+        tuner="""
+            import knobs
+            from gymnasium.envs.classic_control import PendulumEnv
+            def tune():
+                PendulumEnv.metadata["render_fps"] += 1
+                knobs.CONFIG["rate"] += 1
+        """,
+    )

@@ -124,7 +124,7 @@ class Capture:
         if issubclass(type(holder), enum.EnumMeta):  # its tables are the standard library's business
             return True
         if is_users_code(value):
-            return False
+            return self._is_bare_definition(holder, name, value)
         if name[:2] == "__" == name[-2:]:
             return True
         if type(value) in (classmethod, staticmethod, property):
@@ -133,6 +133,16 @@ class Capture:
             return True
         is_code = issubclass(type(value), FunctionType | BuiltinFunctionType | type) or hasattr(type(value), "__get__")
         return is_code and not self._whole
+
+    def _is_bare_definition(self, holder: Any, name: str, value: Any) -> bool:
+        """Whether it is a function where its `def` put it, with nothing on it that a program could have changed."""
+        if type(value) is not FunctionType or value.__closure__ or value.__defaults__ or value.__kwdefaults__:
+            return False
+        is_at_home = value.__globals__ is vars(sys.modules[self._name]) and value.__code__.co_name == name
+        owner = holder.__qualname__ if issubclass(type(holder), type) else ""
+        if not is_at_home or value.__qualname__.rpartition(".")[0] != owner:
+            return False
+        return not self._evidence.names_written(value) and not any(map(self._evidence.is_written_unseen, vars(value)))
 
     def _is_used(self, name: str) -> bool:
         """Whether the workers' code names an attribute of this module."""

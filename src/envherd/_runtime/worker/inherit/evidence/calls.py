@@ -10,7 +10,7 @@ import importlib
 import os
 import sys
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from envherd._runtime.worker.inherit import accessors, nodes
 from envherd._runtime.worker.inherit.evidence import known_calls, lookup, syntax
@@ -52,13 +52,15 @@ class Calls(Expressions):
     Attributes:
         passed_by_workers: the functions to which the workers' own code passes arguments.
         packages: the top-level packages that the user's code imports or calls.
+        instances: by a class's id, the stand-in for its instances. Findings that are kept refer to these.
     """
+
+    instances: ClassVar[dict[int, Instance]] = {}
 
     def __init__(self, reach: Reach) -> None:
         self.reach = reach
         self.passed_by_workers: set[FunctionKey] = set()
         self.packages: set[str] = set()
-        self.instances: dict[int, Instance] = {}
 
     def instance(self, cls: type) -> Instance:
         """The one stand-in for a class's instances. It goes by id, for a metaclass may hash as it likes."""

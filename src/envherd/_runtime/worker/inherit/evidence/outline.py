@@ -28,7 +28,7 @@ class Outline(NamedTuple):
     imports: bool
 
 
-@functools.lru_cache(maxsize=16384)
+@functools.lru_cache(maxsize=1024)
 def outline(function: syntax.Function) -> Outline:
     found = Outline(set(), set(), set(), [], [], imports=False)
     queue: list[Any] = [function.body] if isinstance(function, ast.Lambda) else list(function.body)

@@ -5,15 +5,18 @@ from __future__ import annotations
 import ast
 import collections
 import contextlib
+import functools
+import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from envherd._runtime.serialization.importable import attribute, is_users
 from envherd._runtime.serialization.installed import is_installed
 from envherd._runtime.system import program_thread
-from envherd._runtime.worker.inherit.evidence import lookup, syntax
+from envherd._runtime.worker.inherit.evidence import findings, lookup, syntax
+from envherd._runtime.worker.inherit.evidence.findings import Findings
 from envherd._runtime.worker.inherit.evidence.outline import outline, root_of
 from envherd._runtime.worker.inherit.evidence.reader import Definition, Reader
 from envherd._runtime.worker.inherit.evidence.scope import Scope
@@ -30,6 +33,7 @@ class Program:
         by_holder: by an object's id, and then by name, the occasions on which that place is written.
         by_name: the same for attributes of objects that the code does not show.
         readers: the installed modules whose top levels read a place.
+        packages, imported_by_user: see `Calls` and `Reader`.
     """
 
     def __init__(
@@ -41,26 +45,74 @@ class Program:
         self.by_holder: dict[int, dict[Any, list[Occasion]]] = {}
         self.by_name: dict[str, list[Occasion]] = collections.defaultdict(list)
         self.readers: dict[Place, set[str]] = collections.defaultdict(set)
+        self.packages: set[str] = set()
+        self.imported_by_user: set[str] = set()
         self._read_modules: set[str] = set()
         self._read_functions: set[FunctionType] = set()
-        self._functions_by_word: dict[str, dict[str, list[tuple[FunctionType, type | None]]]] = {}
         self._stored: dict[str, set[str]] = {}
         self._last_import = -1
         stack, launchers = _split_stack(modules, is_opaque)
         self._running = {(code.co_filename, code.co_firstlineno) for code in stack if code.co_name != "<module>"}
         self.reader = Reader(reach, is_opaque, self._running, launchers)
+        # What is found in these depends on this group of workers, and so is not kept for the next.
+        self._files_in_use = {file for file, _ in (*self._running, *reach.functions)}
         for name, module in modules.items():
             if is_users(module):
-                self.read_top_level(name)
-        self._read_script(stack)
-        self._read_definitions()
+                self.read_module(name)
+        with self._gathering():
+            self._read_script(stack)
 
-    def read_top_level(self, name: str) -> None:
+    def read_module(self, name: str) -> None:
+        """Its top level, and its functions if it is the user's."""
         module = self._modules[name]
         file = str(attribute(module, "__file__"))
-        if name not in self._read_modules and file.endswith(".py") and (source := self.reader.source(file)):
-            self._read_modules.add(name)
-            self._read_body(source.body, module, file, name)
+        if name in self._read_modules or not file.endswith(".py"):
+            return
+        self._read_modules.add(name)
+
+        def read() -> None:
+            if source := self.reader.source(file):
+                self._read_body(source.body, module, file, name)
+
+        for place in self._read_or_recall(name, module, read).reads:
+            self.readers[place].add(name)
+
+    def _read_or_recall(self, key: object, module: ModuleType, read: Callable[[], None]) -> Findings:
+        is_in_use = attribute(module, "__file__") in self._files_in_use
+        fingerprint = findings.fingerprint(module, self._order[module.__name__])
+        if not is_in_use and (found := findings.recall(key, fingerprint, self._running)):
+            self._take(found)
+            return found
+        with self._gathering() as found:
+            read()
+        if not is_in_use:
+            findings.keep(key, fingerprint, found)
+        return found
+
+    @contextlib.contextmanager
+    def _gathering(self) -> Iterator[Findings]:
+        """Gathers what the block reads, and what the functions that it comes past may do."""
+        reader = self.reader
+        found = self._found = Findings()
+        reader.packages = found.packages
+        reader.imported_by_user = found.imported_by_user
+        reader.definitions.clear()
+        known = len(reader.dependence)
+        yield found
+        self._read_definitions()
+        found.dependence.update(itertools.islice(reader.dependence.items(), known, None))
+        self._take(found)
+
+    def _take(self, found: Findings) -> None:
+        self.packages |= found.packages
+        self.imported_by_user |= found.imported_by_user
+        self.reader.dependence.update(found.dependence)
+        for occasion in found.occasions:
+            store = occasion.store
+            if store.holder is None:
+                self.by_name[store.name].append(occasion)
+            else:
+                self.by_holder.setdefault(id(store.holder), {}).setdefault(store.name, []).append(occasion)
 
     def _read_script(self, stack: list[CodeType]) -> None:
         main = sys.modules.get(SCRIPT)
@@ -94,8 +146,7 @@ class Program:
         for statement in _without_main_guard(body, root):
             with contextlib.suppress(RuntimeError):  # too deep, or another thread is changing a dict
                 self.reader.read([statement], scope)
-        for place in () if scope.by_user else scope.reads:
-            self.readers[place].add(root)
+        self._found.reads.update(() if scope.by_user else scope.reads)
         last = self._note(scope, root, self._last_import if root == SCRIPT else -1)
         if root == SCRIPT:
             self._last_import = last
@@ -106,11 +157,7 @@ class Program:
         for count, store in enumerate(scope.stores):
             while imports and imports[0][2] <= count:
                 after = max(after, self._order.get(imports.popleft()[1], -1))
-            occasion = Occasion(store, root, after if root else -1)
-            if store.holder is None:
-                self.by_name[store.name].append(occasion)
-            else:
-                self.by_holder.setdefault(id(store.holder), {}).setdefault(store.name, []).append(occasion)
+            self._found.occasions.append(Occasion(store, root, after if root else -1))
         return max([after, *(self._order.get(name, -1) for _, name, _ in imports)])
 
     def _read_definitions(self) -> None:
@@ -119,12 +166,10 @@ class Program:
         while waiting := [key for key in self.reader.definitions if key not in done]:
             done.update(waiting)
             for key in waiting:
-                running = key in self._running
-                # One that a call leads to has been read already. A method's instance may be another, though.
                 definition = self.reader.definitions[key]
-                if running:
+                if key in self._running:
                     self._read_definition(definition, SCRIPT)
-                elif key not in self.reader.entered or definition.cls is not None:
+                else:
                     self._read_if_telling(definition)
 
     def _read_if_telling(self, definition: Definition) -> None:
@@ -178,28 +223,31 @@ class Program:
     def read_functions_that_use(self, name: str, modules: Sequence[ModuleType]) -> None:
         """Read installed functions that no call has led to, for their guards."""
         for module in modules:
-            for function, cls in self._index(module).get(name, ()):
-                code = function.__code__
-                if function in self._read_functions:
-                    continue
-                self._read_functions.add(function)
-                source = self.reader.source(code.co_filename)
-                if source and (node := source.functions.get((code.co_firstlineno, code.co_name))):
-                    self._read_definition(Definition(node, Scope(module, code.co_filename, False), cls), "")
+            for function, cls in _functions_by_word(module).get(name, ()):
+                if function not in self._read_functions:
+                    self._read_functions.add(function)
+                    read = functools.partial(self._read_installed_function, function.__code__, module, cls)
+                    self._read_or_recall(function, module, read)
+
+    def _read_installed_function(self, code: CodeType, module: ModuleType, cls: type | None) -> None:
+        source = self.reader.source(code.co_filename)
+        if source and (node := source.functions.get((code.co_firstlineno, code.co_name))):
+            self._read_definition(Definition(node, Scope(module, code.co_filename, False), cls), "")
 
     def functions_that_use(self, names: set[str], module: ModuleType) -> set[str]:
         """The names of a module's plain functions whose code has any of these names."""
-        index = self._index(module)
+        index = _functions_by_word(module)
         return {function.__name__ for name in names for function, cls in index.get(name, ()) if cls is None}
 
-    def _index(self, module: ModuleType) -> dict[str, list[tuple[FunctionType, type | None]]]:
-        """A module's functions and methods, by each name that their code has."""
-        if module.__name__ not in self._functions_by_word:
-            index = self._functions_by_word[module.__name__] = collections.defaultdict(list)
-            for function, cls in functions_in(module):
-                for word in {word for code in nested(function.__code__) for word in code.co_names}:
-                    index[word].append((function, cls))
-        return self._functions_by_word[module.__name__]
+
+@functools.lru_cache(maxsize=1024)
+def _functions_by_word(module: ModuleType) -> dict[str, list[tuple[FunctionType, type | None]]]:
+    """An installed module's functions and methods, by each name that their code has."""
+    index = collections.defaultdict(list)
+    for function, cls in functions_in(module):
+        for word in {word for code in nested(function.__code__) for word in code.co_names}:
+            index[word].append((function, cls))
+    return index
 
 
 def _split_stack(

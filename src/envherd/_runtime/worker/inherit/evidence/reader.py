@@ -61,7 +61,6 @@ class Reader(Calls):
 
     Attributes:
         definitions: the user's functions that it has come past.
-        entered: the functions that some call has led to.
         imported: the modules that the import statements have named, in order, each with the number of stores that
             its top level had made by then.
         imported_by_user: the modules that the user's own import statements name.
@@ -74,7 +73,6 @@ class Reader(Calls):
         super().__init__(reach)
         self.dependence = {}
         self.definitions: dict[FunctionKey | ast.Lambda, Definition] = {}
-        self.entered: set[FunctionKey] = set()
         self.imported: list[tuple[Scope, str, int]] = []
         self.imported_by_user: set[str] = set()
         self._is_opaque = is_opaque
@@ -122,7 +120,6 @@ class Reader(Calls):
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):
                 closure[name] = some_of([cell.cell_contents])
-        self.entered.add((file, syntax.first_line(node)))
         summary = self.read_function(node, scope, given, closure)
         self._summaries[key] = summary, (function, given)
         writes = any(type(each.holder) is not Instance or each.guard for each in summary.stores)

@@ -43,7 +43,7 @@ class Source:
         return found
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=128)
 def of_text(text: str) -> Source | None:
     try:
         return Source(text)

@@ -30,6 +30,7 @@ _MAX_INSTALLED_OBJECTS = 200
 _FUNCTIONS = (FunctionType, classmethod, staticmethod, property)
 # A class statement calls these, without naming them.
 _CLASS_HOOKS = ("__init_subclass__", "__new__")
+_SET_BY_IMPORT = frozenset({"__builtins__", "__loader__", "__spec__"})
 # These hold nothing that a program could set.
 _INERT = ATOMS | {ModuleType, type(len), type(str.join), type(str.__add__), type(vars(type)["__name__"])}
 
@@ -57,13 +58,13 @@ class Evidence:
         self._is_opaque = is_opaque
         self._program = Program(reach, modules, order, is_opaque)
         self._reader = self._program.reader
-        self._packages = frozenset(self._reader.packages)
+        self._packages = frozenset(self._program.packages)
         self._users = {name for name, module in modules.items() if is_users(module)} | {SCRIPT}
         self._order = order
         self._plugins = self._find_plugins()
         self._unseen = {name for name in self._program.by_name if self.is_written_unseen(name)}
         for name in self._plugins:
-            self._program.read_top_level(name)
+            self._program.read_module(name)
         # The ids of installed objects in which a look has found nothing.
         self._barren: set[int] = set()
         self._containers_read: set[int] = set()
@@ -83,7 +84,7 @@ class Evidence:
             others = hosts - {name.partition(".")[0]}
             return bool(others) and not others.isdisjoint(_packages_used(self._modules[name]))
 
-        return {name for name in installed if name in self._reader.imported_by_user or builds_on_a_host(name)}
+        return {name for name in installed if name in self._program.imported_by_user or builds_on_a_host(name)}
 
     def names_written(self, holder: Any) -> list[Any]:
         """The attributes or keys of an object that the user's code writes or deletes by name."""
@@ -118,7 +119,7 @@ class Evidence:
             self._judge_places(holder, parts, path)
         for name, value in parts.items():
             kind = type(value)
-            if kind in _INERT:
+            if kind in _INERT or (not path and name in _SET_BY_IMPORT):
                 continue
             if kind is FunctionType and id(value) not in written and is_installed(value.__code__.co_filename):
                 if not (self._deep and "registry" in vars(value)):  # of `singledispatch`
@@ -247,7 +248,7 @@ class Evidence:
             words.update(word for each in found for word in each.store.through)
         for name, text in self._later_users(self._module.partition(".")[0]):
             if any(word in text for word in words) or not words.isdisjoint(_CLASS_HOOKS):
-                self._program.read_top_level(name)
+                self._program.read_module(name)
 
     def _find_later_users(self, package: str) -> list[tuple[str, str]]:
         later = list(itertools.dropwhile(lambda name: name != package, self._modules))[1:]
