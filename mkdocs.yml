@@ -31,6 +31,7 @@ nav:
       - Actors and a learner: actors.md
       - Envs under asyncio: asyncio.md
       - PettingZoo: pettingzoo.md
+      - Simulators: simulators.md
       - Unity: unity.md
       - Clusters: cluster.md
       - Troubleshooting: troubleshooting.md

@@ -1,5 +1,6 @@
 """A Collector's policy through restarts, loads and Ctrl-C."""
 
+import contextlib
 import functools
 import os
 import pickle
@@ -221,3 +222,45 @@ def test_ranks_that_would_collect_the_same_are_warned(monkeypatch):
     with pytest.warns(UserWarning, match="every rank") as caught:
         opened().close()
     assert caught[0].filename == __file__
+
+
+class InterruptsAReplay(gym.Wrapper):
+    """Presses Ctrl-C in the first step after `marker` has been made."""
+
+    def __init__(self, marker):
+        super().__init__(cartpole())
+        self._press = functools.partial(os.kill, int(marker.name), signal.SIGINT)
+        self._take = marker.unlink
+
+    def step(self, action):
+        with contextlib.suppress(FileNotFoundError):
+            self._take()
+            self._press()
+        return super().step(action)
+
+
+@posix_only
+def test_after_ctrl_c_in_a_load_it_collects_only_once_that_is_done_again(tmp_path):
+    marker = tmp_path / str(os.getpid())
+    with opened(make=functools.partial(InterruptsAReplay, marker), num_workers=2) as collector:
+        collector.collect()
+        state = collector.state_dict()
+        expected = vars(collector.collect())
+        marker.touch()
+        with pytest.raises(KeyboardInterrupt):
+            collector.load_state_dict(state)
+        with pytest.raises(RuntimeError, match="Call it again"):
+            collector.collect()
+        assert collector.load_state_dict(state).all()
+        assert_same(vars(collector.collect()), expected)
+
+
+@pytest.mark.parametrize("policy_in", ["workers", "caller"])
+def test_an_episode_that_a_restart_cuts_has_its_statistics(policy_in):
+    make = lambda: gym.wrappers.RecordEpisodeStatistics(cartpole())  # noqa: E731
+    policy_fn = lambda _: lambda observations: np.zeros(len(observations), int)  # noqa: E731
+    with envherd.Collector([make], policy_fn, steps=3, max_restarts=1, policy_in=policy_in) as collector:
+        collector.collect()
+        kill(collector.stats()[0].pid)
+        statistics = collector.collect().episode_infos[0]["episode"]
+    assert (statistics["r"], statistics["l"]) == (3.0, 3)

@@ -369,3 +369,16 @@ def test_seeds_that_are_made_up_fit_in_31_bits_and_those_that_did_are_the_same()
         for row in state["envs"]:
             row["episode"] = None
         assert not envs.load_state_dict(state)[1]["restored"].any()
+
+
+@posix_only
+def test_a_load_undoes_a_configure_that_ctrl_c_cut_short(tmp_path):
+    marker = tmp_path / str(os.getpid())
+    with opened(Interrupting, 1, num_workers=1) as envs:
+        envs.reset(seed=0)
+        state = envs.state_dict()
+        with pytest.raises(KeyboardInterrupt):
+            envs.configure("set_pull", 4.0, marker)
+        marker.write_text("go on")
+        assert envs.load_state_dict(state)[1]["restored"].all()
+        assert envs.get_attr("pull") == (1.0,)

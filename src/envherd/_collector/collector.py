@@ -184,6 +184,7 @@ class Collector(EngineFrontEnd):
         self.weights_version = 0
         self._pending: list[Pending] = []
         self._error = ""
+        self._is_half_loaded = False
         self._open(shares, self._encoder.encode(weights, 0))
 
     # Starting
@@ -305,20 +306,22 @@ class Collector(EngineFrontEnd):
     # Collecting
 
     @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
+    def _working(self, loading: bool = False) -> Iterator[None]:
         self._engine.check_open()
         if self._error:
             raise RuntimeError(
                 f"this Collector cannot go on after {self._error}: its batch is half done. Make a new one."
             )
+        if self._is_half_loaded and not loading:
+            raise RuntimeError("Ctrl-C cut load_state_dict short, and the state is half loaded. Call it again.")
         try:
             yield
         except Exception as error:
             self._error = type(error).__name__
             raise
 
-    def _finish_all(self) -> None:
-        with self._working():
+    def _finish_all(self, loading: bool = False) -> None:
+        with self._working(loading):
             for pending in self._pending:
                 self._driver.finish(pending)
 
@@ -398,24 +401,32 @@ class Collector(EngineFrontEnd):
         The log says why any other is not. A collector that was given no `groups` takes them from the state.
         """
         loaded = stored.load(state)
-        self._finish_all()
+        self._finish_all(loading=True)
         states.require_idle(self._engine, "load_state_dict")
         states.check(self._engine, loaded.envs)
         self._check_fits(loaded)
         self._drop_episodes_of_forgetful_policies(loaded)
+        try:
+            return self._go_to(loaded)
+        except KeyboardInterrupt:
+            self._is_half_loaded = True  # the workers finish the load, but the groups here have not moved
+            raise
+
+    def _go_to(self, loaded: stored.CollectorState) -> Array:
         shares = [group.envs for group in loaded.groups]
         if shares == [group.envs for group in self._groups]:
             report, outcomes = states.load(self._engine, loaded.envs)
         else:
-            with self._working():  # there is no way back to the earlier groups
+            with self._working(loading=True):  # there is no way back to the earlier groups
                 self._regroup(shares)
                 report, outcomes = states.load(self._engine, loaded.envs)
-        with self._working():
+        with self._working(loading=True):
             going_on = np.array([outcome.obstacle is None for outcome in outcomes])
             self._groups[:] = [_with_episodes(group, going_on) for group in loaded.groups]
             self._pending = [Pending(batch.weights_version, None, batch=batch) for batch in loaded.batches]
             self.weights_version = loaded.weights_version
             self._begin(report)
+        self._is_half_loaded = False
         return np.array([outcome.exact for outcome in outcomes])
 
     def _check_fits(self, loaded: stored.CollectorState) -> None:

@@ -84,7 +84,8 @@ class _LocalGroup:
             self._status.words[NO_RESTART] |= self.policy.failed  # it would do the same in a new worker
             raise
         assert rollout.part is not None
-        return rollout.part, self._envs.progress()._replace(sample=self._sample(read_weights))
+        totals = rollout.part.state.returns, rollout.part.state.lengths
+        return rollout.part, self._envs.progress()._replace(sample=self._sample(read_weights), totals=totals)
 
     def _sample(self, read_weights: ReadWeights) -> Sample | None:
         sampler = self._service.sampler

@@ -159,6 +159,8 @@ def _with_packed_settings(engine: Engine, state: EnvState) -> EnvState:
 
 def _has_later_settings(engine: Engine, env: int, state: EnvState) -> bool:
     """Whether an env has a setting that the state would not overwrite before the env is used."""
+    if any(request.abandoned for worker in engine.placement.by_worker([env]) for request in worker.requests.values()):
+        return True  # a call that nobody waits for may be making one
     first = state.settings if state.episode is None else state.episode.settings
     present = engine.history.state(env, with_episode=False).settings
     return bool({each.key for each in present if each.kind != RESET_OPTIONS} - {each.key for each in first})

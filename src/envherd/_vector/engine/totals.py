@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 from envherd._vector.buffers.rewards import RewardReader
 from envherd._vector.engine.listeners import Envs, Listeners
 from envherd._vector.engine.transports import Transport
+from envherd._vector.replay.log import Progress
 
 
 class Totals:
@@ -22,6 +23,7 @@ class Totals:
         self._lengths = np.zeros(count, np.int64)
         self._ended = np.zeros(count, bool)
         listeners.committed.append(self._committed)
+        listeners.advanced.append(self._advanced)
 
     def _committed(self, envs: Envs, resetting: bool) -> None:
         buffer = self._transport.current
@@ -34,6 +36,11 @@ class Totals:
         self._returns[rows] = ((self._returns[rows] + rewards).T * going_on).T
         self._lengths[rows] = (self._lengths[rows] + 1) * going_on
         self._ended[rows] = ended
+
+    def _advanced(self, progress: Progress) -> None:
+        if progress.totals is not None:
+            for env, total, length in zip(progress.envs, *progress.totals, strict=True):
+                self.set(env, total, length, ended=False)
 
     def of(self, env: int) -> tuple[Any, int]:
         total = self._returns[env]
