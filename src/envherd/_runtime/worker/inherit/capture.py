@@ -68,12 +68,12 @@ class Capture:
         for name, module in modules.items():
             if name not in self.settings.users:
                 is_runtime = name.partition(".")[0] in _RUNTIME or name.partition(".")[0] in libraries.ADAPTED_WHOLLY
-                held = [value for value in list(vars(module).values()) if _can_change(value)]
+                held = list(vars(module).values())
                 if is_runtime:
-                    self._foreign.update(map(id, held))
+                    self._foreign.update(map(id, filter(_can_change, held)))
                 else:
                     self._module(name, module)
-                    self._installed.update(id(value) for value in held)
+                    self._installed.update(map(id, held))
                     self._installed -= {id(vars(module).get(path[0])) for path in self._rules if len(path) == 1}
         for name, module in modules.items():
             if name in self.settings.users:
@@ -83,6 +83,8 @@ class Capture:
         self._name = name
         self._whole = name in self.settings.carried_whole
         self._rules: dict[Path, Rule] = self._evidence.rules_of(name)
+        if not self._rules and not self._whole:
+            return
         telling = [path for path, rule in self._rules.items() if rule.carry or rule.named or rule.chosen]
         self._with_rules = {path[:end] for path in telling for end in range(1, len(path) + 1)}
         found = self._namespace(module, ()) if self._whole or telling else {}
@@ -111,7 +113,8 @@ class Capture:
                 if len(path) < 3:
                     found[name] = Node(nodes.CODE, nodes.code_signature(value), self._namespace(value, here))
             elif has_rule or not self._came_with_the_file(holder, name, value):
-                if self._whole and id(value) in self._installed:  # the package's object, under a name of the user's
+                # The package's object, under a name of the user's.
+                if self._whole and id(value) in self._installed and _can_change(value):
                     self._rules.setdefault((*here, ANY), rules.LEAVE)
                 found[name] = self._describe(value, here)
                 if self._whole and self._is_used(name):

@@ -14,7 +14,7 @@ from envherd._runtime.serialization.installed import is_installed
 from envherd._runtime.serialization.pickling import ATOMS
 from envherd._runtime.serialization.preload import home_of
 from envherd._runtime.worker.inherit import accessors, nodes
-from envherd._runtime.worker.inherit.evidence import lookup, syntax
+from envherd._runtime.worker.inherit.evidence import lookup, syntax, untouched
 from envherd._runtime.worker.inherit.evidence.program import SCRIPT, Program
 from envherd._runtime.worker.inherit.evidence.reader import is_among
 from envherd._runtime.worker.inherit.evidence.stores import Given, Occasion, Origin, Place, Variable
@@ -65,6 +65,7 @@ class Evidence:
         self._unseen = {name for name in self._program.by_name if self.is_written_unseen(name)}
         for name in self._plugins:
             self._program.read_module(name)
+        self._written = set(self._program.by_holder)
         # The ids of installed objects in which a look has found nothing.
         self._barren: set[int] = set()
         self._containers_read: set[int] = set()
@@ -106,12 +107,20 @@ class Evidence:
         self._by_user = is_users(self._modules[name])
         self._deep = self._by_user or (name.partition(".")[0] in self._packages and not self._is_opaque(name))
         self._rules: dict[Path, Rule] = {}
-        self._visit(self._modules[name], (), set())
+        module = self._modules[name]
+        if not self._deep and untouched.is_still_so(name, module, self._written):
+            return self._rules
+        self._namespaces: list[Any] = []
+        self._visit(module, (), set())
+        if not self._deep and not self._rules:
+            untouched.note(name, self._namespaces)
         return self._rules
 
     def _visit(self, holder: Any, path: Path, seen: set[int]) -> None:
         """This looks at every attribute of every loaded module, so the usual values are passed over first."""
         is_namespace = lookup.is_a(holder, ModuleType | type)
+        if is_namespace:
+            self._namespaces.append(holder)
         parts = self._parts(holder)
         rules_before = len(self._rules)
         written = self._program.by_holder
