@@ -19,7 +19,6 @@ class Sound(gym.Env):
 
     observation_space = spaces.Box(-1, 1, (2,), np.float32)
     action_space = spaces.Discrete(2)
-    steps = 0
 
     def observe(self):
         return self.np_random.uniform(-1, 1, 2).astype(np.float32)
@@ -34,14 +33,13 @@ class Sound(gym.Env):
 
     def step(self, action):
         self.time += 1
-        self.steps += 1
         self.act()
         return self.observe(), 1.0, self.time == 20, False, {}
 
 
 class Raises(Sound):
     def act(self):
-        if self.steps == 7:
+        if self.time == 7:
             raise ValueError("no level [bold]nine[/bold] in caf\u00e9 \u4e16\u754c")
 
 
@@ -99,6 +97,11 @@ class Unseeded(Sound):
 
 
 class Remembers(Sound):
+    steps = 0
+
+    def act(self):
+        self.steps += 1
+
     def observe(self):
         return np.full(2, 1 / self.steps if self.time > 5 else 0, np.float32)
 
@@ -158,8 +161,10 @@ class Sluggard(Sound):
 
     def __init__(self):
         self.kept = []
+        self.steps = 0
 
     def act(self):
+        self.steps += 1
         time.sleep(0.005)
         self.kept.append(b"x" * 200_000)
         if self.steps % 10 == 0:
