@@ -581,7 +581,7 @@ def test_a_failed_start_says_what_was_carried(program):
         sim="JOINTS = 2",
     )
     assert "carried from your program: sim.JOINTS" in done.stdout
-    assert "inherit='none'" in done.stdout
+    assert 'inherit="none"' in done.stdout
 
 
 def test_a_worker_may_import_sb3_by_itself(program):

@@ -1,6 +1,7 @@
 """Spaces whose class exists only once an env has been built, as grid2op's do."""
 
 import pickle
+import threading
 
 import gymnasium as gym
 import pytest
@@ -16,10 +17,11 @@ def make_plain():
     return gym.make("CartPole-v1")
 
 
-def make_late(only_in_workers=False):
+def make_late(only_in_workers=False, can_be_copied=False):
     env = make_plain()
     if envherd.worker_info() or not only_in_workers:
-        globals().setdefault("Late", type("Late", (spaces.Discrete,), {"__module__": __name__}))
+        members = {"__module__": __name__, "lines": 5 if can_be_copied else threading.Lock()}
+        globals().setdefault("Late", type("Late", (spaces.Discrete,), members))
         env.action_space = globals()["Late"](2)
     return env
 
@@ -28,6 +30,14 @@ def make_late(only_in_workers=False):
 def nothing_built_yet():
     built_here.clear()
     globals().pop("Late", None)
+
+
+def test_workers_send_a_copy_of_the_class_and_no_env_is_built_in_the_caller():
+    with envherd.VectorEnv([lambda: make_late(can_be_copied=True)] * 3) as envs:
+        late = type(envs.single_action_space)
+        assert (late.__name__, late.lines) == ("Late", 5)
+        assert {type(space) for space in envs.get_attr("action_space")} == {late}
+    assert built_here == []
 
 
 def test_a_vector_env_builds_one_env_in_the_caller_only_if_it_must():
