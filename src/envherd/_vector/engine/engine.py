@@ -114,6 +114,7 @@ class Engine:
         self._companion = companion
         self._new_id = self.group.requests.new_id
         self._round: _Round | None = None
+        self._failed_round: _Round | None = None
         self._calls: Calls | None = None
         # Of the envs that are out: those still at work, by request; and those that have answered, oldest first.
         self._in_flight: dict[Request, list[int]] = {}
@@ -207,6 +208,9 @@ class Engine:
         if self._round is None:
             return
         with uninterrupted():
+            # Ctrl-C can come between any two lines, so it is known by what else can end a round.
+            if self._round is not self._failed_round:
+                self.group.note_interrupt()
             if self._calls is not None:
                 self._calls.abandon()
             else:
@@ -272,8 +276,9 @@ class Engine:
         self._round = _Round(name, requests, envs if len(envs) < self.num_envs else None)
         for listener in self.listeners.submitted:
             listener(None if operation == STEP else envs, values, operation == RESET)
-        for request in requests:
-            self.group.requests.submit(request)
+        with uninterrupted():  # or a worker could be at work on a request that does not count as sent
+            for request in requests:
+                self.group.requests.submit(request)
 
     def _submit_first_ready(self, envs: Sequence[int], actions: Sequence[Any]) -> None:
         self.transport.signal = None
@@ -300,11 +305,7 @@ class Engine:
         pending = self._round
         answers = None
         if pending is _SIGNALLED and transport.signal is not None:
-            try:
-                answers = transport.signal.poll()
-            except KeyboardInterrupt:
-                self.group.note_interrupt()
-                raise
+            answers = transport.signal.poll()
             if answers == ():  # nearly every step
                 report = transport.commit_quiet()
                 for committed in self.listeners.committed:
@@ -317,7 +318,7 @@ class Engine:
                 self.group.keep_watch()  # a worker's warnings come with its answer
         assert pending is not None
         if answers is None:
-            self.group.wait_or_time_out(f"{pending.name}_wait", pending.requests, None, timeout)
+            self._await_round(pending, timeout)
             answers = [request.answer or b"" for request in pending.requests]
         report = transport.receive(answers, None, pending.signalled)
         transport.commit(pending.envs)
@@ -328,6 +329,13 @@ class Engine:
             for after_reset in self.listeners.after_reset:
                 after_reset(pending.envs or range(self.num_envs))
         return report
+
+    def _await_round(self, pending: _Round, timeout: float | None) -> None:
+        try:
+            self.group.wait_or_time_out(f"{pending.name}_wait", pending.requests, None, timeout)
+        except Exception:
+            self._failed_round = pending
+            raise
 
     def collect_first_ready(self, count: int, timeout: float | None, exact: bool = False) -> tuple[list[int], Report]:
         """Wait until `count` of the envs that are out are ready. None can starve: it returns all that are.
@@ -387,7 +395,8 @@ class Engine:
         """The results of the calls that were begun last."""
         calls = self._calls
         assert calls is not None
-        self.group.wait_or_time_out("call_wait", calls.requests, None, timeout)
+        assert self._round is not None
+        self._await_round(self._round, timeout)
         self._round = None
         self._calls = None
         return calls.results()
