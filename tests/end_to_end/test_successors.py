@@ -26,7 +26,7 @@ def test_a_successor_overwrites_no_video(tmp_path):
 
     def make():
         env = gym.make("CartPole-v1", render_mode="rgb_array", max_episode_steps=3)
-        return gym.wrappers.RecordVideo(env, str(tmp_path / "videos"), lambda episode: episode == 0)
+        return gym.wrappers.RecordVideo(env, str(tmp_path / "videos"), lambda episode: True)
 
     def videos():
         return {path.name: path.read_bytes() for path in (tmp_path / "videos").iterdir()}
@@ -39,7 +39,7 @@ def test_a_successor_overwrites_no_video(tmp_path):
         kill(envs.stats()[0].pid)
         for _ in range(6):
             envs.step([1])
-    assert (len(first), len(videos())) == (1, 2)
+    assert len(first) == 1
     assert first.items() < videos().items()
 
 

@@ -285,16 +285,24 @@ def test_packed_mujoco_envs_draw_in_their_own_contexts():
     assert apart.std() > 10 and np.array_equal(frames(1), apart)
 
 
-class Inspected(gym.Wrapper):
-    def slowed(self):
-        """The attributes that have moved into a `__dict__`."""
-        parts = [part for layer in (self, self.env, self.unwrapped) for part in gc.get_referents(layer)]
-        return [list(part) for part in parts if type(part) is dict and {"env", "state"} & part.keys()]
+def pays_for_slowed_layers():
+    """Its reward counts inner layers whose attributes have moved into a `__dict__`. All its layers are Gymnasium's."""
+    inner = gym.make("CartPole-v1")
+
+    def count(_):
+        parts = [part for layer in (inner, inner.unwrapped) for part in gc.get_referents(layer)]
+        return sum(type(part) is dict and bool({"env", "state"} & part.keys()) for part in parts)
+
+    return gym.wrappers.TransformReward(inner, count)
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="other Pythons store attributes in other ways")
 @pytest.mark.parametrize("recover", ["truncate", "replay"])
 def test_looking_into_an_env_does_not_make_it_slower(recover):
-    with envherd.VectorEnv([lambda: Inspected(gym.make("CartPole-v1"))] * 2, num_workers=1, recover=recover) as envs:
+    looked_at = pays_for_slowed_layers()
+    vars(looked_at.unwrapped)
+    looked_at.reset()
+    assert looked_at.step(0)[1] == 1
+    with envherd.VectorEnv([pays_for_slowed_layers] * 2, num_workers=1, recover=recover) as envs:
         envs.reset(seed=0)
-        assert envs.call("slowed") == ([], [])
+        assert envs.step([0, 0])[1].tolist() == [0, 0]

@@ -6,9 +6,6 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
 # Takes the number of episodes that are done, and the words to go beside it.
 Show = Callable[[int, str], None]
 _ESTIMATE_SECONDS = 3600  # over Rich's own half a minute, a slow simulator may finish no episode
@@ -21,6 +18,10 @@ def _is_terminal(stream: object) -> bool:
 @contextlib.contextmanager
 def progress_bar(wanted: bool, total: int, done: int, words: str) -> Iterator[Show]:
     """Draws on stderr, if that is a terminal."""
+    # Imported here, so that workers do not load Rich.
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
     console = Console(stderr=True, force_jupyter=False)
     if not (wanted and _is_terminal(sys.stderr) and not console.is_dumb_terminal):
         yield lambda done, words: None

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from rich.cells import cell_len
 
 from envherd._suite.outcome import Outcome, encode
 
@@ -170,6 +169,8 @@ def _cells(task: TaskReport) -> tuple[str, ...]:
 
 def _table(rows: Sequence[Sequence[str]], names: bool = True) -> list[str]:
     """Columns are set to the right, but for the first if it has `names`. No cell is ever cut or wrapped."""
+    from rich.cells import cell_len  # here, so that workers do not load Rich
+
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:

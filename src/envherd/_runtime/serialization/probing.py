@@ -14,9 +14,9 @@ _LACKING = (AttributeError, ImportError)
 def load_spaces(data: Any, *factories: Callable[[], Any]) -> Any:
     """Unpickle what a worker says of the envs that it has built with `factories`.
 
-    grid2op defines classes as it builds an env, and adds them to its own modules. A factory may also extend
-    `sys.path`. Gymnasium's AsyncVectorEnv never meets this, for it always builds one env in the caller. Here that is
-    done only when it has proved necessary.
+    A factory may extend `sys.path`, or define a class of which `late_classes` can send no copy. Gymnasium's
+    AsyncVectorEnv never meets this, for it always builds one env in the caller. Here that is done only when it has
+    proved necessary.
     """
     try:
         return pickle.loads(data)
