@@ -242,3 +242,9 @@ def test_an_envs_escapes_stay_text(command, script):
     done = subprocess.run([sys.executable, "-m", "envherd", command, f"{path}:make", "--verbose"], capture_output=True)
     text = (done.stdout + done.stderr).decode()
     assert "\\x1b]52;c;evil" in text and "\\x1b[2Jloud" in text and not {"\x1b", "\x07", "\x9b"} & set(text)
+
+
+@pytest.mark.parametrize("start", ["clean", pytest.param("snapshot", marks=linux_only)])
+def test_the_programs_variables_are_left_as_they_were(start, run_file):
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("KMP_")}
+    assert run_file("watches_its_variables.py", start, env=variables).stdout == "[]\n"

@@ -19,7 +19,7 @@ from envherd._runtime.serialization.importable import is_users
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.snapshot import files, runtimes
 from envherd._runtime.snapshot.reachable import Reachable
-from envherd._runtime.system import program_thread
+from envherd._runtime.system import omp_runtimes, program_thread
 from envherd._runtime.system.interface import Snapshot
 from envherd._runtime.worker import output, processes
 
@@ -31,8 +31,6 @@ def prepare_snapshot(
     code: list[PickledCode], inherited: dict[int, Any], options: Options, likely: Sequence[Any] = ()
 ) -> Snapshot:
     """`code` and `inherited` are what the workers start with, and `likely` is what they may be sent later."""
-    import threadpoolctl
-
     import envherd._runtime.worker.serving  # noqa: F401 - no import is safe after the fork
 
     if runtimes.debugger_is_attached():
@@ -52,7 +50,7 @@ def prepare_snapshot(
         each.inherit()
     objects = {**inherited, **{id(each.loaded): each.loaded for each in code}}
     by_value = _classes_by_value()
-    pools = threadpoolctl.ThreadpoolController()
+    pools = omp_runtimes.thread_pools()
     writers = open_files.writers(without=unused)
 
     def prepare() -> None:

@@ -7,9 +7,20 @@ import functools
 import os
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 # With one of these set, a runtime confines the thread that loads or first uses it to one place, often a single core.
 BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+
+
+def thread_pools() -> Any:
+    """threadpoolctl's controller. Its import sets a variable that silences a safety check, which is taken back."""
+    was_set = "KMP_DUPLICATE_LIB_OK" in os.environ or "threadpoolctl" in sys.modules
+    import threadpoolctl
+
+    if not was_set:
+        os.environ.pop("KMP_DUPLICATE_LIB_OK", None)
+    return threadpoolctl.ThreadpoolController()
 
 
 def loaded() -> dict[str, ctypes.CDLL]:
@@ -19,9 +30,7 @@ def loaded() -> dict[str, ctypes.CDLL]:
 
 @functools.lru_cache(maxsize=1)
 def _search(modules: int) -> dict[str, ctypes.CDLL]:
-    import threadpoolctl
-
-    found = threadpoolctl.ThreadpoolController().select(user_api="openmp").info()
+    found = thread_pools().select(user_api="openmp").info()
     return {each["filepath"]: ctypes.CDLL(each["filepath"]) for each in found}
 
 
