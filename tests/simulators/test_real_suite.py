@@ -1,5 +1,6 @@
 """`evaluate_policy` on Meta-World's MT10 and gym-pusht, against a plain loop."""
 
+import contextlib
 import pickle
 import re
 import subprocess
@@ -77,8 +78,11 @@ def test_twenty_kills_change_nothing(suite, tasks, expected):
 
 
 def worker_pid(index):
-    children = psutil.Process().children(recursive=True)
-    return next(each.pid for each in children if re.match(rf"envherd worker {index}\b", " ".join(each.cmdline())))
+    for each in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # the last victim may still be ending
+            if re.match(rf"envherd worker {index}\b", " ".join(each.cmdline())):
+                return each.pid
+    raise AssertionError(f"worker {index} is not running")
 
 
 def test_a_killed_program_carries_on(suite, tasks, expected, tmp_path):
