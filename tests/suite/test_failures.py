@@ -93,6 +93,23 @@ def test_a_task_that_only_one_slot_can_build_is_played_there(tmp_path):
     assert outcomes(report) == plain_loop({"a": Walk}, range(6))
 
 
+@pytest.mark.parametrize("max_restarts", [0, 1])
+def test_a_slot_stays_with_a_task_that_another_is_slow_to_fail_at(max_restarts, tmp_path):
+    log = tmp_path / "log"
+
+    def licensed():
+        try:
+            os.mkdir(tmp_path / "licence")
+        except FileExistsError:
+            support.wait_until(log.exists)  # the other slot has gone on to the next task
+            raise
+        return Walk()
+
+    tasks = {"a": licensed, "b": functools.partial(Walk, log=log)}
+    report = evaluate_policy(act, tasks, episodes=3, num_envs=2, max_restarts=max_restarts)
+    assert outcomes(report) == plain_loop({"a": Walk, "b": Walk}, range(3))
+
+
 def test_if_nothing_can_be_built_that_is_raised():
     with pytest.raises(TypeError, match="lack a `return`"):
         evaluate_policy(act, lambda: None, episodes=2)

@@ -28,6 +28,9 @@ class Backlog:
     def __len__(self) -> int:
         return sum(map(len, self._waiting.values()))
 
+    def has(self, task: str | None) -> bool:
+        return task in self._waiting
+
     def take(self, held: str | None) -> Episode | None:
         """The next episode for a slot. It is of the task that the slot has `held` so far, if that has one left."""
         task = (

@@ -49,6 +49,7 @@ class Slot:
         task: the task that it holds. It keeps that through a restart, although the env is then gone.
         spaces: those of its env; None while it has none.
         resets: how many its env has had.
+        episode: None while it is free, or if another slot has taken the episode over during its build.
         turn: the last thing that its env gave.
         since: when it entered its state, by `monotonic`.
         seconds: for resetting and stepping, how long its env last took.
@@ -116,9 +117,10 @@ class Slots:
                 failure = slot.worker.failure if request is None else request.failure
                 if failure is not None:
                     self._lost(slot, failure)
+        building = [slot for slot in self.all if slot.state is State.BUILDING]
         for slot in self.all:
             if slot.state is State.FREE:
-                self._assign(slot)
+                self._assign(slot, building)
         self._fail_unbuildable()
 
     def step(self, batch: list[Slot], rows: list[list[Any]], sound: bool) -> None:
@@ -131,14 +133,28 @@ class Slots:
         for slot, request in zip(batch, requests, strict=True):
             slot.enter(State.STEPPING, self._group.requests.submit(request))
 
-    def _assign(self, slot: Slot) -> None:
-        slot.episode = self._backlog.take(slot.task)
+    def _next_episode(self, slot: Slot, building: list[Slot]) -> Episode | None:
+        """Before a slot gives up its env, it takes over the episodes that wait for a build, which may yet fail."""
+        if slot.spaces is not None and not self._backlog.has(slot.task):
+            for other in building:
+                if other.task == slot.task and (episode := other.episode) is not None:
+                    other.episode = None
+                    return episode
+        return self._backlog.take(slot.task)
+
+    def _is_too_large(self, slot: Slot) -> bool:
+        """A new env plays an episode whatever its size, or it could be replaced for ever."""
+        limit = self._group.memory_limit
+        return limit is not None and slot.spaces is not None and slot.resets > 0 and limit.is_passed(slot.worker)
+
+    def _assign(self, slot: Slot, building: list[Slot]) -> None:
+        slot.episode = self._next_episode(slot, building)
         if slot.episode is None:
             return
         worker = slot.worker
         if worker.failure is not None:  # while it had no episode
             self._restart(slot, worker.failure)
-        elif self._group.memory_limit is not None and slot.spaces and self._group.memory_limit.is_passed(worker):
+        elif self._is_too_large(slot):
             self._group.replace_large(worker)
             slot.spaces = None
         if slot.task != slot.episode.task:
@@ -163,15 +179,22 @@ class Slots:
         seed = slot.episode.seed
         slot.enter(State.RESETTING, self._call(slot, "begin", seed, seed in self._filmed))
 
-    def _answered(self, slot: Slot, answer: Payload) -> None:
-        assert slot.episode is not None
-        if slot.state is State.BUILDING:
-            make_env: Any = self._factories[slot.episode.task].loaded
-            slot.spaces = load_spaces(answer, make_env)
-            slot.resets = 0
-            slot.build_failures = 0
+    def _built(self, slot: Slot, answer: Payload) -> None:
+        assert slot.task is not None
+        make_env: Any = self._factories[slot.task].loaded
+        slot.spaces = load_spaces(answer, make_env)
+        slot.resets = 0
+        slot.build_failures = 0
+        if slot.episode is None:
+            slot.enter(State.FREE)
+        else:
             self._begin(slot)
+
+    def _answered(self, slot: Slot, answer: Payload) -> None:
+        if slot.state is State.BUILDING:
+            self._built(slot, answer)
             return
+        assert slot.episode is not None
         slot.turn = turn = Turn.load(answer)
         slot.seconds[slot.state] = turn.seconds
         if slot.state is State.RESETTING:
@@ -187,22 +210,26 @@ class Slots:
 
     def _lost(self, slot: Slot, failure: Failure) -> None:
         """The slot's episode cannot go on: it is played again from its start, or given up."""
-        episode = slot.episode
-        assert episode is not None
+        assert slot.task is not None
         if not failure.place.restart_helps:
             raise messages.as_error(failure)
         if slot.request is not None:
             self._group.requests.cancel([slot.request])
         if not slot.worker.ready:  # the worker itself did not start, for which no task is to blame
             self._restart(slot, failure)
-            self._backlog.put_back(episode)
+            self._put_back(slot)
         elif slot.state is State.BUILDING:
-            self._backlog.put_back(episode)
-            self._build_failed(slot, episode.task, failure)
+            self._put_back(slot)
+            self._build_failed(slot, slot.task, failure)
         else:
+            assert slot.episode is not None
             self._restart(slot, failure)
-            self._episode_failed(episode, failure)
+            self._episode_failed(slot.episode, failure)
         slot.enter(State.FREE)
+
+    def _put_back(self, slot: Slot) -> None:
+        if slot.episode is not None:
+            self._backlog.put_back(slot.episode)
 
     def _restart(self, slot: Slot, failure: Failure) -> None:
         # `max_restarts` counts for each episode here. Were it for each worker, one bad task would end all others.
