@@ -187,6 +187,28 @@ def test_a_key_that_appears_only_on_success_is_no_mistake():
     assert report.success_rate == 1 / 6
 
 
+def judged_by(value, how):
+    class Telling(Walk):
+        def step(self, action):
+            return *super().step(action)[:4], {"won": value}
+
+    success = "won" if how == "key" else lambda info: info["won"]
+    return evaluate_policy(act, Telling, episodes=1, max_steps=1, success=success, max_restarts=1)
+
+
+@pytest.mark.parametrize("how", ["key", "function"])
+@pytest.mark.parametrize("value", ["False", [False, False], {"task": False}, np.zeros(2)], ids=repr)
+def test_a_success_that_is_neither_true_nor_false_is_named(value, how):
+    with pytest.raises(ValueError, match=r"task 'Telling'.*neither true nor false"):
+        judged_by(value, how)
+
+
+@pytest.mark.parametrize("how", ["key", "function"])
+@pytest.mark.parametrize(("value", "rate"), [(np.nan, 0), ([False], 0), (None, 0), (np.ones(1), 1)], ids=repr)
+def test_a_key_and_a_function_agree_on_what_is_true(value, rate, how):
+    assert judged_by(value, how).success_rate == rate
+
+
 def test_an_env_that_ignores_its_seed_is_named_and_one_with_few_starts_is_not():
     class Deaf(Walk):
         resets = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+import numbers
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -95,6 +96,21 @@ class Outcome:
             video=fields["video"],
             error=fields["error"],
         )
+
+
+def as_success(value: Any) -> bool | None:
+    """Whether a value says that an episode succeeded. None if it is not one truth value or number.
+
+    Python's own answer would not do: NaN, "False", `[False]` and `{"task": False}` are all true to it.
+    """
+    value = as_numpy(value)
+    if isinstance(value, np.ndarray):
+        return as_success(value.item()) if value.size == 1 else None
+    if isinstance(value, list | tuple):
+        return as_success(value[0]) if len(value) == 1 else None
+    if isinstance(value, numbers.Number | np.bool_):
+        return bool(value) and bool(value == value)
+    return False if value is None else None
 
 
 def check_format(fields: object) -> None:

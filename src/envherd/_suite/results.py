@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import logging
+import reprlib
 import statistics
 import zlib
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from envherd._runtime.serialization import pickling
 from envherd._runtime.worker import output
 from envherd._suite.backlog import Episode
 from envherd._suite.folder import Folder
-from envherd._suite.outcome import Outcome, decode, encode
+from envherd._suite.outcome import Outcome, as_success, decode, encode
 from envherd._suite.plan import Plan
 from envherd._suite.report import Report, task_report
 from envherd._suite.service import Ending
@@ -88,7 +89,13 @@ class Results:
     def finish(self, episode: Episode, length: int, info: dict[str, Any], ending: Ending) -> None:
         success = ending.success
         if callable(self._plan.success):
-            success = bool(self._plan.success(info))
+            verdict = self._plan.success(info)
+            success = as_success(verdict)
+            if success is None:
+                raise ValueError(
+                    f"for seed {episode.seed} of task {episode.task!r}, the success function returned "
+                    f"{reprlib.repr(verdict)}, which is neither true nor false. Have it return a bool."
+                )
         video = None
         if ending.video is not None and self._folder is not None:
             video = self._folder.add_video(episode.task, episode.seed, ending.video)

@@ -24,6 +24,7 @@ from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.sharing import Call
 from envherd._runtime.worker.seeding import seed_globals
 from envherd._runtime.worker.serving import current_status
+from envherd._suite.outcome import as_success
 from envherd._suite.video import Video, check_renders
 from envherd._vector.worker.building import check_spaces, require_gymnasium
 
@@ -234,14 +235,14 @@ class SlotService:
         return float(reward.item())
 
     def _is_true(self, value: Any) -> bool:
-        try:
-            return bool(value) and bool(value == value)  # NaN is true to Python
-        except (ValueError, TypeError, RuntimeError):
+        success = as_success(value)
+        if success is None:
             with self._callers_mistake():
                 raise ValueError(
                     f"info[{self._rules.success_key!r}] of task {self._task!r} is {value!r}, which is neither true "
                     "nor false. Pass another key as success=, or a function of the last info."
-                ) from None
+                )
+        return success
 
     def closers(self) -> list[Callable[[], object]]:
         closers: list[Callable[[], object]] = []
