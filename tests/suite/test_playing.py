@@ -164,6 +164,24 @@ def test_a_wrong_discrete_action_is_named(action, words):
         evaluate_policy(lambda *_: [action], "CartPole-v1", episodes=1)
 
 
+def test_a_float_for_a_discrete_action_is_named_if_the_env_refuses_it():
+    with pytest.raises(ValueError, match=r"step 1 of task 'CartPole-v1', act gave .* made of integers"):
+        evaluate_policy(lambda *_: [1.0], "CartPole-v1", episodes=1, max_restarts=1)
+
+
+def test_an_env_that_takes_floats_for_discrete_actions_answers_for_its_own_errors():
+    class Lenient(gym.Wrapper):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            assert self.steps < 3
+            return self.env.step(int(action))
+
+    report = evaluate_policy(lambda *_: [1.0], lambda: Lenient(gym.make("CartPole-v1")), episodes=1, max_restarts=1)
+    assert "AssertionError" in report.tasks["task"].errors[0]
+
+
 def test_a_success_key_that_never_appears_is_named_early_and_then_raised():
     with (
         pytest.warns(RuntimeWarning, match="'success' never appeared .* task 'walk1'"),

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
+from gymnasium.error import InvalidAction
 
 from envherd._pool.episodes import pickled_info, seeded_reset
 from envherd._runtime.diagnostics import actions
@@ -31,6 +32,8 @@ from envherd._vector.worker.building import check_spaces, require_gymnasium
 log = logging.getLogger("envherd")
 
 _SMALL_ARRAY = 1 << 14
+# How envs refuse an action. Any other exception is the env's own trouble, whatever the action.
+_REFUSALS = (AssertionError, AttributeError, LookupError, TypeError, ValueError, InvalidAction)
 
 
 class Rules(NamedTuple):
@@ -119,6 +122,7 @@ class SlotService:
         self._status.noun = "env"
         self._task = ""
         self._env: Any = None
+        self._accepted: Any = None  # the last action that the env took
         self._episode: _Episode | None = None
         self._show_progress()
 
@@ -140,6 +144,7 @@ class SlotService:
         self._show_progress()
         self._drop_env()
         self._task = task
+        self._accepted = None
         self._status.stage = f"the building of task {task!r}"
         make = pickling.loads(factory)
         seed_globals(0)  # an env that draws as it is built must be the same in every slot
@@ -199,7 +204,14 @@ class SlotService:
 
     def _step(self, episode: _Episode, action: Any) -> bool:
         """Returns whether the episode is over."""
-        episode.observation, reward, terminated, truncated, episode.info = self._env.step(action)
+        try:
+            result = self._env.step(action)
+        except _REFUSALS:
+            if not actions.same_form(action, self._accepted):
+                self._check(episode, action, refused=True)
+            raise
+        self._accepted = action
+        episode.observation, reward, terminated, truncated, episode.info = result
         episode.steps += 1
         episode.total += self._as_number(reward)
         self._status.words[STEPS] += 1
@@ -214,8 +226,8 @@ class SlotService:
             episode.video.add_frame()
         return bool(terminated or truncated) or episode.steps == self._rules.max_steps
 
-    def _check(self, episode: _Episode, action: Any) -> None:
-        complaint = actions.complaint(action, self._env.action_space)
+    def _check(self, episode: _Episode, action: Any, refused: bool = False) -> None:
+        complaint = actions.complaint(action, self._env.action_space, refused)
         if complaint is None:
             return
         if actions.has_nan(episode.observation):
