@@ -122,6 +122,30 @@ def test_a_damaged_folder_is_named_and_left_alone(stored, name, change, words):
     assert (stored / name).read_bytes() == damaged
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"tasks": ["push", "stack"]}', "suite.json.* not written by evaluate_policy"),
+        ('{"format": 1, "tasks": {}}', "suite.json.* not written by evaluate_policy"),
+        ("push, stack", "suite.json.* not written by evaluate_policy"),
+        ('{"format": 2}', "format 2.*Upgrade"),
+    ],
+)
+def test_files_of_the_same_names_are_not_overwritten(text, words, tmp_path):
+    files = {tmp_path / "suite.json": text, tmp_path / "episodes.jsonl": '{"episode_index": 0}'}
+    for path, content in files.items():
+        path.write_text(content)
+    with pytest.raises(ValueError, match=words):
+        evaluate_policy(act, Walk, episodes=1, out=tmp_path)
+    assert {path: path.read_text() for path in tmp_path.iterdir()} == files
+
+
+def test_a_folder_without_episodes_is_free_for_another_evaluation(stored):
+    (stored / "episodes.jsonl").unlink()
+    report = evaluate_policy(act, Walk, episodes=1, out=stored)
+    assert evaluate_policy(never, Walk, episodes=1, out=stored).as_dict() == report.as_dict()
+
+
 def test_a_folder_that_an_editor_saved_reads_the_same(stored):
     clean = evaluate_policy(never, walks(), episodes=2, out=stored).as_dict()
     for path in stored.iterdir():

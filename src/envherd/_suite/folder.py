@@ -43,6 +43,7 @@ class Folder:
             self._check_suite(plan)
             self._check_episodes(plan)
         else:
+            self._check_replaceable(plan)
             self.path.mkdir(parents=True, exist_ok=True)
             _replace(self._suite_file, [json.dumps(_describe(plan), indent=1).encode(), b"\n"])
         if not tidy:
@@ -104,20 +105,26 @@ class Folder:
                 "If you delete that line, its episode is played again."
             ) from None
 
-    def _check_suite(self, plan: Plan) -> None:
+    def _compare_suite(self, plan: Plan, unreadable: str) -> list[str]:
+        """How suite.json differs from the plan. `unreadable` ends the error if it describes no evaluation."""
         where = repr(str(self._suite_file))
         try:
             stored = json.loads(self._suite_file.read_bytes())
             check_format(stored)
-            differences = _differences(stored, _describe(plan))
+            return _differences(stored, _describe(plan))
         except NewerFormat as error:
             raise ValueError(f"{where} {error}") from None
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(
-                f"{where} says what the episodes beside it belong to, and cannot be read ({error!r}). "
-                "Put it back, or pass another folder as out=."
-            ) from None
-        if differences:
+            raise ValueError(f"{where} cannot be read ({error!r}). {unreadable}") from None
+
+    def _check_replaceable(self, plan: Plan) -> None:
+        """With no episodes, any evaluation's suite.json may go. A user's own file of that name may not."""
+        if self._suite_file.exists():
+            self._compare_suite(plan, "It was not written by evaluate_policy. Move it, or pass another folder as out=.")
+
+    def _check_suite(self, plan: Plan) -> None:
+        unreadable = "It says what the episodes beside it belong to. Put it back, or pass another folder as out=."
+        if differences := self._compare_suite(plan, unreadable):
             raise ValueError(
                 f"out={str(self.path)!r} holds the results of another evaluation: {'; '.join(differences)}. "
                 "Pass the same arguments to carry on with it, or another folder."
