@@ -163,6 +163,38 @@ def test_infos_survive_strict_json():
     support.assert_same(back.info, {**info, "pair": [1, True], "thing": "<object object>"})
 
 
+class Unprintable:
+    def __repr__(self):
+        raise RuntimeError("the simulator is closed")
+
+
+def family():
+    parent = {"children": []}
+    parent["children"].append({"parent": parent})
+    return parent
+
+
+@pytest.mark.parametrize(
+    ("make", "stored_as"),
+    [
+        (family, {"children": [{"parent": "..."}]}),
+        (lambda: [[1]] * 2, [[1], [1]]),
+        (lambda: np.ma.array([1, 2], mask=[False, True]), [1, None]),
+        (lambda: np.ones(2, np.longdouble), np.ones(2)),
+        (Unprintable, "<Unprintable>"),
+    ],
+    ids=["cycle", "twice", "masked", "longdouble", "unprintable"],
+)
+def test_an_odd_value_in_an_info_costs_no_episode(make, stored_as, tmp_path):
+    class Odd(Walk):
+        def step(self, action):
+            return *super().step(action)[:4], {"odd": make()}
+
+    for policy in (act, never):
+        report = evaluate_policy(policy, Odd, episodes=1, success=None, out=tmp_path)
+        support.assert_same(report.tasks["Odd"].infos[0]["odd"], stored_as)
+
+
 def test_videos_are_filmed_and_names_stay_text(tmp_path):
     imageio = pytest.importorskip("imageio.v2")
     pytest.importorskip("imageio_ffmpeg")

@@ -124,8 +124,11 @@ def check_format(fields: object) -> None:
 # Values as strict JSON. What JSON has no form for becomes an object with one key, which begins with `$`.
 
 
-def encode(value: Any) -> Any:
-    """`decode` gives back plain values, dicts and arrays of numbers. Sequences become lists, and the rest text."""
+def encode(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """`decode` gives back plain values, dicts and arrays of numbers. Sequences become lists, and the rest text.
+
+    `within` has the ids of the containers that the value is in.
+    """
     value = as_numpy(value)
     if isinstance(value, np.bool_ | np.integer | np.floating):
         value = float(value) if isinstance(value, np.floating) else value.item()
@@ -133,25 +136,31 @@ def encode(value: Any) -> Any:
         return {"$float": str(value)}
     if value is None or isinstance(value, str | int | float):
         return value
+    if id(value) in within:
+        return "..."
+    within = (*within, id(value))
     if isinstance(value, np.ndarray):
-        return _encode_array(value)
+        plain = value.dtype.kind in "biuf" and not np.ma.is_masked(value)
+        return _encode_numbers(value) if plain else encode(value.tolist(), within)
     if isinstance(value, list | tuple):
-        return [encode(each) for each in value]
+        return [encode(each, within) for each in value]
     if isinstance(value, Mapping):
         if all(isinstance(key, str) and not key.startswith("$") for key in value):
-            return {key: encode(each) for key, each in value.items()}
-        return {"$dict": [[_encode_key(key), encode(each)] for key, each in value.items()]}
+            return {key: encode(each, within) for key, each in value.items()}
+        return {"$dict": [[_encode_key(key), encode(each, within)] for key, each in value.items()]}
     return _text(value)
 
 
 def _text(value: object) -> str:
     """Its `repr`, without the address, which would differ from run to run."""
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+    try:
+        return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+    except Exception:  # a copy may lack what its `repr` reads, and that must not cost the episode
+        return f"<{type(value).__qualname__}>"
 
 
-def _encode_array(array: np.ndarray[Any, Any]) -> Any:
-    if array.dtype.kind not in "biuf":
-        return encode(array.tolist())
+def _encode_numbers(array: np.ndarray[Any, Any]) -> Any:
+    array = np.asarray(array, np.float64 if array.dtype == np.longdouble else None)
     values = array.ravel().tolist()
     if not np.isfinite(array).all():
         values = [encode(each) for each in values]
