@@ -213,6 +213,15 @@ def test_videos_are_filmed_and_names_stay_text(tmp_path):
     assert [task.videos for task in again.tasks.values()] == [{4: video} for video in videos]
 
 
+def test_a_video_that_was_deleted_is_not_in_the_report(tmp_path, caplog):
+    pytest.importorskip("imageio_ffmpeg")
+    task = {"a": functools.partial(Walk, render_mode="rgb_array")}
+    videos = evaluate_policy(act, task, episodes=2, videos=2, out=tmp_path).tasks["a"].videos
+    videos.pop(0).unlink()
+    assert evaluate_policy(never, task, episodes=2, videos=2, out=tmp_path).tasks["a"].videos == videos
+    assert "1 episodes in out= have no video" in caplog.text
+
+
 def test_an_env_that_cannot_be_filmed_is_named(tmp_path):
     pytest.importorskip("imageio_ffmpeg")
     with pytest.raises(ValueError, match="render_mode of task 'Walk' is None"):

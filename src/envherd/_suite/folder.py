@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -48,6 +49,7 @@ class Folder:
             _replace(self._suite_file, [json.dumps(_describe(plan), indent=1).encode(), b"\n"])
         if not tidy:
             _replace(self._episodes_file, (each.as_line().encode() for each in self.finished))
+        self.finished = [self._without_lost_video(each) for each in self.finished]
         if plan.filmed:
             self.videos.mkdir(exist_ok=True)
         self.remove_scratch()
@@ -69,6 +71,11 @@ class Folder:
         """Remove the halves of videos that killed workers have left."""
         for scratch in self.videos.glob(f"{SCRATCH_PREFIX}*"):
             shutil.rmtree(scratch, ignore_errors=True)
+
+    def _without_lost_video(self, outcome: Outcome) -> Outcome:
+        if outcome.video is None or (self.path / outcome.video).is_file():
+            return outcome
+        return dataclasses.replace(outcome, video=None)
 
     def _read_episodes(self) -> tuple[list[Outcome], bool]:
         """The finished episodes, and whether the file has just those and can be appended to."""
