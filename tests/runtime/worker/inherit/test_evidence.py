@@ -100,3 +100,11 @@ def test_a_handle_that_a_plugin_asked_for_is_left(decide):
 def test_a_plugin_is_a_writer_even_if_its_value_was_overwritten(decide):
     rule = decide("import plugin\nlibrary.LEVEL = 3", plugin="import library\nlibrary.LEVEL = 2")
     assert "plugin" in rule("LEVEL").writers
+
+
+def test_a_module_whose_name_is_computed_is_not_taken_for_those_that_python_loaded_first(decide):
+    rule = decide("import sys\nsys.modules['LIBRARY'.lower()].LEVEL = 2", installed=["library"])
+    assert rule("LEVEL").carry
+    modules = {name: sys.modules[name] for name in ("encodings", "library", "program")}
+    order = {name: place for place, name in enumerate(modules)}
+    assert Evidence(Reach([]), modules, order, is_opaque).rules_of("encodings") == {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import sys
 from collections.abc import Iterable
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
@@ -80,6 +81,8 @@ def item(holder: Any, key: Any) -> Iterable[Any]:
 def elements(holder: Any) -> Iterable[Any]:
     if type(holder) is Display:
         return holder.elements
+    if holder is sys.modules:  # its first entries are Python's own, and no sample of what a program looks up there
+        return ()
     if is_a(holder, dict):
         return list(itertools.islice(dict.values(holder), _MAX_ELEMENTS))
     return list(itertools.islice(holder, _MAX_ELEMENTS)) if type(holder) in SEQUENCES else ()
