@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -20,10 +21,12 @@ from tianshou.data import Collector, VectorReplayBuffer
 from tianshou.env import DummyVectorEnv, PettingZooEnv
 from tianshou.trainer import OffPolicyTrainerParams
 from tianshou.utils.net.common import Net
+from tqdm import tqdm
 
 from envherd.tianshou import VectorEnv
 
 pytestmark = pytest.mark.timeout(300)  # the first replay buffer has Numba compile its code
+tqdm.set_lock(threading.RLock())  # its own lock would start a resource tracker, which outlives the test
 
 
 class Stakes(BaseWrapper):
