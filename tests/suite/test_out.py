@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -182,8 +183,9 @@ def family():
         (lambda: np.ma.array([1, 2], mask=[False, True]), [1, None]),
         (lambda: np.ones(2, np.longdouble), np.ones(2)),
         (Unprintable, "<Unprintable>"),
+        (threading.Lock, "<unlocked _thread.lock object>"),
     ],
-    ids=["cycle", "twice", "masked", "longdouble", "unprintable"],
+    ids=["cycle", "twice", "masked", "longdouble", "unprintable", "unpicklable"],
 )
 def test_an_odd_value_in_an_info_costs_no_episode(make, stored_as, tmp_path):
     class Odd(Walk):

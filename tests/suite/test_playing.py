@@ -164,9 +164,10 @@ def test_a_wrong_discrete_action_is_named(action, words):
         evaluate_policy(lambda *_: [action], "CartPole-v1", episodes=1)
 
 
-def test_a_float_for_a_discrete_action_is_named_if_the_env_refuses_it():
+@pytest.mark.parametrize("action", [1.0, np.True_])
+def test_a_float_or_a_bool_for_a_discrete_action_is_named_if_the_env_refuses_it(action):
     with pytest.raises(ValueError, match=r"step 1 of task 'CartPole-v1', act gave .* made of integers"):
-        evaluate_policy(lambda *_: [1.0], "CartPole-v1", episodes=1, max_restarts=1)
+        evaluate_policy(lambda *_: [action], "CartPole-v1", episodes=1, max_restarts=1)
 
 
 def test_an_env_that_takes_floats_for_discrete_actions_answers_for_its_own_errors():

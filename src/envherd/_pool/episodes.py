@@ -6,13 +6,13 @@ import contextlib
 import dataclasses
 import itertools
 import pickle
+import re
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.error import InvalidAction
 from numpy.typing import NDArray
 
 from envherd._pool.dispatch import DECLINED, HEADER, is_taken_back
@@ -32,8 +32,6 @@ _STEP = "the env's step"
 _PLAIN_ACTIONS = frozenset({int, float, bool, np.int64, np.int32, np.float32, np.float64, np.ndarray})
 # Simulators that keep their seed in a C int, as SUMO does, refuse any above this.
 _SAFE_SEED = 2**31 - 1
-# How envs refuse an action. Any other exception is the env's own trouble, whatever the action.
-_REFUSALS = (AssertionError, AttributeError, LookupError, TypeError, ValueError, InvalidAction)
 # A request is a `HEADER` with a run of episodes, counted row by row, then the broadcast's version in this many bytes.
 VERSION_SIZE = 8
 
@@ -169,7 +167,7 @@ class EpisodeService:
             raise
         except Exception as error:
             at = f"step {length} of {where}" if length else where
-            refused = isinstance(error, _REFUSALS) and (length == 1 or not actions.same_form(action, accepted))
+            refused = isinstance(error, actions.REFUSALS) and (length == 1 or not actions.same_form(action, accepted))
             if (
                 part is _STEP
                 and not actions.has_nan(observation)
@@ -239,7 +237,7 @@ def pickled_info(info: Any) -> bytes:
         return pickling.dumps(info)
     except pickle.PicklingError:
         if not isinstance(info, dict):
-            return pickle.dumps(repr(info))
+            return pickle.dumps(re.sub(r" at 0x[0-9a-fA-F]+", "", repr(info)))  # an address differs from run to run
         return pickle.dumps({key: Call(pickle.loads, pickled_info(value)) for key, value in info.items()})
 
 

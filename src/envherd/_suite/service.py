@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.error import InvalidAction
 
 from envherd._pool.episodes import pickled_info, seeded_reset
 from envherd._runtime.diagnostics import actions
@@ -32,8 +31,6 @@ from envherd._vector.worker.building import check_spaces, require_gymnasium
 log = logging.getLogger("envherd")
 
 _SMALL_ARRAY = 1 << 14
-# How envs refuse an action. Any other exception is the env's own trouble, whatever the action.
-_REFUSALS = (AssertionError, AttributeError, LookupError, TypeError, ValueError, InvalidAction)
 
 
 class Rules(NamedTuple):
@@ -206,7 +203,7 @@ class SlotService:
         """Returns whether the episode is over."""
         try:
             result = self._env.step(action)
-        except _REFUSALS:
+        except actions.REFUSALS:
             if not actions.same_form(action, self._accepted):
                 self._check(episode, action, refused=True)
             raise

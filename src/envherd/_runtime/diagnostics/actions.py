@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.error import InvalidAction
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+# How envs refuse an action. Any other exception is the env's own trouble, whatever the action.
+REFUSALS = (AssertionError, AttributeError, LookupError, TypeError, ValueError, InvalidAction)
 
 
 def fault(action: Any, space: object, refused: bool) -> str | None:
@@ -52,7 +55,7 @@ def fault(action: Any, space: object, refused: bool) -> str | None:
         return "it must be made of integers"
     if not space.contains(array.astype(space.dtype).reshape(shape)) or (array != array.astype(space.dtype)).any():
         return "it is out of range"
-    return "it must be made of integers" if refused and array.dtype.kind == "f" else None
+    return "it must be made of integers" if refused and array.dtype.kind in "fb" else None
 
 
 def complaint(action: Any, space: object, refused: bool = False) -> str | None:
