@@ -658,3 +658,128 @@ def test_a_later_group_gets_later_settings_though_a_module_is_read_once(program)
                 knobs.CONFIG["rate"] += 1
         """,
     )
+
+
+SINGLETONS = """
+import os
+
+class Single(type):
+    made = {}
+    def __call__(cls, *args, **kwargs):
+        if cls not in cls.made:
+            cls.made[cls] = super().__call__(*args, **kwargs)
+        return cls.made[cls]
+
+class ByMetaclass(metaclass=Single):
+    def __init__(self, level=1):
+        self.level = level
+
+class ByNew:
+    made = None
+    def __new__(cls, level=1):
+        if cls.made is None:
+            cls.made = super().__new__(cls)
+            cls.made.level = level
+        return cls.made
+
+class ByInit:
+    made = None
+    ready = False
+    def __new__(cls, *args, **kwargs):
+        if cls.made is None:
+            cls.made = super().__new__(cls)
+        return cls.made
+    def __init__(self, level=1):
+        if not self.ready:
+            self.ready = True
+            self.level = level
+
+class Process(metaclass=Single):
+    def __init__(self):
+        self.pid = os.getpid()
+
+def levels():
+    return ByMetaclass().level, ByNew().level, ByInit().level
+"""
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "sim.ByMetaclass(5); sim.ByNew(6); sim.ByInit(level=7)",
+        "sim.ByMetaclass().level = 5; sim.ByNew().level = 6; sim.ByInit().level = 7",
+    ],
+)
+def test_a_singleton_keeps_what_the_program_gave_it(lines, program):
+    program(f"import sim\n{lines}\nagree(lambda: sim.levels())", sim=SINGLETONS)
+
+
+def test_a_singleton_that_was_given_nothing_is_made_by_each_worker(program):
+    program(
+        """
+        import sim
+        sim.Process()
+        sim.ByMetaclass().level = 5
+        assert in_workers(lambda: (sim.Process().pid == os.getpid(), sim.ByMetaclass().level)) == [(True, 5)] * 2
+        """,
+        sim=SINGLETONS,
+    )
+
+
+def test_a_setting_below_a_key_that_plain_pickle_refuses_is_carried(program):
+    program(
+        """
+        import sim
+        for options in sim.RULES.values():
+            options["weight"] = 2
+        agree(lambda: list(sim.RULES.values())[-1])
+        """,
+        sim="RULES = {(lambda state: state > 0): {'weight': 1}}",
+    )
+
+
+def test_a_set_whose_members_were_exchanged_for_others_of_their_type_is_carried(program):
+    program(
+        """
+        import pathlib, sim
+        sim.MODES = {sim.Mode.HARD}
+        sim.FOLDERS = frozenset({pathlib.Path("b")})
+        sim.PAIRS = {(sim.Mode.HARD, 1)}
+        agree(lambda: (sim.MODES, sim.FOLDERS, sim.PAIRS, sim.NOTHING in sim.MARKS))
+        """,
+        sim="""
+        import enum, pathlib
+        Mode = enum.Enum("Mode", "EASY HARD")
+        MODES, FOLDERS, PAIRS = {Mode.EASY}, frozenset({pathlib.Path("a")}), {(Mode.EASY, 1)}
+        NOTHING = object()
+        MARKS = {NOTHING}
+        """,
+    )
+
+
+def test_a_number_that_workers_choose_otherwise_than_the_program_is_named(program):
+    done = program(
+        """
+        import sim
+        warnings.simplefilter("default", RuntimeWarning)
+        sim.start(5)
+        with envherd.VectorEnv([lambda: sim.Env(gym.make("CartPole-v1"))]) as envs:
+            envs.reset()
+            for _ in range(3):
+                envs.step([0])
+        """,
+        quiet=False,
+        sim="""
+        import threading, gymnasium as gym
+        started, lock, level = False, None, 0
+        def start(wanted):
+            global started, lock, level
+            if not started:
+                started, lock, level = True, threading.Lock(), wanted
+        class Env(gym.Wrapper):
+            def reset(self, **options):
+                start(1)
+                return super().reset(**options)
+        """,
+    )
+    assert "sim.level is 5 in your program, but 1 in its workers" in done.stderr

@@ -15,7 +15,7 @@ from envherd._runtime.serialization.sharing import InheritOnly, Sharing, TooLarg
 from envherd._runtime.worker.inherit import nodes
 from envherd._runtime.worker.inherit.evidence.verdicts import Evidence, is_users_code
 from envherd._runtime.worker.inherit.nodes import Node, Payload
-from envherd._runtime.worker.inherit.rules import Rule
+from envherd._runtime.worker.inherit.rules import ObjectKey, Rule
 
 _MAX_DEPTH = 8
 _MAX_NODES = 5000
@@ -132,7 +132,7 @@ class Describer:
         return [(self._key(key), self._describe(part, depth)) for key, part in pairs]
 
     def _key(self, key: Any) -> Any:
-        return key if nodes.is_plain(key) else self._with_payload(key, Node(nodes.VALUE, nodes.type_name(key)))
+        return key if nodes.is_plain(key) else self._with_payload(key, Node(nodes.VALUE, ObjectKey(id(key))))
 
     def _with_payload(self, value: Any, node: Node) -> Node:
         subject = self._subject

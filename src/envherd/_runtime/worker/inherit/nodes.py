@@ -71,7 +71,8 @@ class Node(NamedTuple):
 
     Attributes:
         signature: for PLAIN the value itself; otherwise what is equal for two values of one type, or for the same code.
-        attributes, items: its parts, by name and by key or position. A key that is not plain is a Node too.
+        attributes, items: its parts, by name and by key or position. A key that is not plain is a Node too, and
+            its signature is its `ObjectKey`.
         payload: what rebuilds it whole, if that can be done.
         identity: its id in the caller, so that what is one object there is one in a worker.
         too_large: if only its size keeps it from having a payload, its `extent`.

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, NamedTuple
 
 # The attributes and keys that lead from a module to a place.
 Path = tuple[Any, ...]
 # In a path: any item or attribute.
 ANY: Any = ...
+
+
+@dataclasses.dataclass(frozen=True)
+class ObjectKey:
+    """In a path: a dict's key that is no plain value, by its id in the caller. The key itself may not travel."""
+
+    identity: int
 
 
 class Rule(NamedTuple):
@@ -17,6 +25,7 @@ class Rule(NamedTuple):
         carry: give the worker the caller's value.
         named: the program had a hand in it. If it is left behind, and the worker does not make its own, warn.
         chosen: the program chose the value. If the worker makes other data in its place, warn too.
+        is_argument: it is the program's argument itself, so a number here is no handle.
         assigned: the script assigns it itself, so nothing that a worker makes can stand in for it.
         after: the place, in the order of the program's imports, of the last module that came before it was set.
         writers: the other modules whose imports write it.
@@ -28,6 +37,7 @@ class Rule(NamedTuple):
     carry: bool
     named: bool = False
     chosen: bool = False
+    is_argument: bool = False
     assigned: bool = False
     after: int = -1
     writers: frozenset[str] = frozenset()

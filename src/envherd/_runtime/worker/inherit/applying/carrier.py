@@ -211,7 +211,8 @@ class Carrier:
     def _leave(self, change: Change, reason: str, if_untouched: bool, if_remade: bool = False) -> None:
         self._left.append(change)
         # Two processes' handles differ as a matter of course.
-        if_remade &= (change.node is not None and type(change.node.signature) is not int) or change.rule.named
+        is_number = change.node is None or type(change.node.signature) is int
+        if_remade &= not is_number or change.rule.named or change.rule.is_argument
         if (if_untouched or if_remade) and type(change.slot) is not Order:
             self.leftovers.waiting.append(Leftover(change, reason, if_untouched, if_remade))
 

@@ -166,9 +166,9 @@ class Comparison:
                 yield from self._compare(whole.within(key, f"[{key!r}]", slot, slot.get(), node))
             elif key.payload is not None and key.payload.data in by_pickle:
                 slot = Item(ours, by_pickle[key.payload.data])
-                yield from self._compare(whole.within(None, "[...]", slot, slot.get(), node))
+                yield from self._compare(whole.within(key.signature, "[...]", slot, slot.get(), node))
             else:
-                yield dataclasses.replace(whole.within(None, "[...]", Item(ours), MISSING, node), key=key)
+                yield dataclasses.replace(whole.within(key.signature, "[...]", Item(ours), MISSING, node), key=key)
         for key in unseen:
             yield whole.within(key, f"[{key!r}]", Item(ours, key), dict.get(ours, key), None)
         keys = [key for key, _ in items if not isinstance(key, Node)]
@@ -200,7 +200,8 @@ class Comparison:
         if (nodes.type_name(node.signature) if node.kind == nodes.PLAIN else node.signature) != nodes.type_name(fresh):
             yield from self._replacement(change, node)
             return
-        if node.identity and type(fresh) is not tuple and node.kind not in (nodes.VALUE, nodes.GENERATOR):
+        is_fixed = type(fresh) in (tuple, frozenset)
+        if node.identity and not is_fixed and node.kind not in (nodes.VALUE, nodes.GENERATOR):
             known = self._counterparts.get(node.identity, MISSING)
             if known is fresh:  # it has been compared under another name
                 return
@@ -259,13 +260,30 @@ def _is_same(fresh: Any, node: Node) -> bool:
     if node.kind == nodes.PLAIN:
         return nodes.equal(fresh, node.signature)
     if node.kind == nodes.CONTAINER:
-        theirs = {repr(part.signature) for _, part in node.items or ()}
-        ours = {repr(_signature(part)) for part in fresh}
-        return len(fresh) == len(node.items or ()) and theirs == ours
+        theirs = [_member_of_node(part) for _, part in node.items or ()]
+        return len(fresh) == len(theirs) and set(filter(None, theirs)) <= set(map(_member, fresh))
     assert node.payload is not None
     large = hasattr(type(fresh), "nbytes") and fresh.nbytes >= LARGE
     return not large and _pickled(fresh) == node.payload.data
 
 
-def _signature(value: Any) -> Any:
-    return nodes.code_signature(value) or (value if nodes.is_plain(value) else nodes.type_name(value))
+def _member(value: Any) -> str:
+    """What tells one member of a set from another. It equals `_member_of_node` for the same value."""
+    kind = nodes.kind_of(value)
+    if kind == nodes.CONTAINER:
+        parts = [_member(part) for part in value]
+        return repr(parts if type(value) is tuple else sorted(parts))
+    if kind in (nodes.PLAIN, nodes.CODE):
+        return repr(value if kind == nodes.PLAIN else nodes.code_signature(value))
+    return repr(_pickled(value))
+
+
+def _member_of_node(node: Node) -> str | None:
+    """None if a part of it has no pickle."""
+    if node.kind == nodes.CONTAINER:
+        parts = [_member_of_node(part) for _, part in node.items or ()]
+        known = list(filter(None, parts))
+        return repr(known if node.signature == "builtins.tuple" else sorted(known)) if known == parts else None
+    if node.kind in (nodes.PLAIN, nodes.CODE):
+        return repr(node.signature)
+    return repr(node.payload.data) if node.payload else None

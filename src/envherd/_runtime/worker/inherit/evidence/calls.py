@@ -33,6 +33,7 @@ from envherd._runtime.worker.inherit.evidence.stores import (
 )
 from envherd._runtime.worker.inherit.nodes import MISSING
 from envherd._runtime.worker.inherit.reach import Reach, functions_in, parts_of
+from envherd._runtime.worker.inherit.rules import ANY, ObjectKey
 
 _MADE = Value((), frozenset({Origin.MADE}))
 
@@ -203,15 +204,15 @@ class Calls(Expressions):
     def _construct(self, cls: type, arguments: list[Value], keywords: dict[Any, Value], scope: Scope) -> Value | None:
         made = Value((self.instance(cls),))
         results = [made, _MADE, Value((), either([*arguments, *keywords.values()]).origins - {Origin.HANDLE})]
-        steps = (
-            (lookup.in_class(type(cls), "__call__"), Value((cls,))),
-            (lookup.attribute(cls, "__new__"), Value((cls,))),
-            (lookup.attribute(cls, "__init__"), made),
-        )
-        for function, first in steps:
+        for function in (lookup.in_class(type(cls), "__call__"), lookup.attribute(cls, "__new__")):
             if type(function) is FunctionType:
-                # Workers build their own objects with these arguments, so the program has chosen nothing by them.
-                results.append(self._enter(function, [first, *arguments], keywords, scope, chosen=False) or UNKNOWN)
+                found = self._enter(function, [Value((cls,)), *arguments], keywords, scope, constructs=cls)
+                results.append(_instances_among(found or UNKNOWN, cls))
+        # Those may give an object that is there already, as a singleton's do.
+        selves = some_of(either(results).objects)
+        is_new = len(selves.objects) == 1
+        if type(function := lookup.attribute(cls, "__init__")) is FunctionType:
+            self._enter(function, [selves, *arguments], keywords, scope, constructs=cls, is_new=is_new)
         return either(results)
 
     def _enter(
@@ -221,8 +222,13 @@ class Calls(Expressions):
         keywords: dict[Any, Value],
         scope: Scope,
         for_effect: bool = False,
-        chosen: bool = True,
+        constructs: type | None = None,
+        is_new: bool = False,
     ) -> Value | None:
+        """`constructs` is the class whose call has led here, and `is_new` says that this call makes a new object.
+
+        Workers build their own new objects, so the program has chosen nothing by the arguments for one.
+        """
         node = self.definition(function, scope)
         if node is None:
             return None
@@ -232,15 +238,18 @@ class Calls(Expressions):
         if summary.is_idle:
             return None
         from_outside = function.__globals__ is not vars(scope.home) or scope.home is sys.modules.get("__main__")
-        mark: Origins = frozenset({Given(key)} if chosen and scope.by_user and from_outside else ())
-        is_passed = any(type(each) is Parameter and each.name in given for s in summary.stores for each in s.origins)
+        mark: Origins = frozenset({Given(key)} if not is_new and scope.by_user and from_outside else ())
+        receivers = [*node.args.posonlyargs, *node.args.args][:1] if constructs is not None else []
+        choices = given.keys() - {each.arg for each in receivers}
+        is_passed = any(type(each) is Parameter and each.name in choices for s in summary.stores for each in s.origins)
         if is_passed and scope.function in self.reach.functions:
             self.passed_by_workers.add(key)
 
         def outside(origins: Origins, mark: Origins) -> Origins:
             parameters = [each for each in origins if type(each) is Parameter]
-            passed = [given[each.name].origins | mark for each in parameters if each.name in given]
-            return origins.difference(parameters).union(*passed)
+            passed = [given[each.name].origins for each in parameters if each.name in given]
+            marks = [mark for each in parameters if each.name in choices]
+            return origins.difference(parameters).union(*passed, *marks)
 
         for store in summary.stores:
             origins = outside(store.origins, mark)
@@ -248,7 +257,9 @@ class Calls(Expressions):
             if guarded_here and for_effect and scope.by_user and not self._is_asked_for(function):
                 origins |= {Origin.UNASKED}
             through = function.__name__, *store.through
-            scope.stores.append(dataclasses.replace(store, origins=origins | scope.conditions, through=through))
+            name = ObjectKey(id(constructs)) if guarded_here and _is_entry_of(constructs, store) else store.name
+            origins |= scope.conditions
+            scope.stores.append(dataclasses.replace(store, name=name, origins=origins, through=through))
         scope.has_effects |= summary.has_effects
         return Value(summary.result.objects, outside(summary.result.origins, frozenset()))
 
@@ -290,6 +301,18 @@ class _Super:
         if type(function) is not FunctionType:
             return False
         return (function.__code__.co_filename, function.__code__.co_firstlineno) == self.function
+
+
+def _instances_among(value: Value, cls: type) -> Value:
+    """A table that is read by a class gives all its objects. Those of the other classes in it are not meant."""
+    own = [each for each in value.objects if cls in type(each).__mro__]
+    return Value(tuple(own), value.origins) if own else value
+
+
+def _is_entry_of(cls: type | None, store: Store) -> bool:
+    """Whether a store fills a table that has an entry for this class."""
+    is_table = cls is not None and store.name is ANY and lookup.is_a(store.holder, dict)
+    return is_table and any(key is cls for key in dict.keys(store.holder))
 
 
 def _function_of(member: Any) -> Any:

@@ -20,7 +20,7 @@ from envherd._runtime.worker.inherit.evidence.reader import is_among
 from envherd._runtime.worker.inherit.evidence.stores import Given, Occasion, Origin, Place, Variable
 from envherd._runtime.worker.inherit.nodes import MISSING
 from envherd._runtime.worker.inherit.reach import Reach, parts_of
-from envherd._runtime.worker.inherit.rules import ANY, LEAVE, Path, Rule
+from envherd._runtime.worker.inherit.rules import ANY, LEAVE, ObjectKey, Path, Rule
 
 # How far below a module's attribute places are looked for, and in how many objects.
 _MAX_DEPTH = 6
@@ -138,14 +138,15 @@ class Evidence:
                     self._visit(value, (*path, name), seen)
                 continue
             elif not self._by_user and self._is_the_users(value):
-                self._rules.setdefault((*path, name), Rule(carry=True, named=is_namespace and kind in _FUNCTIONS))
+                rule = Rule(carry=True, named=is_namespace and kind in _FUNCTIONS)
+                self._rules.setdefault((*path, _step(name)), rule)
                 continue
             if self._is_worth_a_visit(value, path, 0 if is_namespace else len(seen)):
                 # Each attribute has its own allowance, and an object that two of them hold has rules under both.
                 within = set() if is_namespace else seen
                 if id(value) not in within:
                     within.add(id(value))
-                    self._visit(value, (*path, name), within)
+                    self._visit(value, (*path, _step(name)), within)
         if self._by_user or is_namespace:
             return
         if lookup.is_a(holder, dict) and any(type(key) is not str and is_users_code(key) for key in parts):
@@ -342,7 +343,8 @@ class Evidence:
         unasked = any(Origin.UNASKED in each.store.origins for each in run)
         guards = frozenset(each.store.guard.function for each in guarded if each.store.guard)
         if not unasked and all(each.function in self._reader.passed_by_workers for each in given):
-            return Rule(carry=False, chosen=bool(given), guards=guards)
+            is_argument = bool(given) and not any(Origin.MADE in each.store.origins for each in guarded)
+            return Rule(carry=False, chosen=bool(given), is_argument=is_argument, guards=guards)
         is_flag = any(
             each.store.guard.has_effects and Origin.MADE not in each.store.origins
             for each in guarded
@@ -351,6 +353,10 @@ class Evidence:
         if is_flag or any(_may_be_a_handle(each, value) for each in guarded):
             return Rule(carry=False, named=True, chosen=bool(given), guards=guards)
         return self._set_outright(run, occasions)._replace(named=True, assigned=False, guards=guards)
+
+
+def _step(key: Any) -> Any:
+    return key if nodes.is_plain(key) else ObjectKey(id(key))
 
 
 def _is(constant: Any, value: Any) -> bool:
