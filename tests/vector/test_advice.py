@@ -1,5 +1,7 @@
 """When packing is advised, and what gain is named."""
 
+import functools
+import itertools
 import logging
 import time
 
@@ -86,6 +88,31 @@ class Native(Plain):
         self.simulator = ctypes.c_int()
 
 
+TURNS = itertools.cycle([1, 2, 3])
+for _ in range(4):  # from here on, nothing in it can be seen to change
+    next(TURNS)
+
+
+class TakingTurns(Plain):
+    def act(self):
+        next(TURNS)
+
+
+@functools.cache
+def arena():
+    return {"visits": 0}
+
+
+class Visiting(Plain):
+    def act(self):
+        arena()["visits"] += 1
+
+
+class Looking(Plain):
+    def act(self):
+        arena()
+
+
 class Refusing(Plain):
     metadata = {"envherd_pack": False}
 
@@ -111,7 +138,10 @@ def step(env_fn, **options):
             envs.step(np.zeros(2, int))
 
 
-@pytest.mark.parametrize(("env_fn", "count"), [(Plain, 1), (Counted, 0), (Noting, 0), (Native, 0), (Refusing, 0)])
+@pytest.mark.parametrize(
+    ("env_fn", "count"),
+    [(Plain, 1), (Counted, 0), (Noting, 0), (Native, 0), (Refusing, 0), (TakingTurns, 0), (Visiting, 0), (Looking, 1)],
+)
 def test_only_envs_that_were_seen_to_share_nothing_get_advice(env_fn, count, said):
     step(env_fn)
     assert len(said()) == count

@@ -1,5 +1,7 @@
 """State that packed envs share is named when it changes."""
 
+import functools
+import io
 import itertools
 import random
 import warnings
@@ -15,6 +17,9 @@ GRID = np.zeros((3, 3))
 GENERATOR = np.random.default_rng(0)
 IDS = itertools.count()
 HANDED_IN = []
+TURNS = itertools.cycle([1, 2, 3])
+TICKETS = (number for number in itertools.count())
+TAPE = io.BytesIO(bytes(100))
 best = 0
 
 
@@ -41,6 +46,48 @@ def take_an_id(env):
 
 def remember(seen=[]):  # noqa: B006
     seen.append(1)
+
+
+def tally():
+    tally.calls += 1
+
+
+tally.calls = 0
+
+
+@functools.cache
+def arena(size=0):
+    return {"visits": 0}
+
+
+@functools.lru_cache(maxsize=4)
+def lobby(size=0):
+    return {"visits": 0}
+
+
+def visit_the_arena(env):
+    arena()["visits"] += 1
+
+
+def visit_the_lobby(env):
+    lobby()["visits"] += 1
+
+
+def fill_the_caches(env):
+    arena(id(env))
+    lobby(id(env))
+
+
+def take_a_turn(env):
+    next(TURNS)
+
+
+def take_a_ticket(env):
+    next(TICKETS)
+
+
+def read_the_tape(env):
+    TAPE.read(1)
 
 
 class World(gym.Env):
@@ -93,11 +140,21 @@ def said(env_fn, workers):
         (lambda: World(lambda env: remember()), "a default of remember"),
         (lambda: World(lambda env: setattr(type(env), "fresh", 1)), "World.fresh"),
         (lambda: World(lambda env: env.action_space.sample()), "World.action_space"),
+        (lambda: World(take_a_turn), "test_watching.TURNS"),
+        (lambda: World(take_a_ticket), "test_watching.TICKETS"),
+        (lambda: World(read_the_tape), "test_watching.TAPE"),
+        (lambda: World(lambda env: tally()), "test_watching.tally"),
+        (lambda: (arena(), World(visit_the_arena))[1], "a result of arena"),
+        (lambda: (lobby(), World(visit_the_lobby))[1], "a result of lobby"),
     ],
 )
 def test_a_change_is_named_once(env_fn, name):
     (text,) = said(env_fn, 2)
     assert f"{name} has changed" in text
+
+
+def test_a_cache_that_only_grows_has_not_changed():
+    assert said(lambda: World(fill_the_caches), 2) == []
 
 
 def handing_in():

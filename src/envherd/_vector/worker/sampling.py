@@ -85,6 +85,8 @@ class Sampler:
         self._count += 1
         if self._count > WARM_UP:
             self._total = self._total.plus(cost)
+        if self._count == WARM_UP:
+            self._watch.look()  # it notes what caches have been filled with by now
         if self._count in (WARM_UP, WARM_UP + STEPS):
             self._process = process_time() - self._process
         return result

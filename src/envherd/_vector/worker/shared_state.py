@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import io
 import logging
 import random
 import re
@@ -127,6 +128,9 @@ class SharedState:
     def doubts(self) -> list[str]:
         """Where state may be shared although no name has been seen to change, as in a simulator's native code."""
         hidden = [name for name in self.unseen if name not in sys.stdlib_module_names or name.endswith("ctypes")]
+        # To read an iterator is to change it, and only a file always shows that.
+        kinds = ((name, type(value)) for name, value in self.changeable.values())
+        hidden += [name for name, kind in kinds if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase)]
         return [*self.assigned, *hidden, *([] if self.is_complete else ["objects that were not looked through"])]
 
     def add_env(self, env: Any) -> SharedState:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import gc
+import io
 import itertools
 import random
 import warnings
@@ -9,7 +12,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterable
 from time import perf_counter
-from types import CellType, FunctionType, ModuleType
+from types import CellType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,7 +21,7 @@ from gymnasium import Space
 from envherd._runtime.serialization.pickling import ATOMS
 from envherd._runtime.worker.output import SharedStateWarning
 from envherd._vector.worker.layers import attribute
-from envherd._vector.worker.packages import package_of
+from envherd._vector.worker.packages import STATELESS, package_of
 from envherd._vector.worker.shared_state import (
     SharedState,
     class_members,
@@ -32,6 +35,9 @@ from envherd._vector.worker.shared_state import (
 _MAX_OBJECTS = 2000
 _MAX_VALUES = 1 << 18
 _MAX_SECONDS_BETWEEN_LOOKS = 30.0
+# So many of a cache's results are watched.
+_MAX_RESULTS = 32
+_CACHE = type(functools.cache(len))
 
 
 def _array_print(array: Any) -> object:
@@ -71,11 +77,37 @@ def _own_print(value: Any) -> object:
         return zlib.crc32(value)
     if kind is itertools.count:
         return repr(value)
+    if kind is GeneratorType:
+        return value.gi_frame and value.gi_frame.f_lasti
+    if issubclass(kind, io.IOBase):
+        return value.tell() if value.readable() and value.seekable() else None
     if kind.__module__ == "builtins" and hasattr(kind, "__length_hint__"):
         return value.__length_hint__()
     if package_of(kind) == "torch":
         return getattr(value, "_version", None)  # a tensor counts its changes
     return None
+
+
+def _held(value: Any) -> Iterable[Any]:
+    kind = type(value)
+    if kind is FunctionType:
+        return () if package_of(value) in STATELESS else vars(value).values()
+    if kind is GeneratorType:
+        return value.gi_frame.f_locals.values() if value.gi_frame else ()
+    if kind in ATOMS or hasattr(kind, "cache_info"):  # that a cache fills changes no result
+        return ()
+    is_iterator = kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__")
+    return parts(value) if kind is CellType or is_iterator or is_open(kind) or is_users_class(kind) else ()
+
+
+def _results(cache: Any) -> list[Any]:
+    """What a function under `functools.lru_cache` hands out. Only the garbage collector shows it."""
+    held = [each for each in gc.get_referents(cache) if each is not vars(cache)]
+    table = next((each for each in reversed(held) if type(each) is dict), {})
+    if cache.cache_info().maxsize is None:
+        return list(itertools.islice(table.values(), _MAX_RESULTS))
+    others = {id(table), *map(id, table)}
+    return [each for each in held if id(each) not in others][:_MAX_RESULTS]
 
 
 def fingerprint(value: Any) -> list[object]:
@@ -85,15 +117,13 @@ def fingerprint(value: Any) -> list[object]:
     prints: list[object] = []
     for each in queue:
         kind = type(each)
-        if issubclass(kind, type | FunctionType | ModuleType) or (kind not in ATOMS and id(each) in seen):
+        if issubclass(kind, type | ModuleType) or (kind not in ATOMS and id(each) in seen):
             continue
         seen.add(id(each))
         try:
-            prints.append(_own_print(each))
-            if kind not in ATOMS and (kind is CellType or is_open(kind) or is_users_class(kind)):
-                # A cache of a function's results changes no result.
-                held = () if hasattr(kind, "cache_info") else parts(each)
-                queue.extend(itertools.islice(held, max(0, _MAX_OBJECTS - len(queue))))
+            if kind is not FunctionType:
+                prints.append(_own_print(each))
+            queue.extend(itertools.islice(_held(each), max(0, _MAX_OBJECTS - len(queue))))
         except Exception:  # a proxy that will not be looked at, or a container that a thread is changing
             prints.append(None)
     return prints
@@ -112,6 +142,23 @@ class Baseline:
         # What has a name is looked at through that, with all that it holds.
         self._objects = [named for named in objects.values() if named.name not in self._names]
         self._prints = self._look()
+        self._caches = [value for _, value in objects.values() if type(value) is _CACHE]
+        # By id: each cached result, with its print from the first look that found it.
+        self._cached: dict[int, tuple[Any, list[object]]] = {}
+        self._changed_results()
+
+    def _changed_results(self) -> list[str]:
+        """A cache may gain results and lose them. But all its callers get the same object, so none may change."""
+        earlier = self._cached
+        self._cached = {}
+        names = []
+        for cache in self._caches:
+            for result in _results(cache):
+                now = fingerprint(result)
+                self._cached[id(result)] = earlier.get(id(result), (result, now))
+                if self._cached[id(result)][1] != now:
+                    names.append(f"a result of {getattr(cache, '__qualname__', 'a cache')}")
+        return names
 
     def _look(self) -> dict[str, list[object]]:
         values = {name: namespace.get(key) for name, (namespace, key) in self._names.items()}
@@ -127,7 +174,8 @@ class Baseline:
     def changed(self) -> list[str]:
         """The names whose values are no longer the same."""
         now = self._look()
-        return [name for name in {**self._prints, **now} if now.get(name) != self._prints.get(name)]
+        names = [name for name in {**self._prints, **now} if now.get(name) != self._prints.get(name)]
+        return names + self._changed_results()
 
 
 class Watch:
