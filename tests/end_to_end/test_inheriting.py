@@ -783,3 +783,32 @@ def test_a_number_that_workers_choose_otherwise_than_the_program_is_named(progra
         """,
     )
     assert "sim.level is 5 in your program, but 1 in its workers" in done.stderr
+
+
+@pytest.mark.parametrize(("call", "is_named"), [("Engine(**options)", False), ("Engine()", True)])
+def test_a_singleton_that_cannot_travel_is_named_only_if_workers_make_another(call, is_named, program):
+    done = program(
+        """
+        import sim
+        warnings.simplefilter("default", RuntimeWarning)
+        sim.Engine(level=4)
+        with envherd.VectorEnv([lambda: sim.Env(gym.make("CartPole-v1"))]) as envs:
+            envs.reset()
+            for _ in range(3):
+                envs.step([0])
+        """,
+        quiet=not is_named,
+        singletons=SINGLETONS,
+        sim=f"""
+        import threading, gymnasium as gym, singletons
+        class Engine(metaclass=singletons.Single):
+            def __init__(self, level=1):
+                self.level, self.lock = level, threading.Lock()
+        class Env(gym.Wrapper):
+            def reset(self, **others):
+                options = dict(level=4)
+                {call}
+                return super().reset(**others)
+        """,
+    )
+    assert ("Single.made[...] is a sim.Engine" in done.stderr) == is_named

@@ -199,7 +199,8 @@ class Carrier:
             elif None in self._comparison.payloads(change):
                 unmade |= rule.guards
                 is_named = rule.named or change.module in self._settings.users
-                self._leave(change, "it cannot be pickled, is too large or belongs to one process", is_named)
+                reason = "it cannot be pickled, is too large or belongs to one process"
+                self._leave(change, reason, is_named, if_remade=rule.chosen and bool(rule.guards))
             else:
                 self._pending[change] = True
         for change in changes:

@@ -45,9 +45,19 @@ class Change:
     def within(self, step: Any, label: str, slot: Slot, fresh: Any, node: Node | None) -> Change:
         return Change(self.module, self.label + label, (*self.path, step), slot, fresh, node)
 
+    def present_value(self) -> Any:
+        """What the worker has there now. A key that has not been rebuilt is looked for by its pickle."""
+        if self.key is None or self.key.payload is None or type(self.slot) is not Item:
+            return self.slot.get()
+        items = ((key, value) for key, value in dict.items(self.slot.holder) if not nodes.is_plain(key))
+        return next((value for key, value in items if _pickled(key) == self.key.payload.data), MISSING)
+
     def describe(self, ours: Any) -> str:
         theirs = "not set" if self.node is None else nodes.sketch(self.node)
-        return f"{self.label} is {theirs} in your program, but {reprlib.repr(ours)} in its workers"
+        # An address would make each worker's warning another one.
+        has_repr = any("__repr__" in vars(kind) for kind in type(ours).__mro__[:-1])
+        shown = reprlib.repr(ours) if has_repr else f"their own {nodes.type_name(ours)}"
+        return f"{self.label} is {theirs} in your program, but {shown} in its workers"
 
 
 class Comparison:

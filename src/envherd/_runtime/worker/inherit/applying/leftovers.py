@@ -44,7 +44,7 @@ class Leftovers:
         self.lost = []
         for each in due:
             with contextlib.suppress(Exception):  # a value that cannot be looked at has been changed
-                now = each.change.slot.get()
+                now = each.change.present_value()
                 if _matters(each, now):
                     lines.append(f"{each.change.describe(now)}: {each.reason}.")
         if not lines:

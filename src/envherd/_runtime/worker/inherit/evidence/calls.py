@@ -204,16 +204,28 @@ class Calls(Expressions):
     def _construct(self, cls: type, arguments: list[Value], keywords: dict[Any, Value], scope: Scope) -> Value | None:
         made = Value((self.instance(cls),))
         results = [made, _MADE, Value((), either([*arguments, *keywords.values()]).origins - {Origin.HANDLE})]
-        for function in (lookup.in_class(type(cls), "__call__"), lookup.attribute(cls, "__new__")):
-            if type(function) is FunctionType:
-                found = self._enter(function, [Value((cls,)), *arguments], keywords, scope, constructs=cls)
-                results.append(_instances_among(found or UNKNOWN, cls))
-        # Those may give an object that is there already, as a singleton's do.
-        selves = some_of(either(results).objects)
-        is_new = len(selves.objects) == 1
+        for function in (lookup.in_class(type(cls), "__call__"), new := lookup.attribute(cls, "__new__")):
+            if type(function) is not FunctionType:
+                continue
+            found = self._enter(function, [Value((cls,)), *arguments], keywords, scope, constructs=cls) or UNKNOWN
+            results.append(_instances_among(found, cls))
+            for each in found.objects if function is new else ():
+                if cls in type(each).__mro__:
+                    self._initialize_again(each, arguments, keywords, scope)
         if type(function := lookup.attribute(cls, "__init__")) is FunctionType:
-            self._enter(function, [selves, *arguments], keywords, scope, constructs=cls, is_new=is_new)
+            self._enter(function, [made, *arguments], keywords, scope, constructs=cls, is_new=True)
         return either(results)
+
+    def _initialize_again(self, held: Any, arguments: list[Value], keywords: dict[Any, Value], scope: Scope) -> None:
+        """`__new__` may give an object that is there already. What `__init__` keeps of its arguments is then set."""
+        function = lookup.attribute(type(held), "__init__")
+        if type(function) is not FunctionType:
+            return
+        start = len(scope.stores)
+        self._enter(function, [Value((held,)), *arguments], keywords, scope, constructs=type(held))
+        given = [each for each in scope.stores[start:] if any(type(origin) is Given for origin in each.origins)]
+        # The object's own code writes these, in whichever module that stands.
+        scope.stores[start:] = (dataclasses.replace(each, by_user=False) for each in given if each.holder is held)
 
     def _enter(
         self,
