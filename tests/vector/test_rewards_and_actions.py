@@ -178,3 +178,13 @@ def test_a_dicts_keys_are_not_played():
                 call({0: 5, 1: 7})
         envs.step([5, 7])
         assert envs.get_attr("action") == (5, 7)
+
+
+@pytest.mark.parametrize(("module", "function"), [("torch", "tensor"), ("jax.numpy", "array")])
+def test_seeds_and_reset_masks_may_be_other_libraries_arrays(module, function):
+    array = getattr(pytest.importorskip(module), function)
+    with envherd.make_vec("CartPole-v1", num_envs=2, num_workers=0) as envs:
+        expected, _ = envs.reset(seed=[3, 4])
+        assert np.array_equal(envs.reset(seed=array([3, 4]))[0], expected)
+        observations, _ = envs.reset(options={"reset_mask": array([True, False])})
+        assert (observations == expected).all(axis=1).tolist() == [False, True]

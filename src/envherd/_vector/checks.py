@@ -36,8 +36,8 @@ def seeds(seed: Any, num_envs: int) -> list[int | None]:
     """One seed an env, from None, an integer or a sequence."""
     if seed is None:
         return [None] * num_envs
-    given = [int(seed) + env for env in range(num_envs)] if isinstance(seed, numbers.Integral) else seed
-    if not isinstance(given, Sequence | np.ndarray):
+    given = [int(seed) + env for env in range(num_envs)] if isinstance(seed, numbers.Integral) else as_numpy(seed)
+    if not isinstance(given, Sequence | np.ndarray) or getattr(given, "ndim", 1) == 0:
         raise TypeError(f"seed must be an integer, a list of them or None, got {seed!r}")
     if len(given) != num_envs:
         raise ValueError(
@@ -54,7 +54,7 @@ def resets(seed: Any, options: dict[str, Any] | None, num_envs: int) -> tuple[Se
     envs: Sequence[int] = range(num_envs)
     if options is not None and "reset_mask" in options:
         options = dict(options)
-        envs = _masked_envs(options.pop("reset_mask"), num_envs)
+        envs = _masked_envs(as_numpy(options.pop("reset_mask")), num_envs)
     return envs, [{"seed": each[env], "options": options} for env in envs]
 
 
