@@ -6,6 +6,7 @@ them into numbers and leaves the space as it is. So workers note the form of eac
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,7 @@ class RewardWriter:
             )
         if array.shape == shape:
             self._vectors[row] = array
-            self._numbers[row] = array.sum()  # by which a replay checks it
+            self._numbers[row] = zlib.crc32(self._vectors[row].tobytes())  # by which a replay checks it
             self._forms[row] = VECTOR
         else:
             self._numbers[row] = array.item()

@@ -54,7 +54,7 @@ class StepBuffer:
     Attributes:
         arrays: rewards, terminations, truncations, then each array leaf of the space.
         reward_vectors, reward_forms: None unless there is a `reward_space`. Read them with a `RewardReader`.
-            Beside a vector, `rewards` holds its sum.
+            Beside a vector, `rewards` holds its checksum.
         all_arrays: `arrays`, and then those two if they exist.
         pickles: for each env, the pickled list of its other leaves. These travel in replies.
     """
