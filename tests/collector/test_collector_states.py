@@ -264,3 +264,28 @@ def test_an_episode_that_a_restart_cuts_has_its_statistics(policy_in):
         kill(collector.stats()[0].pid)
         statistics = collector.collect().episode_infos[0]["episode"]
     assert (statistics["r"], statistics["l"]) == (3.0, 3)
+
+
+def test_a_kept_path_may_lead_through_a_torch_module():
+    torch = pytest.importorskip("torch")
+
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.core = torch.nn.Module()
+            self.core.register_buffer("hidden", torch.zeros(2))
+
+        def load(self, weights):
+            return self
+
+        def forward(self, observations):
+            self.core.hidden = 0.9 * self.core.hidden + torch.as_tensor(observations[:, 2])
+            return (self.core.hidden > 0).long(), {"hidden": self.core.hidden}
+
+    with opened(Network().load, keep=["core.hidden"]) as collector:
+        collector.collect()
+        state = collector.state_dict()
+        expected = collector.collect().extras
+    with opened(Network().load, keep=["core.hidden"]) as collector:
+        assert collector.load_state_dict(state).all()
+        assert_same(collector.collect().extras, expected)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-import pickle
 from collections.abc import Callable, Iterator, Mapping
 from types import MethodType
 from typing import Any
@@ -103,7 +102,7 @@ class Policy:
             self._make(read)
         finally:
             generators.load()
-        for path, value in (pickle.loads(state.kept) if state.kept else {}).items():
+        for path, value in kept.unpickled(state.kept, {"act": self._holder}).items():
             kept.write(self._holder, path, value)
         self._version = state.version
         self._made_with = state.generators
@@ -143,7 +142,7 @@ class Policy:
 
     def state(self) -> PolicyState:
         self.failed = True
-        values = kept.pickled(self._kept_values())
+        values = kept.pickled(self._kept_values(), {"act": self._holder})
         self.failed = False
         return PolicyState(self._version, self._made_with, values, forgets=self._reset is not None and not values)
 

@@ -118,7 +118,7 @@ class EnvService:
             self.recorders[index].restore(takeover.handover)
             slot.await_reset()
             digests = takeover.handover.digests
-            if digests is not None and self.recorders[index].kept.names().issuperset(digests.changed):
+            if digests is not None and not self.recorders[index].attributes.compare(digests).lost:
                 self.replays[index] = None
         elif outcome.obstacle is not None:
             slot.interrupt(takeover.interrupted)

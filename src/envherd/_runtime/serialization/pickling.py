@@ -12,7 +12,7 @@ import pickle
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
@@ -258,6 +258,15 @@ class _LendingPickler(_Pickler):
         return reduced
 
 
+class _ReferringPickler(_Pickler):
+    def __init__(self, references: Mapping[int, tuple[Any, ...]]) -> None:
+        super().__init__()
+        self._references = references
+
+    def reducer_override(self, obj: Any) -> Any:
+        return self._references.get(id(obj)) or super().reducer_override(obj)
+
+
 def _is_plain(value: Any, depth: int = 2) -> bool:
     """Whether a value is an atom, or a shallow nest of them."""
     kind = type(value)
@@ -275,6 +284,13 @@ def dumps(value: object, what: str = "the value") -> bytes:
     if _is_plain(value):
         return pickle.dumps(value, 5)
     return _run(_Pickler(), value, what)
+
+
+def dumps_referring(value: object, what: str, references: Mapping[int, tuple[Any, ...]]) -> bytes:
+    """As `dumps`. `references` has, by the `id` of some objects, the function and the arguments that stand for each."""
+    if _is_plain(value):
+        return pickle.dumps(value, 5)
+    return _run(_ReferringPickler(references), value, what)
 
 
 def dump(value: object, file: Writable, what: str) -> None:

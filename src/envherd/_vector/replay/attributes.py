@@ -1,11 +1,10 @@
 """In a worker: checksums of an env's plain attributes, which show the state that a replay has not brought back.
 
-A plain value is a number, text, None, a NumPy array, or a container or a dataclass of plain values.
+A plain value is a number, text, None, a NumPy array, or a container or a Python object that holds only plain values.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import zlib
 from collections import deque
@@ -19,7 +18,7 @@ import numpy as np
 from envherd._vector.replay import generators
 from envherd._vector.replay.episodes import Digests
 from envherd._vector.worker import wrappers
-from envherd._vector.worker.layers import labelled_layers
+from envherd._vector.worker.layers import attribute, labelled_layers
 
 # How many entries of one attribute are read, at each episode's start and for a saved state. An entry of an array
 # counts as a 64th. Of a larger value only the size is compared.
@@ -35,11 +34,18 @@ class _NotPlain(Exception):
     pass
 
 
+def _is_written_in_python(kind: Any) -> bool:
+    """A class with a native base has that one's `__new__`, and may hold more than its attributes show."""
+    return kind.__new__ is object.__new__
+
+
 class _Checksum:
     """Equal values give the same in every process."""
 
-    def __init__(self, budget: float) -> None:
+    def __init__(self, budget: float, layers: Collection[int] = ()) -> None:
+        """`layers` are the ids of the env and its wrappers, which are compared one by one and never as values."""
         self._budget = budget
+        self._layers = layers
 
     def _affords(self, entries: float) -> bool:
         if entries > self._budget:
@@ -59,16 +65,16 @@ class _Checksum:
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             shape = zlib.crc32(repr(value.shape).encode())
             return zlib.crc32(value.tobytes(), shape) if self._affords(value.size / 64) else shape
-        if depth == _MAX_DEPTH:
+        if depth == _MAX_DEPTH or id(value) in self._layers:
             raise _NotPlain
-        if isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and hasattr(value, "__dict__")):
-            value = vars(value)
+        if isinstance(value, SimpleNamespace) or _is_written_in_python(type(value)):
+            value = attribute(value, "__dict__")
         if not isinstance(value, list | tuple | deque | dict | set | frozenset):
             raise _NotPlain
         if not self._affords(len(value)):
             return len(value)
         if isinstance(value, set | frozenset):  # their order differs between processes, so each entry stands alone
-            parts = sorted(_Checksum(_QUICK_BUDGET).of(entry, depth + 1) for entry in value)
+            parts = sorted(_Checksum(_QUICK_BUDGET, self._layers).of(entry, depth + 1) for entry in value)
         elif isinstance(value, dict):  # and so may that of a dict which was filled from a set
             parts = sorted(zlib.crc32(b"%d" % self.of(key, depth + 1), self.of(value[key], depth + 1)) for key in value)
         else:
@@ -100,18 +106,24 @@ class Attributes:
     """
 
     def __init__(self, env: Any, kept: Collection[str]) -> None:
-        layers = labelled_layers(env)
+        self._env = env
+        self.find_layers(kept)
+        # By `thorough`, what the first look found.
+        self._first: dict[bool, dict[str, int]] = {}
+        self._before_calls: dict[bool, dict[str, int]] = {}
+        self._has_been_reset = False
+
+    def find_layers(self, kept: Collection[str]) -> None:
+        """Again when one has been replaced."""
+        layers = labelled_layers(self._env)
         self._known = all(_package(layer) in _KNOWN_PACKAGES for layer in layers.values())
         self._kept = kept
+        self._ids = set(map(id, layers.values()))
         self._layers = {
             label: layer
             for label, layer in layers.items()
             if not (isinstance(layer, gymnasium.Wrapper) and _package(layer) in wrappers.PACKAGES)
         }
-        # By `thorough`, what the first look found.
-        self._first: dict[bool, dict[str, int]] = {}
-        self._before_calls: dict[bool, dict[str, int]] = {}
-        self._has_been_reset = False
 
     def _values(self) -> Iterator[tuple[str, Any]]:
         for label, layer in self._layers.items():
@@ -125,7 +137,7 @@ class Attributes:
         found: dict[str, int | None] = {}
         for name, value in self._values():
             try:
-                found[name] = _Checksum(_THOROUGH_BUDGET if thorough else _QUICK_BUDGET).of(value)
+                found[name] = _Checksum(_THOROUGH_BUDGET if thorough else _QUICK_BUDGET, self._ids).of(value)
             except _NotPlain:
                 found[name] = None
         return found

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import gc
+import importlib
+import operator
+import pickle
 import random
 import sys
 from collections.abc import Iterator, Mapping
@@ -14,7 +19,10 @@ import numpy as np
 from envherd._runtime.worker.seeding import generator_states, set_generator_states
 from envherd._vector.worker.layers import attribute, attribute_values, existing_dict, layers
 
-_KINDS = frozenset({np.random.Generator, np.random.RandomState, random.Random})
+_KINDS = {np.random.Generator: "Generator", np.random.RandomState: "RandomState", random.Random: "Random"}
+_TORCH = "torch.Generator"
+# Among so many entries of one attribute's containers, the outermost first, generators are looked for.
+_MAX_ENTRIES = 256
 # Gymnasium's interface is the property, and its own classes keep the generator and its seed behind it.
 _PROPERTY = "np_random"
 _USUAL = "_np_random"
@@ -22,9 +30,34 @@ SEED = "_np_random_seed"
 _USUAL_PROPERTIES: Any = (gymnasium.Env.np_random, gymnasium.Wrapper.np_random, gymnasium.Space.np_random)
 
 
-def _holders(env: Any) -> Iterator[Any]:
-    yield from layers(env)
-    yield from (getattr(env.unwrapped, name, None) for name in ("action_space", "observation_space"))
+# Where a holder has a generator: an attribute, or an attribute and then keys. The keys may lead to a space.
+Path = str | tuple[Any, ...]
+
+
+def _kind(value: Any) -> str | None:
+    is_torchs = type(value) is getattr(sys.modules.get("torch"), "Generator", None)
+    return _TORCH if is_torchs else _KINDS.get(type(value))
+
+
+def _keys_to_generators(attribute_value: Any) -> Iterator[tuple[Any, ...]]:
+    """The ways through containers and spaces to each generator, and to each space, which may come to have one."""
+    entries: list[tuple[tuple[Any, ...], Any]] = [((), attribute_value)]
+    for keys, value in entries:  # it grows
+        if _kind(value) is not None or isinstance(value, gymnasium.Space):
+            yield keys
+        parts = value.spaces if isinstance(value, gymnasium.spaces.Dict | gymnasium.spaces.Tuple) else value
+        if isinstance(parts, dict | list | tuple) and len(entries) + len(parts) <= _MAX_ENTRIES:
+            items = parts.items() if isinstance(parts, dict) else enumerate(parts)
+            entries += [((*keys, key), part) for key, part in items if type(key) in (str, int)]
+
+
+def _found_at(holder: Any, path: Path) -> Any:
+    """None if the holder has nothing there."""
+    if isinstance(path, str):
+        return getattr(holder, path, None) if path == _PROPERTY else attribute(holder, path)
+    with contextlib.suppress(LookupError, TypeError):
+        return functools.reduce(operator.getitem, path[1:], attribute(holder, path[0]))
+    return None
 
 
 def _has_own_property(holder: Any) -> bool:
@@ -33,19 +66,33 @@ def _has_own_property(holder: Any) -> bool:
     return isinstance(found, property) and found not in _USUAL_PROPERTIES
 
 
-def _names(holder: Any) -> list[str]:
-    """Of the attributes that hold a generator, and Gymnasium's own, which may come to."""
+def _paths(holder: Any, others: set[int]) -> list[Path]:
+    """Of a holder's generators, and of Gymnasium's own, which may come to be. `others` are the ids of all holders."""
     usual = attribute(holder, _USUAL)
-    names = [_USUAL] if usual is not None or isinstance(holder, gymnasium.Space) else []
-    if sum(type(value) in _KINDS for value in attribute_values(holder)) > (usual is not None):
-        attributes = getattr(holder, "__dict__", {})
-        names += [name for name, value in attributes.items() if type(value) in _KINDS and name != _USUAL]
+    paths: list[Path] = [_USUAL] if usual is not None or isinstance(holder, gymnasium.Space) else []
+    values = (value for value in attribute_values(holder) if value is not usual and id(value) not in others)
+    if any(next(_keys_to_generators(value), None) is not None for value in values):
+        for name, value in getattr(holder, "__dict__", {}).items():
+            if name != _USUAL and id(value) not in others:
+                paths += [name] if _kind(value) else [(name, *keys) for keys in _keys_to_generators(value)]
     if _has_own_property(holder):
-        names.append(_PROPERTY)
-    return names
+        paths.append(_PROPERTY)
+    return paths
+
+
+def _state_of(generator: Any, kind: str) -> Any:
+    if kind == "Generator":
+        return generator.bit_generator.state
+    if kind == "RandomState":
+        return generator.get_state(legacy=False)
+    if kind == "Random":
+        return generator.getstate()
+    return {"device": str(generator.device), "state": generator.get_state().numpy()}
 
 
 def _new_generator(kind: str, state: Any) -> Any:
+    if kind == _TORCH:
+        return importlib.import_module("torch").Generator(state["device"])
     if kind == "Random":
         return random.Random()
     return getattr(np.random, kind)(getattr(np.random, state["bit_generator"])())
@@ -57,6 +104,8 @@ def _set_state(generator: Any, kind: str, state: Any) -> None:
         generator.setstate((version, tuple(words), gauss))
     elif kind == "Generator":
         generator.bit_generator.state = state
+    elif kind == _TORCH:
+        generator.set_state(sys.modules["torch"].from_numpy(np.array(state["state"], np.uint8)))
     else:
         generator.set_state(state)
 
@@ -74,47 +123,82 @@ def validate_globals(states: Mapping[str, Any]) -> None:
 def validate(states: Mapping[str, Any]) -> None:
     """Raise unless `states` has the form that `Generators.capture` gives."""
     for place, name, kind, state in states["own"]:
-        if not (isinstance(place, int) and isinstance(name, str) and kind in ("Random", "Generator", "RandomState")):
+        if not (isinstance(place, int) and isinstance(name, str | tuple) and kind in (*_KINDS.values(), _TORCH)):
             raise ValueError(f"{(place, name, kind)} names no generator")
-        if kind == "Random" or hasattr(np.random, state["bit_generator"]):  # other packages have bit generators too
+        if kind == _TORCH:
+            if not (isinstance(state["device"], str) and np.asarray(state["state"]).dtype == np.uint8):
+                raise ValueError(f"{(place, name, kind)} has no state of one of torch's generators")
+        elif kind == "Random" or hasattr(np.random, state["bit_generator"]):  # other packages have bit generators too
             _set_state(_new_generator(kind, state), kind, state)
     if "global" in states:
         validate_globals(states["global"])
 
 
+def _put_back(holder: Any, path: Path, kind: str, state: Any, done: dict[int, Any]) -> None:
+    """`done` has, by id, the generators that have been given their states.
+
+    An entry of a container that this env has yet to fill is left out.
+    """
+    found = _found_at(holder, path)
+    if isinstance(found, gymnasium.Space):
+        _put_back(found, _USUAL, kind, state, done)
+        return
+    if _kind(found) == kind and (id(found) not in done or path == _PROPERTY):
+        _set_state(found, kind, state)
+        done[id(found)] = found
+        return
+    generator = _new_generator(kind, state)
+    _set_state(generator, kind, state)
+    # A new env may have one generator in two places, where the saved env had come to have two.
+    if _kind(found) == kind and pickle.dumps(_state_of(found, kind)) == pickle.dumps(_state_of(generator, kind)):
+        return
+    if isinstance(path, str):
+        object.__setattr__(holder, path, generator)
+    elif found is not None and len(path) > 1 and isinstance(container := _found_at(holder, path[:-1]), dict | list):
+        container[path[-1]] = generator
+
+
 class Generators:
-    """Finds them among the attributes of an env, of its wrappers and of its spaces."""
+    """Finds them among the attributes of an env and its wrappers, and inside the containers and spaces there."""
 
     def __init__(self, env: Any, with_globals: bool) -> None:
-        self._base = env.unwrapped
+        self._env = env
         self.with_globals = with_globals
-        self._holders = list(_holders(env))
+        self._built_layers = len(list(layers(env)))
+        self.find_holders()
+
+    def find_holders(self) -> None:
+        """Again when a layer has been replaced. The spaces keep their places, whatever becomes of the layers."""
+        self._base = self._env.unwrapped
+        found = list(layers(self._env))
+        found += [None] * (self._built_layers - len(found))
+        spaces = [getattr(self._base, name, None) for name in ("action_space", "observation_space")]
+        self._holders = [*found[: self._built_layers], *spaces, *found[self._built_layers :]]
         self._emulator = attribute(self._base, "ale")
         getattr(self._base, _PROPERTY, None)  # an unseeded one is made on first use
-        self._places: list[tuple[int, str]] = []
+        self._places: list[tuple[int, Path]] = []
         self._dicts: list[dict[str, Any]] = []
         self._size = -1
 
     def _count_attributes(self) -> int:
         return len(gc.get_referents(*self._holders)) + sum(map(len, self._dicts))
 
-    def _look_again(self) -> None:
-        self._places = [(place, name) for place, holder in enumerate(self._holders) for name in _names(holder)]
+    def look_again(self) -> None:
+        ids = set(map(id, self._holders))
+        self._places = [(place, path) for place, holder in enumerate(self._holders) for path in _paths(holder, ids)]
         self._dicts = [each for each in map(existing_dict, self._holders) if each is not None]
         self._size = self._count_attributes()
 
     def capture(self) -> dict[str, Any]:
         if self._size != self._count_attributes():
-            self._look_again()
-        own: list[tuple[int, str, str, Any]] = []
-        for place, name in self._places:
-            generator: Any = getattr(self._holders[place], name, None)
-            if type(generator) is np.random.Generator:
-                own.append((place, name, "Generator", generator.bit_generator.state))
-            elif type(generator) is np.random.RandomState:
-                own.append((place, name, "RandomState", generator.get_state(legacy=False)))
-            elif type(generator) is random.Random:
-                own.append((place, name, "Random", generator.getstate()))
+            self.look_again()
+        own: list[tuple[int, Path, str, Any]] = []
+        for place, path in self._places:
+            generator = _found_at(self._holders[place], path)
+            if isinstance(generator, gymnasium.Space):
+                generator = attribute(generator, _USUAL)
+            if (kind := _kind(generator)) is not None:
+                own.append((place, path, kind, _state_of(generator, kind)))
         states: dict[str, Any] = {"own": own}
         if (seed := attribute(self._base, SEED)) is not None:
             states["seed"] = seed
@@ -125,15 +209,10 @@ class Generators:
         return states
 
     def restore(self, states: dict[str, Any]) -> None:
-        for place, name, kind, state in states["own"]:
-            holder = self._holders[place]
-            generator = getattr(holder, name, None) if name == _PROPERTY else attribute(holder, name)
-            if type(generator).__name__ == kind:
-                _set_state(generator, kind, state)
-            else:
-                generator = _new_generator(kind, state)
-                _set_state(generator, kind, state)
-                object.__setattr__(holder, name, generator)
+        done: dict[int, Any] = {}
+        for place, path, kind, state in states["own"]:
+            if place < len(self._holders) and self._holders[place] is not None:
+                _put_back(self._holders[place], path, kind, state, done)
         if "seed" in states:
             object.__setattr__(self._base, SEED, states["seed"])
         if "global" in states:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import pickle
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -13,6 +14,7 @@ from envherd._vector.replay.episodes import Snapshot, Start
 from envherd._vector.replay.generators import Generators
 from envherd._vector.replay.kept import KeptAttributes
 from envherd._vector.worker import packing, wrappers
+from envherd._vector.worker.layers import layers
 
 
 class Outbox(Protocol):
@@ -37,6 +39,8 @@ class Recorder:
         self._index = index
         self._enter = enter
         self._logged = layout.logged
+        self._env = env
+        self._layers = list(layers(env))
         self._wrappers = wrappers.supported(env)
         self.outbox = outbox
         self.kept = KeptAttributes(env, layout.keep)
@@ -48,6 +52,19 @@ class Recorder:
         self._arguments = b""
         self._start: Snapshot | None = None
         self._reporting = False
+        self._may_make_generators = True
+
+    def _follow_layers(self) -> None:
+        """A reset or a call may replace the env inside a wrapper."""
+        now = list(layers(self._env))
+        if len(now) == len(self._layers) and all(map(operator.is_, now, self._layers)):
+            return
+        self._layers = now
+        self._wrappers = wrappers.supported(self._env)
+        self.kept.find_layers()
+        self.attributes.find_layers(self.kept.names())
+        if self._generators is not None:
+            self._generators.find_holders()
 
     @property
     def game_goes_on(self) -> bool:
@@ -62,14 +79,21 @@ class Recorder:
         if self._generators is not None:
             self._generators.with_globals = True
 
+    def _look_for_generators(self) -> None:
+        if self._generators is not None:
+            self._generators.look_again()
+
     def _capture(self) -> Snapshot:
         self._enter()
+        self._follow_layers()
         generators = b"" if self._generators is None else pickle.dumps(self._generators.capture())
         return Snapshot(generators, self.kept.capture())
 
     def restore(self, snapshot: Snapshot) -> None:
         self._enter()
+        self._follow_layers()
         self.kept.restore(snapshot.kept)
+        self._follow_layers()  # a layer may itself be kept
         if snapshot.generators and self._generators is not None:
             self._generators.restore(pickle.loads(snapshot.generators))
 
@@ -78,12 +102,17 @@ class Recorder:
     def before_reset(self, arguments: dict[str, Any]) -> None:
         if self._logged:
             self.attributes.before_reset()
+        self._may_make_generators |= arguments.get("seed") is not None
         self._reporting = not self.muted and not self.game_goes_on
         if self._reporting:
             self._arguments = pickling.dumps(arguments, "the reset options") if arguments and self._logged else b""
             self._start = self._capture()
 
     def after_reset(self) -> None:
+        self._follow_layers()
+        if self._may_make_generators:
+            self._look_for_generators()
+        self._may_make_generators = False
         if self._logged:
             self.attributes.after_reset()
         if self._reporting and self._start is not None:
@@ -101,6 +130,8 @@ class Recorder:
     def snapshot(self, thorough: bool = False) -> Snapshot:
         if self._logged:
             self.attributes.look_first()
+        if thorough:
+            self._look_for_generators()
         return self._capture()._replace(digests=self.attributes.digests(thorough))
 
     def changes_since(self, before: Snapshot) -> Snapshot | None:
