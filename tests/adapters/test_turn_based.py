@@ -170,3 +170,16 @@ class Continuous(Knockout):
 def test_what_it_cannot_play_is_refused(make, words):
     with pytest.raises((TypeError, ValueError), match=words):
         TurnBased(make())
+
+
+def test_a_game_is_restored_after_an_illegal_move_has_ended_an_earlier_one(caplog):
+    def opened():
+        return envherd.VectorEnv([lambda: TurnBased(tictactoe_v3.env())], num_workers=0, recover="replay")
+
+    with opened() as envs:
+        envs.reset(seed=0)
+        for move in (0, 0, 0, 4):
+            envs.step([move])
+        state = envs.state_dict()
+    with opened() as envs:
+        assert envs.load_state_dict(state)[1]["restored"].all(), caplog.text

@@ -15,7 +15,7 @@ from typing import Any
 from envherd._vector.worker.layers import layers
 
 # Each has `SUPPORT`, like `_GYMNASIUM` below, `support_of_copy` and `rebuilding`. None imports its library.
-_ADAPTERS = ("envherd._sb3.wrappers", "envherd._tianshou.wrappers")
+_ADAPTERS = ("envherd._sb3.wrappers", "envherd._tianshou.wrappers", "envherd._pettingzoo.wrappers")
 
 
 class Support:

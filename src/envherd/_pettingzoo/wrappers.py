@@ -1,0 +1,19 @@
+"""Keeps the state of PettingZoo's base class: see `_vector/worker/wrappers.py`. It does not import PettingZoo."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from envherd._vector.worker.wrappers import Support
+
+# Whose turn follows those of the finished players. It is made when a player first finishes, and no reset clears it.
+SUPPORT = {"pettingzoo.utils.env.AECEnv": Support(lasting=("_skip_agent_selection",))}
+
+
+def support_of_copy(layer: Any) -> Support | None:
+    return None
+
+
+def rebuilding() -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
