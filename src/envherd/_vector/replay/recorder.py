@@ -80,7 +80,8 @@ class Recorder:
             self._generators.with_globals = True
 
     def _look_for_generators(self) -> None:
-        if self._generators is not None:
+        """A stock env, which does without the global generators, makes no others either."""
+        if self._generators is not None and self._generators.with_globals:
             self._generators.look_again()
 
     def _capture(self) -> Snapshot:
