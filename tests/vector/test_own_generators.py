@@ -127,6 +127,7 @@ def test_the_quick_way_is_in_use():
 @pytest.mark.parametrize("check", ["_python_copies_exactly", "_gaussian_offset"])
 def test_the_public_getters_take_over_if_a_check_fails(monkeypatch, check):
     monkeypatch.setattr(generator_memory, check, lambda: None)
+    monkeypatch.setattr(generator_memory, "checked_offset", generator_memory.checked_offset.__wrapped__)
     monkeypatch.setattr(generator_memory, "views", generator_memory.views.__wrapped__)
     assert generator_memory.views() is None
     np.random.normal()

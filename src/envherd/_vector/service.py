@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from envherd._runtime.diagnostics.messages import spans
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.serialization import pickling
-from envherd._runtime.worker import identity, imports
+from envherd._runtime.worker import generator_memory, identity, imports
 from envherd._runtime.worker.context import program_seeds
 from envherd._runtime.worker.serving import current_status
 from envherd._vector import flavours  # noqa: F401 - every layout needs it, so the fork server is to import it
@@ -27,7 +27,9 @@ from envherd._vector.worker.runner import EnvRunner
 from envherd._vector.worker.sampling import Sampler
 from envherd._vector.worker.slot import EnvSlot
 
-wrappers.adapters()  # here, so that the fork server imports them once for all workers
+# Here, so that the fork server does these once for all workers.
+wrappers.adapters()
+generator_memory.checked_offset()
 
 # A function and further arguments, all picklable. The function is given an env, or for `extend` the service.
 Operation = tuple[Any, ...]

@@ -84,18 +84,23 @@ def _gaussian_offset() -> int | None:
 
 
 @functools.cache
+def checked_offset() -> int | None:
+    """Where a RandomState has its cache, if both libraries' states copy exactly. It holds in a forked process too."""
+    # The cache's flag is read by its first byte.
+    if sys.byteorder != "little" or sys.implementation.name != "cpython":
+        return None
+    return _gaussian_offset() if _python_copies_exactly() else None
+
+
+@functools.cache
 def views() -> Views | None:
     """Those of this process's global generators, or None if the public getters must be used."""
     python = getattr(random.getstate, "__self__", None)
     numpy = getattr(np.random.get_state, "__self__", None)
     twister = getattr(numpy, "_bit_generator", None)
-    if sys.byteorder != "little":  # the cache's flag is read by its first byte
-        return None
-    if sys.implementation.name != "cpython" or type(python) is not random.Random:
+    offset = checked_offset()
+    if offset is None or type(python) is not random.Random:
         return None
     if type(numpy) is not np.random.RandomState or type(twister) is not np.random.MT19937:
-        return None
-    offset = _gaussian_offset()
-    if offset is None or not _python_copies_exactly():
         return None
     return Views(_python_view(python), _numpy_view(twister), _gaussian_view(numpy, offset), twister)
