@@ -34,7 +34,7 @@ class Camera(gym.Env):
     action_space = gym.spaces.Discrete(2)
 
     def __init__(self):
-        self.picture = self.observation_space.sample()
+        self.picture = np.random.default_rng(0).integers(256, size=self.observation_space.shape, dtype=np.uint8)
 
     def reset(self, *, seed=None, options=None):
         return self.picture, {}

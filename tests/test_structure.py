@@ -54,7 +54,7 @@ LAYERS = {
     ],
     "_runtime/backends": ["interface", "local in_process", "ray", "choice"],
     "_runtime/system": [
-        "interface interrupts signals memfd keyboard omp_runtimes program_thread",
+        "interface interrupts signals memfd keyboard omp_runtimes program_thread own_core",
         "streams inspection",
         "posix windows",
         "__init__",

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from envherd._runtime import system
 from envherd._runtime.diagnostics.messages import spans
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.serialization import pickling
@@ -174,6 +175,9 @@ class EnvService:
         self.watch = self._builder.watch()
         if self.watch.is_on:
             self.endpoint.afterwards.append(self.watch.tick)
+        if layout.spread_over and (me := identity.worker_info()) is not None:
+            go_back = system.machine.way_to_own_core(me.index, layout.spread_over)
+            self.endpoint.afterwards += [go_back] if go_back else []
         self.sampler: Sampler | None = None
         if layout.sample_for:
             self.sampler = Sampler(self.endpoint, min(self.slots), self.watch, self._end_sampling)

@@ -77,6 +77,7 @@ class Layout:
         restartable: another env may come to take one's place.
         in_caller: there is no worker process.
         sample_for: unless it is 0, workers measure their first steps, for advice on packing onto so many cores.
+        spread_over: unless it is 0, the number of workers, each of which is to keep to a core of its own.
     """
 
     space: spaces.Space[Any]
@@ -91,6 +92,7 @@ class Layout:
     restartable: bool = False
     in_caller: bool = False
     sample_for: int = 0
+    spread_over: int = 0
 
     @property
     def infos_offset(self) -> int:

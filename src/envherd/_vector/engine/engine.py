@@ -143,10 +143,19 @@ class Engine:
             restartable=options.max_restarts > 0,
             in_caller=not self.num_workers,
             sample_for=self._cores_to_advise(),
+            spread_over=self._cores_to_spread_over(),
         )
         self.transport = open_transport(self.group, self.placement, layout, shared)
         self.group.call(self.workers, "lay_out", self.transport.layout)
         self._add_features()
+
+    def _cores_to_spread_over(self) -> int:
+        """Envs that are packed by hand are taken to compute. Those that are known to pack have been pinned."""
+        if self.options.backend != "local" or self.options.threads_per_worker != 1:
+            return 0
+        if all(description.packable for description in self.descriptions):
+            return 0
+        return self.num_workers if 1 < self.num_workers < self.num_envs else 0
 
     def _cores_to_advise(self) -> int:
         if not self._may_advise or self.options.backend != "local":

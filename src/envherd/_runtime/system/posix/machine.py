@@ -68,6 +68,14 @@ def pin(pid: int, place: int, count: int) -> None:
         linux.set_affinity(pid, [cores[place]])
 
 
+def way_to_own_core(place: int, count: int) -> Callable[[object], None] | None:
+    """In worker `place` of `count`: what moves it to a core of its own, if there is exactly one core for each."""
+    from envherd._runtime.system.own_core import OwnCore  # here, because the reaper needs no ctypes
+
+    cores = linux.affinity()
+    return OwnCore(cores[place]).go_back if len(cores) == count else None
+
+
 def _own_threads(limit: int) -> int:
     """What counts against RLIMIT_NPROC; or, where that is far from `limit`, a cheap upper bound."""
     import psutil

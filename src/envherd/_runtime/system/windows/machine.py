@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+from collections.abc import Callable
 
 from envherd._runtime.system.interface import Limit
 from envherd._runtime.system.windows import api, launcher
@@ -49,6 +50,11 @@ def usable_cores() -> int:
 
 def pin(pid: int, place: int, count: int) -> None:
     """Workers are not pinned here."""
+
+
+def way_to_own_core(place: int, count: int) -> Callable[[object], None] | None:
+    """Windows chooses the cores."""
+    return None
 
 
 def out_of_memory_kills() -> int:
