@@ -176,7 +176,8 @@ def test_cycles_of_create_and_close_leave_nothing():
         handles = me.num_fds() if os.name == "posix" else me.num_handles()
         return handles, threading.active_count(), len(me.children(recursive=True)), me.memory_info().rss
 
-    *before, memory_before = cycle_and_measure(3)
+    # The allocator takes some 15 cycles to level off, in a program as large as the whole suite.
+    *before, memory_before = cycle_and_measure(30 if SOAK else 3)
     *after, memory_after = cycle_and_measure(500 if SOAK else 8)
     print(
         f"descriptors, threads, processes: {before} to {after}; memory grew by {memory_after - memory_before:,} bytes"
