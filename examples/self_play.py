@@ -146,7 +146,7 @@ def wins_against_random(agent, seat, games, seed):
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seed", type=int, default=0, help="(0)")
-    parser.add_argument("--updates", type=int, default=50, help=f"batches of {ENVS * STEPS} moves (50)")
+    parser.add_argument("--updates", type=int, default=120, help=f"batches of {ENVS * STEPS} moves (120)")
     parser.add_argument("--games", type=int, default=200, help="against the random player, from each seat (200)")
     parser.add_argument(
         "--workers", type=int, choices=range(GROUPS + 1), default=GROUPS, help=f"0 runs all in this process ({GROUPS})"
