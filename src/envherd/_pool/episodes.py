@@ -231,13 +231,18 @@ def _large_seed_advice(seed: int) -> str:
     )
 
 
+def repr_without_address(value: object) -> str:
+    """An address would differ from run to run."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+
 def pickled_info(info: Any) -> bytes:
     """An info that nobody may look at must not fail an episode, so a value that cannot be pickled becomes its text."""
     try:
         return pickling.dumps(info)
     except pickle.PicklingError:
         if not isinstance(info, dict):
-            return pickle.dumps(re.sub(r" at 0x[0-9a-fA-F]+", "", repr(info)))  # an address differs from run to run
+            return pickle.dumps(repr_without_address(info))
         return pickle.dumps({key: Call(pickle.loads, pickled_info(value)) for key, value in info.items()})
 
 

@@ -6,12 +6,12 @@ import dataclasses
 import json
 import math
 import numbers
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from envherd._pool.episodes import repr_without_address
 from envherd._runtime.serialization.arrays import as_numpy
 
 FORMAT = 1
@@ -152,9 +152,8 @@ def encode(value: Any, within: tuple[int, ...] = ()) -> Any:
 
 
 def _text(value: object) -> str:
-    """Its `repr`, without the address, which would differ from run to run."""
     try:
-        return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+        return repr_without_address(value)
     except Exception:  # a copy may lack what its `repr` reads, and that must not cost the episode
         return f"<{type(value).__qualname__}>"
 
