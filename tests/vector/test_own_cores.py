@@ -9,12 +9,17 @@ from marks import linux_only
 
 import envherd
 
+posix = pytest.importorskip("posix")  # has the functions of `os`, and is not patched
+
 CORES = sorted(getattr(os, "sched_getaffinity", lambda _: ())(0))
 pytestmark = [linux_only, pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")]
 
 
 class Strayer(gym.Env):
-    """Each step ends on the last core. It notes the cores that anyone else gives its process."""
+    """Each reset and step ends on the last core. It notes the cores that anyone else gives its process.
+
+    It does so from the start, for a slow move is followed by a pause, which can outlast all the steps.
+    """
 
     observation_space = gym.spaces.Box(0, 1, (1,))
     action_space = gym.spaces.Discrete(2)
@@ -22,19 +27,20 @@ class Strayer(gym.Env):
     def __init__(self, stays):
         self.stays = stays
         self.given = []
-        self.set_affinity = os.sched_setaffinity
-
-    def watch(self):
         set_affinity = os.sched_setaffinity
         os.sched_setaffinity = lambda pid, cores: (self.given.append(sorted(cores)), set_affinity(pid, cores))
 
+    def stray(self):
+        posix.sched_setaffinity(0, CORES[-1:])
+        if not self.stays:
+            posix.sched_setaffinity(0, CORES)
+
     def reset(self, *, seed=None, options=None):
+        self.stray()
         return np.zeros(1, np.float32), {}
 
     def step(self, action):
-        self.set_affinity(0, CORES[-1:])
-        if not self.stays:
-            self.set_affinity(0, CORES)
+        self.stray()
         return np.zeros(1, np.float32), 0.0, False, False, {}
 
     def cores(self):
@@ -46,7 +52,6 @@ def after_straying(envs_a_worker, stays=False, **options):
     count = envs_a_worker * len(CORES)
     with envherd.VectorEnv([lambda: Strayer(stays)] * count, num_workers=len(CORES), **options) as envs:
         envs.reset()
-        envs.call("watch")
         for _ in range(20):
             envs.step(np.zeros(count, int))
         return envs.get_attr("given")[0], envs.call("cores")[0]
