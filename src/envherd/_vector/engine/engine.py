@@ -30,7 +30,7 @@ from envherd._vector.buffers.infos import Report
 from envherd._vector.buffers.layout import RESET, STEP, Layout
 from envherd._vector.buffers.step_buffer import StepBuffer
 from envherd._vector.engine.calls import Calls
-from envherd._vector.engine.features import advice, kept_names
+from envherd._vector.engine.features import advice, kept_names, own_cores
 from envherd._vector.engine.features.core_sharing import CoreSharing
 from envherd._vector.engine.features.first_steps import FirstSteps
 from envherd._vector.engine.features.memory_limit import MemoryReplacement
@@ -102,8 +102,8 @@ class Engine:
                 self.group, factories, flavour.adapt, 1 if count == 0 else count, groups, bool(policy)
             )
         self.descriptions = self.placement.descriptions
-        if all(description.packable for description in self.descriptions):
-            self.group.pin()  # not other envs: the threads and simulators that they start would inherit the one core
+        if own_cores.may_pin(self.descriptions):
+            self.group.pin()
         self.workers = self.group.workers
         self.shards = [worker.envs for worker in self.workers]
         self.num_workers = 0 if count == 0 else len(self.workers)
@@ -143,19 +143,11 @@ class Engine:
             restartable=options.max_restarts > 0,
             in_caller=not self.num_workers,
             sample_for=self._cores_to_advise(),
-            spread_over=self._cores_to_spread_over(),
+            spread_over=own_cores.workers_to_spread(options, self.descriptions, self.num_workers),
         )
         self.transport = open_transport(self.group, self.placement, layout, shared)
         self.group.call(self.workers, "lay_out", self.transport.layout)
         self._add_features()
-
-    def _cores_to_spread_over(self) -> int:
-        """Envs that are packed by hand are taken to compute. Those that are known to pack have been pinned."""
-        if self.options.backend != "local" or self.options.threads_per_worker != 1:
-            return 0
-        if all(description.packable for description in self.descriptions):
-            return 0
-        return self.num_workers if 1 < self.num_workers < self.num_envs else 0
 
     def _cores_to_advise(self) -> int:
         if not self._may_advise or self.options.backend != "local":
