@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from envherd._runtime import system
 from envherd._runtime.diagnostics.messages import spans
 from envherd._runtime.ipc.channel import Payload
-from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization import installed, pickling
 from envherd._runtime.worker import generator_memory, identity, imports
 from envherd._runtime.worker.context import program_seeds
 from envherd._runtime.worker.serving import current_status
@@ -31,6 +31,7 @@ from envherd._vector.worker.slot import EnvSlot
 # Here, so that the fork server does these once for all workers.
 wrappers.adapters()
 generator_memory.checked_offset()
+installed.homes()
 
 # A function and further arguments, all picklable. The function is given an env, or for `extend` the service.
 Operation = tuple[Any, ...]

@@ -19,17 +19,17 @@ def is_installed(path: str) -> bool:
     if path.startswith("<"):
         return path.startswith("<frozen")
     path = os.path.abspath(path)
-    return path.startswith(_homes()) or _is_the_debuggers(path) or _is_listed(Path(path))
+    return path.startswith(homes()) or _is_the_debuggers(path) or _is_listed(Path(path))
 
 
 @functools.cache
-def _homes() -> tuple[str, ...]:
+def homes() -> tuple[str, ...]:
     """The folders that hold nothing but installed code. Knowing them saves reading their packages' lists."""
     ours = str(Path(__file__).absolute().parents[2])
     # On Windows `getsitepackages` also gives the prefix itself, which may be a project's folder.
     sites = [folder for folder in site.getsitepackages() if folder not in site.PREFIXES]
-    homes = (os.path.dirname(os.__file__), ours, *sites, site.getusersitepackages())
-    return tuple(os.path.join(home, "") for home in homes)
+    folders = (os.path.dirname(os.__file__), ours, *sites, site.getusersitepackages())
+    return tuple(os.path.join(home, "") for home in folders)
 
 
 def _is_the_debuggers(path: str) -> bool:

@@ -189,12 +189,10 @@ class WorkerGroup(Supervisor):
     def _spawn(self, worker: WorkerHandle, after: Any) -> None:
         worker.process = self._backend.spawn(worker.index, after, self.policy.pause(worker))
         worker.inbox = worker.process.inbox
-        worker.ready, worker.failure, worker.cut_short, worker.spawned = (
-            False,
-            None,
-            0,
-            monotonic() + self.policy.pause(worker),
-        )
+        worker.ready = False
+        worker.failure = None
+        worker.cut_short = 0
+        worker.spawned = monotonic() + self.policy.pause(worker)
         beat = min([10.0, *(limit / 4 for limit in (self.options.timeout, self.options.warn_after) if limit)])
         given = self._inheritance.context, self._inheritance.initializer.for_worker(), worker.service_spec
         setup = Setup(
@@ -226,14 +224,17 @@ class WorkerGroup(Supervisor):
 
     def submit_calls(self, workers: Sequence[WorkerHandle], method: str, arguments: Iterable[Any]) -> list[Request]:
         """Have each worker call a method of its service, with its tuple of `arguments`. The answers are pickles."""
-        payloads = [pickling.dumps((method, each), "an argument") for each in arguments]
+        return self._submit_calls(workers, [pickling.dumps((method, each), "an argument") for each in arguments])
+
+    def _submit_calls(self, workers: Sequence[WorkerHandle], payloads: list[bytes]) -> list[Request]:
         shared_id = self.requests.new_id()
         pairs = zip(workers, payloads, strict=True)
         return [self.requests.submit(Request(worker, shared_id, payload, CALL)) for worker, payload in pairs]
 
     def call(self, workers: Sequence[WorkerHandle], method: str, *arguments: object) -> list[Any]:
         """Have each worker make the same call, and return the results."""
-        requests = self.submit_calls(workers, method, [arguments] * len(workers))
+        payload = pickling.dumps((method, arguments), "an argument")
+        requests = self._submit_calls(workers, [payload] * len(workers))
         self.wait(requests)
         return [pickling.loads(request.answer or b"") for request in requests]
 

@@ -22,6 +22,7 @@ from envherd._runtime.system.interface import Startup
 from envherd._runtime.worker import context, output
 from envherd._runtime.worker.inherit.capture import Capture
 from envherd._runtime.worker.inherit.reach import Reach
+from envherd._runtime.worker.inherit.settings import Settings
 from envherd._runtime.worker.inherit.sources import Sources
 from envherd._runtime.worker.logs import LogSetup
 from envherd._runtime.worker.seeding import ProgramSeeds
@@ -77,7 +78,7 @@ class Inheritance:
         if snapshot:
             self.inherited = {id(each): each for each in only_inherited}
             self.startup = Startup([], ring_size, prepare_snapshot(self._code, self.inherited, options, likely))
-            self.context = self._context(None, None)
+            self.context = self._context(pickle.dumps(self._common(None, None)))
             return
         for each in self._code:
             each.check(self._advice())
@@ -86,8 +87,8 @@ class Inheritance:
         modules = [*_ALWAYS_IMPORTED, *([service.__module__] if service else [])]
         modules += [] if options.initializer else preload.modules_for([*self._code, guessed])
         self.settings = None if settings is None else pickle.dumps(settings, 5)
-        reference = self.settings and self._store(self.settings, modules)
-        self.startup, self.context = Startup(modules, ring_size), self._context(reference, sources)
+        self.context = self._context(self._store(self._common(settings, sources), modules))
+        self.startup = Startup(modules, ring_size)
 
     def release(self) -> None:
         """Let go of what was stored for workers, now that there will be no more."""
@@ -129,20 +130,21 @@ class Inheritance:
         modules.append(f"{context.__name__}:{reference.hex()}")
         return reference
 
-    def _context(self, settings: bytes | None, sources: Sources | None) -> bytes:
-        specs, carried = None, self._options.inherit != "none"
+    def _common(self, settings: Settings | None, sources: Sources | None) -> bytes:
+        specs = None
         if "gymnasium" in sys.modules and sources is not None:
             from envherd._runtime.worker import registry
 
             specs = registry.capture()
+        return pickle.dumps(context.Common(LogSetup.capture(), specs, settings, sources), 5)
+
+    def _context(self, common: bytes) -> bytes:
+        carried = self._options.inherit != "none"
         whole = context.Context(
             argv=list(getattr(sys, "argv", [""])),
-            logs=LogSetup.capture(),
             error_filters=output.error_filters() if carried else [],
             authkey=bytes(multiprocessing.current_process().authkey),
             seeds=ProgramSeeds.capture() if carried else ProgramSeeds.fresh(),
-            registry=specs,
-            settings=settings,
-            sources=sources,
+            common=common,
         )
         return pickle.dumps(whole)

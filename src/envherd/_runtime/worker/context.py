@@ -9,22 +9,22 @@ import warnings
 from typing import Any
 
 from envherd._runtime.serialization import kept_globals, late_classes, pickling
-from envherd._runtime.worker import imports, output, processes
+from envherd._runtime.worker import imports, logs, output, processes
 from envherd._runtime.worker.inherit.applying.carrier import Carrier
 from envherd._runtime.worker.inherit.settings import Listener, Settings
 from envherd._runtime.worker.inherit.sources import Sources
 from envherd._runtime.worker.logs import LogSetup
 from envherd._runtime.worker.seeding import ProgramSeeds, seed_torch
 
-_settings: Settings | None = None
+_prepared: Common | None = None
 _carrier: Carrier | None = None
 _seeds: ProgramSeeds | None = None
 
 
 def prepare(reference: str) -> None:
-    """In a fork server: load the settings, once for all its workers."""
-    global _settings
-    _settings = pickle.loads(pickle.loads(bytes.fromhex(reference)))
+    """In a fork server: take on the `Common` part, so that its workers share the pages that this writes."""
+    global _prepared
+    _prepared = Common.take_on(bytes.fromhex(reference))
 
 
 def check_leftovers(warm: bool) -> bool:
@@ -50,22 +50,45 @@ def program_seeds() -> ProgramSeeds:
 
 
 @dataclasses.dataclass(frozen=True)
+class Common:
+    """The part of a `Context` that a fork server can take on for all its workers, for that runs no user code.
+
+    Attributes:
+        registry: Gymnasium's, if the workers lack it.
+        settings: those that are to be carried.
+        sources: the user's files, unless the worker is forked from a snapshot.
+    """
+
+    logs: LogSetup
+    registry: Any
+    settings: Settings | None
+    sources: Sources | None
+
+    @staticmethod
+    def take_on(reference: bytes) -> Common:
+        """`reference` is a pickle that loads as the pickle of a `Common`."""
+        common: Common = pickle.loads(pickle.loads(reference))
+        common.logs.apply()
+        if common.registry is not None:
+            from envherd._runtime.worker import registry
+
+            registry.install(common.registry)
+        return common
+
+
+@dataclasses.dataclass(frozen=True)
 class Context:
     """What does not already come with the process: `sys.path`, the folder and the variables do.
 
     Attributes:
-        settings: a pickle that loads as the pickle of the `Settings`, if they are to be carried.
-        sources: the user's files, unless the worker is forked from a snapshot.
+        common: for `Common.take_on`.
     """
 
     argv: list[str]
-    logs: LogSetup
     error_filters: list[tuple[Any, ...]]
     authkey: bytes
     seeds: ProgramSeeds
-    registry: Any
-    settings: bytes | None
-    sources: Sources | None
+    common: bytes
 
     def apply(self, index: int, number: int, log_descriptor: int, initializer: bytes, listener: Listener) -> None:
         """Take on the caller's state, and run the initializer. `number` counts this worker's earlier processes."""
@@ -76,17 +99,18 @@ class Context:
         imports.install()
         imports.listeners.append(late_classes.note_size)
         imports.when_imported("torch", seed_torch)
-        self.logs.apply(log_descriptor)
-        if number and self.sources is not None:
-            imports.listeners.append(self.sources.as_at_start)
-        imports.listeners.append(self.logs.without_duplicates)
-        if self.registry is not None:
+        logs.send_to(log_descriptor)
+        common = _prepared or Common.take_on(self.common)
+        if number and common.sources is not None:
+            imports.listeners.append(common.sources.as_at_start)
+        imports.listeners.append(common.logs.without_duplicates)
+        if common.registry is not None:
             from envherd._runtime.worker import registry
 
-            registry.install(self.registry)
+            registry.allow_repeats()
         use_seeds(self.seeds, index, number)
-        if self.settings is not None:
-            _carrier = Carrier(_settings or pickle.loads(pickle.loads(self.settings)), listener)
+        if common.settings is not None:
+            _carrier = Carrier(common.settings, listener)
             _carrier.install()
         if self.error_filters:
             output.raise_on(self.error_filters)

@@ -29,6 +29,11 @@ def _chain(logger: logging.Logger | None) -> Iterator[logging.Logger]:
         logger = logger.parent if logger.propagate else None
 
 
+def send_to(descriptor: int) -> None:
+    global _descriptor
+    _descriptor = descriptor
+
+
 def _send(fields: dict[str, Any]) -> None:
     data = (json.dumps(fields, default=str, skipkeys=True) + "\n").encode()
     with _lock, contextlib.suppress(OSError):
@@ -64,9 +69,7 @@ class LogSetup:
             frozenset(handler.baseFilename for handler in handlers if isinstance(handler, logging.FileHandler)),
         )
 
-    def apply(self, descriptor: int) -> None:
-        global _descriptor
-        _descriptor = descriptor
+    def apply(self) -> None:
         for logger in _loggers():  # from a snapshot, or from what the fork server imported
             logger.handlers = []
         for name in self.loggers:

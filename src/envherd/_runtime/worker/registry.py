@@ -54,5 +54,8 @@ def install(shipped: Shipped) -> None:
         spec = object.__new__(_PackedSpec)
         object.__getattribute__(spec, "__dict__").update(zip(_NAMES, names, strict=True), packed=packed)
         registry[names[0]] = spec
-    # A package that registers envs does so again when the worker imports it.
+
+
+def allow_repeats() -> None:
+    """A package that registers envs does so again when the worker imports it. That is worth no warning."""
     warnings.filterwarnings("ignore", _REGISTERED_AGAIN.pattern)

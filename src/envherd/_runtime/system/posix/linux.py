@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from envherd._runtime.system import omp_runtimes
 from envherd._runtime.system.interface import Limit
@@ -20,6 +22,14 @@ _PR_SET_CHILD_SUBREAPER = 36
 _UNLIMITED = 1 << 60
 
 
+@functools.cache
+def libc() -> Any:
+    """Loaded once, so that a fork server's workers share it."""
+    import ctypes
+
+    return ctypes.CDLL(None)
+
+
 def _prctl(option: int, value: int) -> bool:
     if not AVAILABLE:
         return False
@@ -27,7 +37,7 @@ def _prctl(option: int, value: int) -> bool:
         import ctypes
     except ImportError:
         return False
-    return bool(ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0) == 0)
+    return bool(libc().prctl(option, ctypes.c_ulong(value), 0, 0, 0) == 0)
 
 
 def adopt_orphans() -> bool:

@@ -14,7 +14,6 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 assert sys.platform != "win32"
 
@@ -63,18 +62,22 @@ def _start_stack_thread() -> None:
     """A native thread that only takes STACK_SIGNAL, which would end a `poll` or a `sleep` in the main thread early."""
     if not linux.AVAILABLE or 0 <= resource.getrlimit(resource.RLIMIT_NPROC)[0] < _FEW_PROCESSES:
         return
-    libc = ctypes.CDLL(None)
+    libc = linux.libc()
     thread = ctypes.c_void_p()
     attributes = ctypes.create_string_buffer(128)
     libc.pthread_attr_init(attributes)
     libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(_STACK_SIZE))
     libc.pthread_mutex_trylock(_held)
-    mask = signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {STACK_SIGNAL, _TOP_SIGNAL})
+    # Not `signal.pthread_sigmask`, which makes an enum member of each signal, and so copies 40 of a fork's pages.
+    others = ctypes.create_string_buffer(128)
+    before = ctypes.create_string_buffer(128)
+    libc.sigfillset(others)
+    libc.sigdelset(others, STACK_SIGNAL)
+    libc.sigdelset(others, _TOP_SIGNAL)
+    libc.pthread_sigmask(signal.SIG_SETMASK, others, before)
     if not libc.pthread_create(ctypes.byref(thread), attributes, libc.pthread_mutex_lock, _held):
-        with contextlib.suppress(OSError, ValueError):
-            newest = max(map(int, os.listdir("/proc/self/task")), key=lambda each: (each != os.getpid(), each))
-            Path(f"/proc/self/task/{newest}/comm").write_text(_STACK_THREAD)
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        libc.pthread_setname_np(thread, _STACK_THREAD.encode())
+    libc.pthread_sigmask(signal.SIG_SETMASK, before, None)
 
 
 def ask_for_stack(pid: int, number: int = STACK_SIGNAL) -> None:
@@ -121,4 +124,4 @@ def make_private(memory: mmap.mmap) -> None:
     address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
     size = ctypes.c_size_t(len(memory))
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-    ctypes.CDLL(None).mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0))
+    linux.libc().mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0))
