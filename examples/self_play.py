@@ -39,21 +39,34 @@ def make_game():
 # The agent
 
 
+def surroundings_of_moves(boards):
+    """For each column, the 7 x 7 cells around the one where a piece would land. They hold every line through it.
+
+    `boards` is [positions, 6 rows from the top, 7 columns, the mover's pieces and the other's].
+    """
+    empty = 1 - boards.sum(-1, keepdim=True)
+    landing_rows = (empty.sum((1, 3)).long() - 1).clamp(min=0)
+    padded = nn.functional.pad(torch.cat([boards, empty], -1), (0, 0, 3, 3, 3, 3))
+    windows = padded.unfold(1, 7, 1).unfold(2, 7, 1)  # one for each cell
+    return windows[torch.arange(len(boards))[:, None], landing_rows, torch.arange(7)].flatten(2)
+
+
 class Agent(nn.Module):
     def __init__(self):
         super().__init__()
-        # Every line of four fits into one of the board's 3 x 4 windows of 4 x 4 cells.
-        self.body = nn.Sequential(nn.Conv2d(2, 64, 4), nn.ReLU(), nn.Flatten(), nn.Linear(64 * 3 * 4, 128), nn.ReLU())
-        self.actor = nn.Linear(128, 7)
-        self.critic = nn.Linear(128, 1)
+        # One small network judges each of the 7 moves, so what it learns about one column holds for all.
+        self.body = nn.Sequential(nn.Linear(3 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 32), nn.ReLU())
+        self.actor = nn.Linear(32, 1)
+        self.critic = nn.Linear(7 * 32, 1)
 
     def forward(self, observations):
         """The distribution of the moves, and what each position is worth to the player who is to move."""
         boards = torch.as_tensor(observations["observation"], dtype=torch.float32)
         legal = torch.as_tensor(observations["action_mask"], dtype=torch.bool)
-        features = self.body(boards.permute(0, 3, 1, 2))  # the mover's pieces and the other's are the channels
-        logits = self.actor(features).masked_fill(~legal, -1e9)
-        return torch.distributions.Categorical(logits=logits, validate_args=False), self.critic(features).squeeze(-1)
+        features = self.body(surroundings_of_moves(boards))
+        logits = self.actor(features).squeeze(-1).masked_fill(~legal, -1e9)
+        values = self.critic(features.flatten(1)).squeeze(-1)
+        return torch.distributions.Categorical(logits=logits, validate_args=False), values
 
 
 def make_policy(agent, weights):
@@ -146,7 +159,7 @@ def wins_against_random(agent, seat, games, seed):
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seed", type=int, default=0, help="(0)")
-    parser.add_argument("--updates", type=int, default=120, help=f"batches of {ENVS * STEPS} moves (120)")
+    parser.add_argument("--updates", type=int, default=60, help=f"batches of {ENVS * STEPS} moves (60)")
     parser.add_argument("--games", type=int, default=200, help="against the random player, from each seat (200)")
     parser.add_argument(
         "--workers", type=int, choices=range(GROUPS + 1), default=GROUPS, help=f"0 runs all in this process ({GROUPS})"

@@ -27,7 +27,7 @@ def wins_of(output):
 
 
 def test_a_short_run_learns_from_both_seats(run):
-    first, second = wins_of(run(SOURCE, "--updates", 6).stdout)
+    first, second = wins_of(run(SOURCE, "--updates", 10).stdout)
     assert first > 175 and second > 160
 
 
@@ -54,6 +54,15 @@ def test_an_advantage_is_from_the_side_of_the_mover_and_stops_at_a_games_end(exa
     gamma = example.GAMMA
     expected = [-gamma * 0.25 - gamma * example.LAMBDA * 0.75, 0.75, -gamma * 0.125 - 0.5]
     assert example.advantages_of(batch, np.array([0.125]))[:, 0] == pytest.approx(expected)
+
+
+def test_a_move_is_judged_by_the_cells_around_where_it_lands(example):
+    board = torch.zeros(1, 6, 7, 2)
+    board[0, 5, 2, 1] = 1  # the other player's piece, at the bottom of column 2
+    windows = example.surroundings_of_moves(board).reshape(7, 3, 7, 7)
+    assert windows[2, 1].nonzero().tolist() == [[4, 3]]  # below the middle
+    assert windows[3, 1].nonzero().tolist() == [[3, 2]]  # to its left
+    assert windows[:, 2, 3, 3].all()  # the middle is empty
 
 
 def test_a_full_column_is_never_chosen(example):
