@@ -21,7 +21,6 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import platform
 import socket
 import struct
 import threading
@@ -29,6 +28,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from envherd._runtime import system
 from envherd._runtime.ipc import status
 from envherd._runtime.ipc.buffer_pool import BufferPool
 from envherd._runtime.system.interface import NO_SIGPIPE
@@ -69,7 +69,7 @@ OFFERED = 3  # likewise: see `group_wakeup`
 _CLOSED = 64
 
 # x86 keeps stores in order, and loads too. Other processors need a barrier around each counter.
-WEAK_ORDER = platform.machine().lower() not in ("x86_64", "amd64") or "ENVHERD_PORTABLE" in os.environ
+WEAK_ORDER = not system.machine.IS_X86_64 or "ENVHERD_PORTABLE" in os.environ
 
 
 def fence() -> None:

@@ -24,6 +24,7 @@ _AS_ROOT = "`ulimit {} N` as root, or in /etc/security/limits.conf"
 yield_core = os.sched_yield
 out_of_memory_kills = linux.out_of_memory_kills
 CAN_SNAPSHOT = linux.AVAILABLE
+IS_X86_64 = os.uname().machine in ("x86_64", "amd64")
 HAS_EVENTFD = linux.AVAILABLE and hasattr(os, "eventfd")
 
 

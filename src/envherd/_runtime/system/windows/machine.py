@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+import sysconfig
 from collections.abc import Callable
 
 from envherd._runtime.system.interface import Limit
@@ -17,6 +18,8 @@ DESCRIPTORS_PER_WORKER = 1
 _PROCESSOR_GROUP = 64
 CAN_SNAPSHOT = False
 HAS_EVENTFD = False
+# Not `platform.machine()`, which would have each worker start cmd.exe.
+IS_X86_64 = sysconfig.get_platform() == "win-amd64"
 
 # Not `api`'s instance, which saves the last error at every call: this is called in the hottest loops.
 yield_core = ctypes.WinDLL("kernel32").SwitchToThread
