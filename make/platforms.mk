@@ -17,8 +17,9 @@ WINDOWS_PACKAGES := $(WINDOWS)/python/Lib/site-packages
 WINDOWS_PYTHON := 3.11
 # Debian's Wine has no preloader, so a randomly placed heap can take an address that a new process needs.
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+# Without winedevice.exe, which every `stat` would ask for a volume's serial number, imports take a third less time.
 WINE = env -u PYTHONDONTWRITEBYTECODE WINEPREFIX="$(CURDIR)/$(WINDOWS)/prefix" WINEDEBUG=-all \
-	WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe=" $(FIXED_ADDRESSES) wine
+	WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe,winedevice.exe=" $(FIXED_ADDRESSES) wine
 
 WINDOWS_PYTEST = set -o pipefail; true | $(WINE) $(WINDOWS)/python/python.exe -m pytest
 

@@ -137,7 +137,7 @@ def test_the_stored_state_of_format_1_opens():
     """It was saved after two batches, with a third in flight."""
 
     def policy_fn(_):
-        return lambda seen: np.random.randint(2, size=len(seen))
+        return lambda seen: np.random.randint(2, size=len(seen), dtype=np.int64)  # as on Linux, where it was saved
 
     state = pickle.loads((ROOT / "tests" / "end_to_end" / "stored" / "collector-1.pickle").read_bytes())
     with opened(policy_fn, steps=6, lag=1, seed=5, keep=[]) as collector:
