@@ -10,6 +10,7 @@ from collections import deque
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from envherd._async.gil import GilPauses
 from envherd._async.loops import LoopThread, settle
 from envherd._async.orders import Call, Lease, MakeError, Order, Release, Start
 from envherd._runtime.options import Options
@@ -58,6 +59,7 @@ class Manager(SupervisingThread):
         self._memory: dict[object, int | None] = {}
         self._measure_at = 0.0
         self._measured = threading.Event()
+        self._pauses = GilPauses()
         # Under the lock: no order is added once `_refusal` is set, and nobody waits for the end once it has come.
         self._lock = threading.RLock()
         self._orders: deque[Order] = deque()
@@ -156,6 +158,7 @@ class Manager(SupervisingThread):
     def _take_turn(self) -> list[WorkerHandle] | None:
         slots = self._slots
         assert slots is not None
+        self._pauses.pause_if_busy()
         self.listen()
         slots.collect()
         if self.stopping or slots.exhausted is not None:
