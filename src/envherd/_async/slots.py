@@ -72,6 +72,9 @@ class Slots:
         self._codec = codec
         self._slots = [_Slot(worker) for worker in group.workers]  # those still in service
         self._held: dict[Lease, _Slot] = {}
+        # Those with a call, so that a turn takes no time for the idle ones.
+        self._busy: dict[_Slot, None] = {}
+        self._seen_revision: int | None = None
         # Neither held nor free: being built, or given back and not yet looked at or not yet idle.
         self._returning = dict.fromkeys(self._slots)
         # Queues from whose middle one can leave.
@@ -114,6 +117,7 @@ class Slots:
         if call is not None and not call.future.cancelled():
             assert call.request is not None
             slot.call = call
+            self._busy[slot] = None
             slot.request = Request(slot.worker, self._group.requests.new_id(), call.request)
             self._group.requests.submit(slot.request)
 
@@ -121,12 +125,14 @@ class Slots:
 
     def collect(self) -> None:
         """Pass on every answer and loss that has come. An answer goes first, for it was sent before the loss."""
-        for slot in [slot for slot in self._slots if slot.worker.inbox or slot.worker.failure]:
-            worker = slot.worker
-            if slot.request is not None and slot.request.id in worker.inbox:
+        for slot in [slot for slot in self._busy if slot.worker.inbox]:
+            if slot.request is not None and slot.request.id in slot.worker.inbox:
                 self._take_answer(slot, slot.request)
-            if worker.failure is not None:
-                self._lose(slot, worker.failure)
+        if self._seen_revision != self._group.revision:
+            self._seen_revision = self._group.revision
+            for slot in list(self._slots):
+                if slot.worker.failure is not None:
+                    self._lose(slot, slot.worker.failure)
 
     def _take_call(self, slot: _Slot) -> Call | None:
         """Make a slot idle. Its request will not be sent again to a new process."""
@@ -134,6 +140,7 @@ class Slots:
         if slot.request is not None:
             self._group.requests.cancel([slot.request])
         slot.call = slot.request = slot.unwanted_since = None
+        self._busy.pop(slot, None)
         return call
 
     def _take_answer(self, slot: _Slot, request: Request) -> None:
@@ -235,7 +242,8 @@ class Slots:
             )
 
     def awaited(self) -> list[WorkerHandle]:
-        return [slot.worker for slot in self._slots if slot.call is not None or not slot.worker.ready]
+        starting = [slot.worker for slot in self._returning if not slot.worker.ready]
+        return [slot.worker for slot in self._busy] + starting
 
     def unanswered(self) -> list[Lease | Call]:
         """At the end: all who still wait."""

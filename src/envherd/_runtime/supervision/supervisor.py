@@ -27,11 +27,16 @@ _PACE = 0.002  # seconds from one look at starting or closing workers to the nex
 
 
 class Supervisor:
-    """Keeps each worker's `ready` and `failure` up to date. It has no thread: it works while the caller waits."""
+    """Keeps each worker's `ready` and `failure` up to date. It has no thread: it works while the caller waits.
+
+    Attributes:
+        revision: grows whenever a worker may have become ready or been lost. Until then, there is no need to look.
+    """
 
     def __init__(self, backend: Backend, options: Options) -> None:
         self.options = options
         self.workers: list[WorkerHandle] = []
+        self.revision = 0
         self._backend, self._events = backend, backend.events
         self._watchdog = Watchdog(backend, options)
         self.requests = PendingRequests(self.workers)
@@ -123,6 +128,7 @@ class Supervisor:
         self._backend.refresh()
         self._read_events()
         with uninterrupted():
+            self.revision += 1
             slow = self._watchdog.look(self.workers, monotonic())
         self._next_look = monotonic() + self._watchdog.interval
         self.requests.drop_unwanted()
@@ -141,6 +147,7 @@ class Supervisor:
                 worker = next((each for each in self.workers if each.process is process), None)
                 if worker is None or worker.failure is not None:
                     continue
+                self.revision += 1
                 if isinstance(body, Death):
                     worker.failure = worker.failure_now(Kind.CRASHED, death=body)
                 elif kind == CARRIED:
