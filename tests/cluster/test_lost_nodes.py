@@ -48,7 +48,7 @@ def running(tmp_path_factory):
     ray = pytest.importorskip("ray")
     folder = tmp_path_factory.mktemp("project")
     (folder / "simulator").mkdir()
-    (folder / "simulator/__init__.py").write_text(SIMULATOR.replace("\n    ", "\n"))
+    (folder / "simulator/__init__.py").write_text(SIMULATOR)
     (folder / "simulator/late.py").write_text("def choose(score): return int(score > 0)")
     (folder / "simulator/env_id.txt").write_text("CartPole-v1")
     cluster = Cluster(ray, [folder, Path(envherd.__file__).parent, Path(__file__).parents[1]])
