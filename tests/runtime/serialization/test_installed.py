@@ -1,5 +1,8 @@
 """What is installed is read from metadata, and not from a folder's name."""
 
+import _ctypes
+import _decimal
+import _socket
 import json
 import sys
 import types
@@ -7,6 +10,7 @@ import types
 import numpy as np
 
 import envherd
+from envherd._runtime.serialization.importable import is_users
 from envherd._runtime.serialization.installed import is_installed
 
 
@@ -21,6 +25,10 @@ def test_python_its_packages_and_envherd_are_installed():
     assert is_installed("<frozen os>")
     assert not is_installed(__file__)
     assert not is_installed("<string>")
+
+
+def test_pythons_own_extension_modules_are_not_the_users():
+    assert not any(map(is_users, (_ctypes, _decimal, _socket)))
 
 
 def test_a_target_folder_holds_what_its_records_list_and_no_more(tmp_path):
