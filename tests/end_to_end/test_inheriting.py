@@ -145,7 +145,8 @@ def test_settings_behind_getters_and_contexts_and_the_order_of_a_dict_are_carrie
         store.engine()
         agree(lambda: (store.options().level, store.table(), store.PHASE.get(), store.LOCAL.scale))
         agree(lambda: (list(store.TASKS), list(store.QUEUE), store.Terrain.MUD.cost()))
-        assert in_workers(lambda: store.engine.cache_info().currsize) == [0, 0]
+        # A snapshot would bring the engine along.
+        assert in_workers(lambda: (store.PHASE.get(), store.engine.cache_info().currsize)) == [("evaluation", 0)] * 2
         """,
         store="""
         import collections, contextvars, dataclasses, enum, functools, os, threading
@@ -562,6 +563,22 @@ def test_a_snapshot_has_everything_also_after_a_restart(program):
         """,
         counters="import multiprocessing as mp\nSTEPS = mp.Value('i', 0)",
         quiet=False,
+    )
+
+
+@linux_only
+@pytest.mark.parametrize(
+    "setting",
+    ["store.PHASE = contextvars.ContextVar('phase', default=4)", "store.PHASE.set(multiprocessing.Value('i', 4))"],
+)
+def test_a_context_variable_that_cannot_be_carried_is_inherited(program, setting):
+    program(
+        f"""
+        import contextvars, multiprocessing, store
+        {setting}
+        assert in_workers(lambda: getattr(store.PHASE.get(), "value", store.PHASE.get())) == [4, 4]
+        """,
+        store="import contextvars; PHASE = contextvars.ContextVar('phase', default=0)",
     )
 
 

@@ -10,6 +10,7 @@ import pickle
 import sys
 import warnings
 from collections.abc import Collection
+from contextvars import ContextVar
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
@@ -153,9 +154,12 @@ class Capture:
 
     def _describe(self, value: Any, path: Path) -> Node:
         default = rules.CARRY if self._whole else rules.LEAVE
+        # What the program sets in such a variable travels by itself, and is no reason to send the variable.
+        is_read_behind = self._whole and type(value) is ContextVar
+        find_rule = rules.rule_for if is_read_behind else rules.rule_for_whole
         subject = Subject(
             label=".".join((self._name, *path)),
-            rule=rules.rule_for_whole(self._rules, path, default),
+            rule=find_rule(self._rules, path, default),
             by_user=self._name in self.settings.users,
             used=self._is_used(path[-1]),
         )
