@@ -9,6 +9,8 @@ from envherd._runtime.options import Options
 LOCAL_ONLY = {
     "test_the_loss_of_the_reaper_is_reported": "looks for the reaper among this process's children",
     "test_publish_does_not_wait_for_an_actor_which_then_reads_the_newest": "signals by a file, which outruns weights",
+    "test_tensors_in_infos_stay_tensors": "has no workers",
+    "test_a_stored_state_of_format_1_with_settings_opens": "has no workers",
 }
 
 
