@@ -117,13 +117,13 @@ def test_if_nothing_can_be_built_that_is_raised():
 
 def test_a_build_has_start_timeout_from_its_own_beginning():
     def slow():
-        time.sleep(0.8)
+        time.sleep(2.1)  # three of these outlast the limit, which the worker's own start must also meet
         return Walk()
 
     tasks = {**dict.fromkeys("abc", slow), "stuck": support.hang}
-    report = evaluate_policy(act, tasks, episodes=1, num_envs=1, timeout=0.6, start_timeout=2)
+    report = evaluate_policy(act, tasks, episodes=1, num_envs=1, timeout=1.5, start_timeout=6)
     assert [name for name, task in report.tasks.items() if task.errors] == ["stuck"]
-    assert "start_timeout=2" in report.tasks["stuck"].errors[0]
+    assert "start_timeout=6" in report.tasks["stuck"].errors[0]
 
 
 def test_a_simulator_that_diverges_fails_its_episode_and_is_not_the_policys_fault():
