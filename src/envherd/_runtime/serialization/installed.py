@@ -28,9 +28,9 @@ def homes() -> tuple[str, ...]:
     ours = str(Path(__file__).absolute().parents[2])
     # On Windows `getsitepackages` also gives the prefix itself, which may be a project's folder.
     sites = [folder for folder in site.getsitepackages() if folder not in site.PREFIXES]
-    # There, too, the standard library's extension modules are outside its folder.
-    extensions = [os.path.join(sys.base_exec_prefix, "DLLs")] if sys.platform == "win32" else []
-    folders = (os.path.dirname(os.__file__), *extensions, ours, *sites, site.getusersitepackages())
+    # Windows keeps the standard library's extension modules here, outside its folder.
+    extensions = os.path.join(sys.base_exec_prefix, "DLLs")
+    folders = (os.path.dirname(os.__file__), extensions, ours, *sites, site.getusersitepackages())
     return tuple(os.path.join(home, "") for home in folders)
 
 
