@@ -103,7 +103,8 @@ def test_a_crash_costs_only_its_own_task_and_no_other_runs_twice(tmp_path, retri
 
 
 def test_a_timeout_costs_only_its_own_task():
-    with envherd.Pool(1, timeout=3) as pool:
+    # The initializer imports this module, which on a slow machine takes longer than the timeout.
+    with envherd.Pool(1, timeout=3, initializer=call, initargs=(None,)) as pool:
         tasks = [pool.submit(call, hang_holding_the_gil if n == 50 else None) for n in range(100)]
     assert [n for n, task in enumerate(tasks) if task.exception()] == [50]
     assert isinstance(tasks[50].exception(), envherd.WorkerTimeout)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 
 import pytest
 
@@ -101,7 +102,7 @@ def test_a_reader_whose_file_is_closed_before_it_opens_it_starts_again(writer, r
     assert (version, bytes(data)) == (1 + writes, b"%d" % (1 + writes) * 4)
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors")
+@pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors")
 def test_dropped_files_are_closed(writer, reader, monkeypatch):
     monkeypatch.setattr(broadcast, "LARGE", 1)
     counts = []
