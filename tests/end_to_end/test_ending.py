@@ -13,7 +13,7 @@ import psutil
 import pytest
 import support
 from envs import scripted, zeros
-from marks import posix_only
+from marks import linux_only, posix_only
 from support import ctrl_c_soon, hang, hang_holding_the_gil, note, start_simulator, wait_until, wait_until_gone
 
 import envherd
@@ -153,6 +153,13 @@ def test_envs_that_are_dropped_close_themselves(tmp_path):
     del envs
     gc.collect()
     wait_until_gone(pids, 1)
+
+
+@pytest.mark.parametrize("case", ["setting", pytest.param("factory", marks=linux_only), "space"])
+def test_an_error_that_a_start_overcomes_keeps_no_dropped_front_end_alive(run_file, script, case):
+    script("NUMBERS = (number for number in range(3))" if case == "setting" else "", "settings.py")
+    script("import gymnasium\nclass Two(gymnasium.spaces.Discrete): pass", "vendor/late.py")
+    assert run_file("drops_front_ends.py", case).stdout == f"built here: {case == 'space'}\n"
 
 
 @posix_only

@@ -4,6 +4,7 @@ import functools
 import pickle
 import sys
 import threading
+import traceback
 import types
 
 import numpy as np
@@ -137,3 +138,14 @@ def test_only_known_packages_are_imported_before_the_fork():
     modules = preload.modules_for([pickling.pack(factories, "it", Sharing(local=True))])
     assert "gymnasium.envs.classic_control.cartpole" in modules
     assert not [name for name in modules if "pytest" in name]
+
+
+def test_the_cause_of_a_refusal_shows_the_users_line():
+    class Stubborn:
+        def __reduce__(self):
+            raise ValueError("not today")
+
+    packed = pickling.pack([Stubborn()], "the factory", Sharing(local=True))
+    with pytest.raises(pickle.PicklingError, match="not today") as caught:
+        packed.check()
+    assert traceback.extract_tb(caught.value.__cause__.__traceback__)[-1].name == "__reduce__"

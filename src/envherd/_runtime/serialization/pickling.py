@@ -22,7 +22,7 @@ import numpy as np
 from envherd._runtime.serialization import classes, instances, kept_globals, late_classes, sharing, standalone
 from envherd._runtime.serialization.importable import is_importable
 from envherd._runtime.serialization.sharing import Call, Sharing, TooLarge
-from envherd._runtime.serialization.unpicklable import ADVICE, find_unpicklable
+from envherd._runtime.serialization.unpicklable import ADVICE, find_unpicklable, without_frames
 
 loads = pickle.loads
 
@@ -352,10 +352,13 @@ class PickledCode:
         """Raise if it could not be pickled. Otherwise store its large arrays."""
         if self.problem is not None:
             value = self.loaded.value if isinstance(self.loaded, _Tracked) else self.loaded
-            text = find_unpicklable(
-                value, self.what, self.problem, lambda part: _Pickler(self.sharing).run(part), advice
-            )
-            raise pickle.PicklingError(text) from self.problem
+            problem = self.problem
+            try:
+                _Pickler(self.sharing).run(value)
+            except Exception as error:  # the same again, with its traceback
+                problem = error
+            text = find_unpicklable(value, self.what, problem, lambda part: _Pickler(self.sharing).run(part), advice)
+            raise pickle.PicklingError(text) from problem
         for stored in self.sharing.stored:
             stored.fill()
         return self
@@ -406,5 +409,5 @@ def pack(value: object, what: str, rules: Sharing, track: type | None = None, by
     except MemoryError:
         raise
     except Exception as error:
-        packed.problem = error
+        packed.problem = without_frames(error)
     return packed

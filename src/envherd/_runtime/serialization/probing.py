@@ -8,6 +8,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from envherd._runtime.serialization.unpicklable import without_frames
+
 _LACKING = (AttributeError, ImportError)
 
 
@@ -21,7 +23,7 @@ def load_spaces(data: Any, *factories: Callable[[], Any]) -> Any:
     try:
         return pickle.loads(data)
     except _LACKING as error:
-        lack = error
+        lack = without_frames(error)
     logging.getLogger("envherd").info("envherd builds and closes an env in this process, to load its spaces: %s", lack)
     cause: Exception = lack
     try:

@@ -50,6 +50,12 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
         yield f"the class {type(value).__name__}", type(value)
 
 
+def without_frames(error: Exception) -> Exception:
+    """For an error that is kept. A traceback leads to every caller, so a front end would outlive its last use."""
+    error.__traceback__ = error.__cause__ = error.__context__ = None
+    return error
+
+
 def find_unpicklable(
     value: object, what: str, error: Exception, dump: Callable[[object], object], advice: str = ADVICE
 ) -> str:
