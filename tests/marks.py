@@ -3,10 +3,12 @@
 import os
 import sys
 
+import numpy as np
 import pytest
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or fork")
 linux_only = pytest.mark.skipif(
     sys.platform != "linux" or "ENVHERD_PORTABLE" in os.environ, reason="needs what only Linux has"
 )
+with_numpy_2 = pytest.mark.skipif(np.__version__.startswith("1."), reason="loads arrays that NumPy 2 pickled")
 with_simulators = pytest.mark.skipif("ENVHERD_SIMULATORS" not in os.environ, reason="run by `make test-simulators`")

@@ -82,7 +82,7 @@ def assert_as_a_plain_loop(batches, vectors, seed):
             observation, info = seen[env]
             assert (batch.observations["goal"][at], batch.extras["seen"][at]) == (observation["goal"], info["cost"])
             observation, reward, ended, _, info = envs[env].step(batch.actions[at])
-            np.testing.assert_array_equal(batch.rewards[at], reward, strict=vectors)
+            (assert_same if vectors else np.testing.assert_array_equal)(batch.rewards[at], reward)
             totals[env] = totals[env] + reward
             for key in KEYS:
                 assert batch.infos[f"_{key}"][at] == (key in info)

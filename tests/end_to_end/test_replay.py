@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.vector import AutoresetMode
-from marks import linux_only, posix_only
+from marks import linux_only, posix_only, with_numpy_2
 from support import assert_same, kill, note, segfault
 
 import envherd
@@ -279,7 +279,7 @@ def test_the_stored_record_of_format_1_opens():
     assert (done.returncode, "came back" in done.stdout, "AssertionError" in done.stdout) == (1, True, True), done
 
 
-@pytest.mark.skipif(np.__version__.startswith("1."), reason="NumPy 1 cannot load the arrays that NumPy 2 pickled")
+@with_numpy_2
 def test_a_collectors_stored_record_of_format_1_opens():
     """Its policy raises a ValueError at the first step."""
     done = replay(STORED / "collector-record-1.envherd")

@@ -6,7 +6,7 @@ import importlib.util
 import gymnasium as gym
 import numpy as np
 import pytest
-from support import report
+from support import assert_same, report
 
 import envherd
 
@@ -53,8 +53,8 @@ def test_vector_returns_equal_a_plain_loops(num_workers):
         result = evaluator.evaluate([0, 1, 3], episodes=4)
     expected = np.array([[play(make(), action, seed) for seed in result.seeds[0]] for action in (0, 1, 3)])
     assert expected.shape == (3, 4, 2) and result.lengths.shape == (3, 4)
-    np.testing.assert_array_equal(result.returns, expected, strict=True)
-    np.testing.assert_array_equal(result.fitness, expected.mean(axis=1), strict=True)
+    assert_same(result.returns, expected)
+    assert_same(result.fitness, expected.mean(axis=1))
 
 
 def test_a_wrapper_that_makes_rewards_numbers_gives_numbers():
