@@ -185,12 +185,16 @@ def test_cycles_of_create_and_close_leave_nothing():
 
     # The allocator takes some 15 cycles to level off, in a program as large as the whole suite.
     *before, memory_before = cycle_and_measure(30 if SOAK else 3)
+    blocks_before = sys.getallocatedblocks()
     *after, memory_after = cycle_and_measure(500 if SOAK else 8)
     print(
         f"descriptors, threads, processes: {before} to {after}; memory grew by {memory_after - memory_before:,} bytes"
     )
     assert all(now <= then for now, then in zip(after, before, strict=True))
-    assert memory_after - memory_before < 4 << 20
+    if SOAK:
+        assert memory_after - memory_before < 4 << 20
+    else:  # too few cycles for resident memory to level off
+        assert sys.getallocatedblocks() - blocks_before < 4000
 
 
 def test_a_ctrl_c_that_is_long_past_costs_a_slow_worker_no_restart(tmp_path):

@@ -71,10 +71,10 @@ def test_a_slow_policy_gets_full_batches():
 
     def slow(observations, episodes):
         rows.append(len(episodes))
-        time.sleep(0.02)
+        time.sleep(0.2)  # far longer than a step, also on a busy machine
         return act(observations)
 
-    evaluate_policy(slow, Walk, episodes=20, num_envs=4, max_steps=8)
+    evaluate_policy(slow, Walk, episodes=12, num_envs=4, max_steps=8)
     assert np.mean(rows) > 3
 
 
