@@ -2,6 +2,7 @@
 
 import re
 
+import gymnasium as gym
 import pytest
 from support import ROOT, samples_of
 
@@ -30,6 +31,8 @@ def test_sample_runs(sample, run):
     for package, pattern in OPTIONAL.items():
         if re.search(f"^(import|from) .*({pattern})", sample, re.M):
             pytest.importorskip(package)
+    if "Taxi-v4" in sample and "Taxi-v4" not in gym.registry:
+        pytest.skip("this Gymnasium has only Taxi-v3")
     assert "Traceback" not in run(sample).stderr or "restarting" in sample or "max_restarts" in sample
 
 
