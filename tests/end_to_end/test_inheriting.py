@@ -250,6 +250,8 @@ def test_configs_that_the_standard_pickle_breaks_travel_there_and_back(program):
         configs = Delegating({"rate": 1}), Optional(), OwnDict(first=0)
         assert in_workers(lambda: use(*configs), inherit="none") == [(1, 2, None, 0, 3)] * 2
         assert use(*in_workers(lambda: configs, inherit="none")[0]) == (1, 2, None, 0, 3)
+        with envherd.Actors(lambda actor: actor.send(actor.weights()), 1, weights=configs, inherit="none") as actors:
+            assert use(*next(actors).data) == (1, 2, None, 0, 3)
         """
     )
 

@@ -5,6 +5,7 @@ The layout is a header, the sizes of the large buffers, the pickle, then each bu
 
 from __future__ import annotations
 
+import copyreg
 import mmap
 import pickle
 import struct
@@ -16,7 +17,7 @@ import cloudpickle
 import numpy as np
 
 from envherd._runtime.ipc.channel import Buffer, Payload
-from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization import instances, pickling
 from envherd._runtime.serialization.unpicklable import find_unpicklable
 
 _HEADER = struct.Struct("<qqq")  # the weights' version, the pickle's size, the count of buffers
@@ -121,7 +122,7 @@ class Encoder(pickle.Pickler):
             return self._classes[id(obj)][1]
         if kind in _CODE:
             return pickle.loads, (pickling.dumps(obj),)
-        return NotImplemented
+        return NotImplemented if kind in copyreg.dispatch_table else instances.reduce_config(obj)
 
     def encode(self, value: object, version: int) -> list[Buffer]:
         """The bytes of `value`, in parts. They may be views of its arrays: use them before it changes."""

@@ -1,6 +1,7 @@
 """What survives a pickle, and what the error says where nothing does. No process is started."""
 
 import functools
+import io
 import pickle
 import sys
 import threading
@@ -77,6 +78,36 @@ class Forwarding:
         return self.values[name]
 
 
+class SlottedForwarding:
+    __slots__ = ("__inner",)
+
+    def __init__(self, inner):
+        self.__inner = inner
+
+    def __getattr__(self, name):
+        return self.__inner[name]
+
+
+class ForwardingList(list):
+    def __getattr__(self, name):
+        return [item[name] for item in self]
+
+
+class ForwardingFile(io.FileIO):
+    def __getattr__(self, name):
+        raise AttributeError(name)
+
+
+def test_an_object_that_answers_for_every_attribute_keeps_its_slots_and_items():
+    assert copy_of(SlottedForwarding({"rate": 1})).rate == 1
+    assert copy_of(ForwardingList([{"rate": 1}, {"rate": 2}])).rate == [1, 2]
+
+
+def test_such_an_object_is_refused_if_it_has_state_that_python_cannot_see():
+    with ForwardingFile(__file__) as file, pytest.raises(pickle.PicklingError):
+        copy_of(file)
+
+
 def test_dotted_configs_work_afterwards():
     config = copy_of(OwnDict(rate=1))
     config.rate = 2
@@ -98,6 +129,8 @@ def closure_over(holder):
     [
         (threading.Lock(), "it is a lock"),
         ([1, threading.Lock()], "item 1 is a lock"),
+        ([Forwarding(guard=threading.Lock())], "item 0 -> the attribute 'values' -> the key 'guard' is a lock"),
+        ([SlottedForwarding(threading.Lock())], "item 0 is a SlottedForwarding"),
         (closure_over(Holder()), "the variable 'holder' -> the attribute 'parts' -> the key 'guard' is a lock"),
         (functools.partial(print, file=threading.Lock()), "the argument 'file' is a lock"),
         (lambda guard=threading.Lock(): guard, "the default of 'guard' is a lock"),  # noqa: B008

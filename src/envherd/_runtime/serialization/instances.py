@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import copyreg
 import functools
 import importlib
+import struct
 import sys
-from types import ModuleType
+from types import MemberDescriptorType, ModuleType
 from typing import Any
 
 from envherd._runtime.serialization.importable import is_importable, is_users
@@ -22,11 +25,35 @@ def reduce_config(obj: Any) -> Any:
         return NotImplemented
     if kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__:
         return NotImplemented
-    reduced: Any = kind.__reduce_ex__(obj, 5)
+    reduced: Any = _reduce_without_getstate(obj) or kind.__reduce_ex__(obj, 5)
     make, arguments, state, *items = reduced
     if is_own_dict:
         return make, arguments, (), *items, _become_own_dict
     return make, arguments, state, *items, _set_state
+
+
+def _reduce_without_getstate(obj: Any) -> tuple[Any, ...] | None:
+    """For Python 3.10, whose `object` has no `__getstate__`, so that `pickle` would ask `__getattr__` for one.
+
+    None if the class has a say in its pickle, or state that only C code sees.
+    """
+    kind: Any = type(obj)
+    if any(hasattr(kind, name) for name in ("__getstate__", "__getnewargs__", "__getnewargs_ex__")):
+        return None
+    members = (pair for base in kind.__mro__ if "__slots__" in vars(base) for pair in vars(base).items())
+    slots = {name: member for name, member in members if isinstance(member, MemberDescriptorType)}
+    base = next(each for each in (dict, list, object) if issubclass(kind, each))
+    pointers = len(slots) + bool(kind.__dictoffset__) + bool(kind.__weakrefoffset__)
+    if kind.__itemsize__ or kind.__basicsize__ > base.__basicsize__ + pointers * struct.calcsize("P"):
+        return None
+    attributes = object.__getattribute__(obj, "__dict__") if kind.__dictoffset__ else None
+    filled = {}
+    for name, slot in slots.items():
+        with contextlib.suppress(AttributeError):
+            filled[name] = slot.__get__(obj)
+    list_items = iter(obj) if base is list else None
+    dict_items = iter(kind.items(obj)) if base is dict else None
+    return copyreg.__newobj__, (kind,), (attributes, filled), list_items, dict_items  # type: ignore[attr-defined]
 
 
 def _become_own_dict(obj: object, _: object) -> None:

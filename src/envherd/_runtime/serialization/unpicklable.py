@@ -43,10 +43,16 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
     elif isinstance(value, list | tuple | set | frozenset):
         yield from ((f"item {index}", item) for index, item in enumerate(value))
     else:
-        for name, item in getattr(value, "__dict__", {}).items():
+        # Not by `getattr`: a `__getattr__` may raise anything, or add the name to a config.
+        try:
+            attributes = object.__getattribute__(value, "__dict__")
+        except AttributeError:
+            attributes = {}
+        for name, item in attributes.items():
             if name not in ("__dict__", "__weakref__", "__builtins__", "_abc_impl"):
                 yield f"the attribute {name!r}", item
-        yield from ((f"the base {base.__name__}", base) for base in getattr(value, "__bases__", ()))
+        if isinstance(value, type):
+            yield from ((f"the base {base.__name__}", base) for base in value.__bases__)
         yield f"the class {type(value).__name__}", type(value)
 
 
