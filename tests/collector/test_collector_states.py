@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from lasting_envs import NORMALIZED, Curriculum, stacked
-from marks import posix_only, with_numpy_2
+from marks import posix_only, with_numpy_1_26
 from support import ROOT, assert_same, kill
 
 import envherd
@@ -133,7 +133,7 @@ def test_a_damaged_state_changes_nothing():
         assert_same(train(collector, range(3)), train(plain, range(3)))
 
 
-@with_numpy_2
+@with_numpy_1_26
 def test_the_stored_state_of_format_1_opens():
     """It was saved after two batches, with a third in flight."""
 

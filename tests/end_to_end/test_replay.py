@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.vector import AutoresetMode
-from marks import linux_only, posix_only, with_numpy_2
+from marks import linux_only, posix_only, with_numpy_1_26, with_numpy_2
 from support import assert_same, kill, note, segfault
 
 import envherd
@@ -226,6 +226,7 @@ def test_a_state_that_does_not_fit_is_refused_and_the_envs_stay_usable():
         assert envs.step([0, 1])[1].tolist() == [1, 1]
 
 
+@with_numpy_1_26
 def test_the_stored_state_of_format_1_opens():
     """It holds two CartPoles, reset with seed 0, after these actions."""
     plain = gym.make_vec("CartPole-v1", 2, "sync")
@@ -237,6 +238,7 @@ def test_the_stored_state_of_format_1_opens():
     assert infos["restored"].all()
 
 
+@with_numpy_1_26
 def test_a_stored_state_of_format_1_with_settings_opens():
     """Two Pendulums with absolute rewards, as below."""
     wrappers = [functools.partial(gym.wrappers.TransformReward, func=abs)]

@@ -149,7 +149,7 @@ def test_an_id_is_a_task_and_success_may_be_left_out():
         (lambda rows: rows[0], {}, r"shape \(2,\), not \(1, 2\).* task 'Walk'"),
         (lambda rows: rows, {"chunk": 3}, r"shape \(1, 2\), not \(1, 3, 2\).*chunk=3"),
         (lambda rows: None, {}, "without a `return`"),
-        (lambda rows: (rows, None), {}, "which is no array"),
+        (lambda rows: (rows, None), {}, "which is no array|not made of numbers"),  # the latter before NumPy 1.24
         (lambda rows: rows * np.nan, {"max_restarts": 2}, "step 1 of task 'Walk'.*it holds NaN"),
     ],
 )
