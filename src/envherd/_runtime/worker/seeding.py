@@ -29,6 +29,11 @@ def derive_env_seed(*entropy: int) -> int:
     return derive_seed(*entropy) % 2**31
 
 
+def seed_sequence(bit_generator: object) -> Any:
+    """What it was seeded with, or None. Before NumPy 1.25 that has only a private name."""
+    return getattr(bit_generator, "seed_seq", None) or getattr(bit_generator, "_seed_seq", None)
+
+
 def _entropy() -> int:
     return int.from_bytes(os.urandom(8), "little")
 

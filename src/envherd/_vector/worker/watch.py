@@ -20,6 +20,7 @@ from gymnasium import Space
 
 from envherd._runtime.serialization.pickling import ATOMS
 from envherd._runtime.worker.output import SharedStateWarning
+from envherd._runtime.worker.seeding import seed_sequence
 from envherd._vector.worker.layers import attribute
 from envherd._vector.worker.packages import STATELESS, package_of
 from envherd._vector.worker.shared_state import (
@@ -48,7 +49,7 @@ def _array_print(array: Any) -> object:
 def _space_print(space: Space[Any]) -> object:
     """To seed a shared space does no harm, but to sample from it does."""
     bits = getattr(attribute(space, "_np_random"), "bit_generator", None)
-    seed = getattr(bits, "seed_seq", None)
+    seed = seed_sequence(bits)
     if bits is None or seed is None or type(bits)(seed).state == bits.state:
         return None
     return repr(bits.state)

@@ -16,6 +16,7 @@ from envherd._runtime.worker.inherit import nodes
 from envherd._runtime.worker.inherit.evidence.verdicts import Evidence, is_users_code
 from envherd._runtime.worker.inherit.nodes import Node, Payload
 from envherd._runtime.worker.inherit.rules import ObjectKey, Rule
+from envherd._runtime.worker.seeding import seed_sequence
 
 _MAX_DEPTH = 8
 _MAX_NODES = 5000
@@ -167,7 +168,7 @@ class Describer:
     def _is_seeded(self, generator: Any) -> bool:
         """An unseeded generator must differ between workers. System entropy has 128 bits, and a seed far fewer."""
         is_chosen = self._subject.rule.chosen
-        sequence = getattr(getattr(generator, "bit_generator", None), "seed_seq", None)
+        sequence = seed_sequence(getattr(generator, "bit_generator", None))
         if not isinstance(sequence, np.random.SeedSequence):
             return is_chosen
         return not isinstance(sequence.entropy, int) or sequence.entropy < 1 << (64 if is_chosen else 20)
