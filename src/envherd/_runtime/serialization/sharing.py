@@ -75,7 +75,7 @@ class StoredArray:
         self._token = uuid.uuid4().hex  # a name can come again, for other bytes
 
     def _copy_like(self, memory: mmap.mmap, array: NDArray[Any]) -> NDArray[Any]:
-        return np.ndarray(array.shape, array.dtype, memory, order="F" if np.isfortran(array) else "C")
+        return np.ndarray(array.shape, array.dtype, memory, order="F" if array.flags.fnc else "C")
 
     def fill(self) -> None:
         if self._source is not None:
