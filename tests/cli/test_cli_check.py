@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 from cli_support import FAULTY, by_topic, complaints, envherd, envherd_json, unwrapped
 
-from envherd._cli.check import contract, examination
+from envherd._cli.check import contract, examination, running
 from envherd._cli.check.examination import Examination
 from envherd._cli.target import Target
 from envherd._runtime.system import machine
@@ -83,6 +83,22 @@ def test_waiting_and_every_kind_of_growth_are_seen():
     findings = probe("Sluggard", "_play")
     assert complaints(findings) == {"threads": "warning", "processes": "warning", "memory": "warning"}
     assert "It waits" in by_topic(findings)["time"]["text"]
+
+
+@pytest.mark.parametrize(
+    ("share", "computing", "pauses", "words"),
+    [
+        (1.0, 1.0, 1000, "It waits for 95%"),
+        (0.05, 1.0, 1000, "too busy"),
+        (0.05, 1.0, 0, "It computes"),
+        (1.0, 19.0, 1000, "It computes"),
+    ],
+)
+def test_a_busy_machine_gives_no_wrong_verdict_on_waiting(share, computing, pauses, words, monkeypatch):
+    monkeypatch.setattr(running, "_share_of_a_core", lambda: share)
+    finding, waits = running._time(1000, 20.0, computing, pauses, [])
+    assert words in finding.text
+    assert waits == words.startswith("It waits")
 
 
 def test_rewards_are_inspected_too():

@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import os
+import pickle
 import threading
 import time
 
@@ -336,11 +337,20 @@ def test_stats_during_a_step_lose_none_of_its_infos():
             assert envs.step_wait()[4]["x"].tolist() == [1, 1]
 
 
-def test_make_vec_takes_the_envs_own_arguments_and_describes_itself_as_gymnasium_does():
-    theirs = gym.make_vec("Pendulum-v1", 2, "async", g=3.0)
-    theirs.close()
+def test_make_vec_takes_the_envs_own_arguments_and_describes_itself_as_gymnasium_does(run):
+    program = """
+        import pickle
+        import gymnasium as gym
+
+        if __name__ == "__main__":
+            theirs = gym.make_vec("Pendulum-v1", 2, "async", g=3.0)
+            print(pickle.dumps(theirs.spec).hex())
+            theirs.close()
+        """
+    # Not in this process: multiprocessing keeps its fork server and its resource tracker until the program ends.
+    their_spec = pickle.loads(bytes.fromhex(run(program).stdout))
     with envherd.make_vec("Pendulum-v1", 2, g=3.0, timeout=60) as envs, envherd.make_vec(envs.spec) as again:
-        assert envs.spec == theirs.spec and envs.get_attr("g") == again.get_attr("g") == (3.0, 3.0)
+        assert envs.spec == their_spec and envs.get_attr("g") == again.get_attr("g") == (3.0, 3.0)
         envs.reset()
         with pytest.raises(TypeError) as caught:
             envs.step(0)

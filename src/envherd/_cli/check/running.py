@@ -118,11 +118,14 @@ def _milliseconds(seconds: float) -> str:
 def _time(steps: int, seconds: float, computing: float, pauses: int, resets: list[float]) -> tuple[Finding, bool]:
     """On a busy machine an env that computes is off the core too: but seldom of its own accord, and as any code is."""
     at_most = computing + _DOUBTFUL_TICKS * _clock_tick()
-    waits = pauses >= max(5, steps / 50) and at_most < seconds * _share_of_a_core() / 2
+    may_wait = pauses >= max(5, steps / 50) and at_most < seconds / 2
+    waits = may_wait and at_most < seconds * _share_of_a_core() / 2
     text = f"A step takes {_milliseconds((seconds - sum(resets)) / (steps - len(resets)))}"
     text += f", and a reset {_milliseconds(sum(resets) / len(resets))}. " if resets else ". "
     if waits:
         text += f"It waits for {1 - computing / seconds:.0%} of that, so it gains from more workers than cores."
+    elif may_wait:
+        text += "This machine is too busy to tell whether it computes or waits."
     else:
         text += "It computes, so it gains nothing from more workers than cores."
     return Finding("time", "ok", text), waits
