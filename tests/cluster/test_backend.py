@@ -12,7 +12,7 @@ import pytest
 from envs import Random, scripted, zeros
 from gymnasium import spaces
 from published_versions import check_kept_versions
-from support import assert_same, is_alive, program_text, samples_of, wait_until, wait_until_gone
+from support import assert_same, is_alive, kill, program_text, samples_of, wait_until, wait_until_gone
 
 import envherd
 from cluster import lab
@@ -77,6 +77,18 @@ def test_a_step_is_carried_out_while_the_caller_does_something_else(tmp_path):
         envs.step_async(zeros(envs))
         wait_until((tmp_path / "stepped").exists)
         assert envs.step_wait()[1] == [1]
+
+
+def test_a_node_that_always_has_an_answer_ready_still_sees_an_idle_worker_die(monkeypatch):
+    from envherd._runtime.backends.ray import transport
+
+    # However loaded the machine is, each call then carries the question that `stats` asks.
+    monkeypatch.setattr(transport, "_FETCH_IDLE", 60)
+    monkeypatch.setattr(transport, "_FETCH_ACTIVE", 60)
+    with envherd.VectorEnv(scripted(1), backend="ray") as envs:
+        envs.reset()
+        kill(envs.stats()[0].pid)
+        wait_until(lambda: envs.stats()[0].state == "failed")
 
 
 def test_resources_are_reserved_and_given_back_and_options_reach_workers(ray):

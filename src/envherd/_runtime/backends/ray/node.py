@@ -25,6 +25,7 @@ from envherd._runtime.system.interface import CALLER_VARIABLE, StackDump, Startu
 from envherd.errors import ResourceLimitError
 
 _MAX_OUTPUT = 4 << 20
+_REFRESH_EVERY = 0.1  # seconds
 
 
 class _Backend(LocalBackend):
@@ -76,6 +77,7 @@ class Node:
         self._closer: threading.Thread | None = None
         self._turn = threading.Condition()
         self._next = self._newest = 0
+        self._refresh_at = 0.0
         self._output: list[tuple[int, int, bytes]] = []
         self._output_size = 0
         self._output_room = threading.Condition()
@@ -150,8 +152,10 @@ class Node:
             if lockstep:  # the last to be asked is likely the last to answer
                 entries = list(next(iter(self._owed.values())))[-1:]
             self._backend.block([entry.process for entry in entries], left, True)
-        if not reportable or self._backend.events:
+        # A node that always has something to report never blocks, and so would not hear that a worker has died.
+        if not reportable or self._backend.events or time.monotonic() >= self._refresh_at:
             self._backend.refresh()
+            self._refresh_at = time.monotonic() + _REFRESH_EVERY
 
     def _collect(self, entries: list[_Process]) -> bool:
         reportable = False
