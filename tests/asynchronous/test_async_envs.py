@@ -387,7 +387,10 @@ async def test_an_env_that_passes_the_memory_limit_is_replaced_between_holders()
             await env.call("leak", 400_000_000)
             await asyncio.sleep(0.2)
             assert await env.call("pid") == pid
-        assert await call_any(envs, "pid") != pid
+        # Where measuring is slow, it is not done each time that the env is given back.
+        deadline = time.monotonic() + 30
+        while await call_any(envs, "pid") == pid:
+            assert time.monotonic() < deadline, "the env was never replaced"
         assert envs.stats()[0].restarts == 0
 
 

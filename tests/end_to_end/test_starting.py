@@ -9,6 +9,7 @@ import random
 import subprocess
 import sys
 import threading
+import time
 import venv
 
 import numpy as np
@@ -16,7 +17,7 @@ import psutil
 import pytest
 from envs import Scripted, scripted, zeros
 from marks import linux_only, posix_only
-from support import hang, report, segfault
+from support import hang, note, report, segfault
 
 import envherd
 
@@ -202,10 +203,14 @@ def test_an_unpicklable_factory_names_the_variable():
         envherd.VectorEnv([Scripted, lambda: Scripted(fine, settings)], inherit="none")
 
 
-def test_64_workers_that_fail_alike_are_one_error():
+def test_64_workers_that_fail_alike_are_one_error(tmp_path):
     count = 64 if sys.platform == "linux" and "ENVHERD_PORTABLE" not in os.environ else 4
 
     def make():
+        # They fail together, since the error does not wait long for a worker that is still starting.
+        note(tmp_path, envherd.worker_info().index)
+        while len(os.listdir(tmp_path)) < count:
+            time.sleep(0.1)
         raise FileNotFoundError(2, f"no model for worker {envherd.worker_info().index}", "arm.xml")
 
     with pytest.raises(FileNotFoundError) as caught:
