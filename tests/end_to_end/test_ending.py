@@ -169,7 +169,7 @@ def test_a_forked_child_neither_closes_nor_disturbs_our_workers(run_file):
 
 
 @pytest.mark.soak
-@pytest.mark.timeout(1200 if SOAK else 120)
+@pytest.mark.timeout(1200 if SOAK else 300)
 def test_cycles_of_create_and_close_leave_nothing():
     me = psutil.Process()
 

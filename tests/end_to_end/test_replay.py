@@ -238,7 +238,9 @@ def test_the_stored_state_of_format_1_opens():
     assert infos["restored"].all()
 
 
-@with_numpy_1_26
+@pytest.mark.skipif(
+    np.__version__.startswith("1."), reason="under NumPy 1, Pendulum's results differ from those stored"
+)
 def test_a_stored_state_of_format_1_with_settings_opens():
     """Two Pendulums with absolute rewards, as below."""
     wrappers = [functools.partial(gym.wrappers.TransformReward, func=abs)]

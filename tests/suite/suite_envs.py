@@ -1,5 +1,6 @@
 """Small tasks, a policy for them, and the plain loop that `evaluate_policy` must agree with. Workers import this."""
 
+import contextlib
 import functools
 import os
 import random
@@ -9,6 +10,26 @@ import gymnasium as gym
 import numpy as np
 import support
 from gymnasium import spaces
+
+
+@contextlib.contextmanager
+def sole_writer(path):
+    """On Windows, processes that append at the same time overwrite each other. A killed one gives up this lock."""
+    if os.name != "nt":
+        yield
+        return
+    import msvcrt
+
+    with open(f"{path}.lock", "a") as lock:
+        while True:
+            with contextlib.suppress(OSError):
+                msvcrt.locking(lock.fileno(), msvcrt.LK_NBLCK, 1)  # LK_LOCK would wait a second between tries
+                break
+            time.sleep(0.001)
+        try:
+            yield
+        finally:
+            msvcrt.locking(lock.fileno(), msvcrt.LK_UNLCK, 1)
 
 
 class Walk(gym.Env):
@@ -27,7 +48,7 @@ class Walk(gym.Env):
 
     def note(self, event):
         if self.log is not None:
-            with open(self.log, "a") as file:
+            with sole_writer(self.log), open(self.log, "a") as file:
                 file.write(f"{os.getpid()} {event}\n")
 
     def reset(self, *, seed=None, options=None):
