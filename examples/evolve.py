@@ -81,6 +81,8 @@ def make_env(name):
         return SwingUp()
     if name.startswith("Vizdoom"):
         import vizdoom.gymnasium_wrapper  # noqa: F401 - registers its envs
+
+        Path("_vizdoom").mkdir(exist_ok=True)  # each game would make it, and of two that do so at once, one exits
     if name.startswith("ALE/") or "NoFrameskip" in name:
         import ale_py  # noqa: F401
     env = gym.make(name)

@@ -54,7 +54,14 @@ SIMULATORS = {
         "import panda_gym", 'return scenarios.SeedEachReset(gym.make("PandaPush-v3"))', exact=("first",)
     ),
     "highway_env": Simulator("import highway_env", 'return gym.make("highway-fast-v0")'),
-    "vizdoom": Simulator("from vizdoom import gymnasium_wrapper", 'return gym.make("VizdoomBasic-v1")'),
+    "vizdoom": Simulator(
+        "from vizdoom import gymnasium_wrapper",
+        """
+        import os
+        os.makedirs("_vizdoom", exist_ok=True)  # of two games that make it at once, one exits
+        return gym.make("VizdoomBasic-v1")
+        """,
+    ),
     "stable_retro": Simulator(
         "import stable_retro",
         'return stable_retro.make("Airstriker-Genesis-v0", render_mode="rgb_array")',
