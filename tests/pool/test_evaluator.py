@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
-from support import hang, report, segfault
+from support import hang, report, segfault, wait_until
 
 import envherd
 
@@ -159,6 +159,26 @@ def test_an_env_that_raises_is_restarted():
 
     with envherd.Evaluator(Flaky, scripted, 1, max_restarts=1) as evaluator:
         assert evaluator.evaluate([int]).lengths[0, 0] > 0
+
+
+def test_ctrl_c_just_as_a_stuck_episode_is_sent_leaves_it_usable(tmp_path):
+    def begin_and_hang():
+        (tmp_path / "begun").touch()
+        hang()
+
+    def send_and_interrupt(*message):
+        del process.send
+        process.send(*message)
+        wait_until((tmp_path / "begun").exists)
+        signal.raise_signal(signal.SIGINT)
+
+    with envherd.Evaluator(Noisy, scripted, 1) as evaluator:
+        before = evaluator.evaluate([int], 5)
+        process = evaluator._group.workers[0].process
+        process.send = send_and_interrupt
+        with pytest.raises(KeyboardInterrupt):
+            evaluator.evaluate([begin_and_hang])
+        assert np.array_equal(evaluator.evaluate([int], 5).returns, before.returns)
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
