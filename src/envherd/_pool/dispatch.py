@@ -19,7 +19,6 @@ from envherd._runtime.ipc.status import BUSY_NS, DONE
 from envherd._runtime.supervision.group import WorkerGroup
 from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._runtime.supervision.requests import Request
-from envherd._runtime.system.interrupts import uninterrupted
 from envherd._runtime.worker.serving import Session
 
 Job = TypeVar("Job")
@@ -208,8 +207,7 @@ class Dispatcher(abc.ABC, Generic[Job]):
                 queue.heard = now
             request = Request(queue.worker, request_id, self.payload(job, request_id))
             jobs.append(Sent(request, job))
-            with uninterrupted():  # or a worker could be at work on a request that does not count as sent
-                requests.submit(request)
+            requests.submit(request)
             if len(jobs) < queue.depth:
                 turns.append(queue)
         return True

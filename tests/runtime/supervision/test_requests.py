@@ -1,5 +1,7 @@
 """The table of pending requests, and the group's wait on it, on a fake back end."""
 
+import signal
+
 import pytest
 from fakes import FakeBackend
 
@@ -77,3 +79,35 @@ def test_a_timeout_is_raised_as_one_although_the_answer_comes_just_after(backend
     monkeypatch.setattr(backend, "refresh", answer(request), raising=False)
     with pytest.raises(envherd.WorkerTimeout):
         group.restart_or_raise(request)
+
+
+def interrupt_after_the_next_send(process):
+    def send(*message):
+        del process.send
+        process.send(*message)
+        signal.raise_signal(signal.SIGINT)
+
+    process.send = send
+
+
+@pytest.mark.parametrize("max_busy", [None, 1])
+def test_a_request_that_ctrl_c_follows_counts_as_sent(backend, max_busy):
+    group, (first,) = asked(1, max_busy)
+    process = first.worker.process
+    second = Request(first.worker, group.requests.new_id(), b"")
+    interrupt_after_the_next_send(process)
+    with pytest.raises(KeyboardInterrupt):
+        group.requests.submit(second)
+    group.requests.release()
+    assert process.last_sent == second.id and process.received == [first.id, second.id]
+
+
+def test_a_request_that_was_held_back_is_sent_once_despite_ctrl_c(backend):
+    group, (first, second) = asked(2, max_busy=1)
+    interrupt_after_the_next_send(second.worker.process)
+    backend.script += [answer(first), answer(second)]
+    with pytest.raises(KeyboardInterrupt):
+        group.wait([first, second])
+    assert group.wait([second])
+    group.requests.release()
+    assert second.worker.process.received == [second.id]

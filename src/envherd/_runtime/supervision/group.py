@@ -229,7 +229,7 @@ class WorkerGroup(Supervisor):
     def _submit_calls(self, workers: Sequence[WorkerHandle], payloads: list[bytes]) -> list[Request]:
         shared_id = self.requests.new_id()
         pairs = zip(workers, payloads, strict=True)
-        with uninterrupted():  # or a worker could be at work on a request that does not count as sent
+        with uninterrupted():  # so that all of them make the call, or none
             return [self.requests.submit(Request(worker, shared_id, payload, CALL)) for worker, payload in pairs]
 
     def call(self, workers: Sequence[WorkerHandle], method: str, *arguments: object) -> list[Any]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.ipc.channel import ERROR, RAW, REPLY, Payload
 from envherd._runtime.supervision.handle import WorkerHandle
+from envherd._runtime.system.interrupts import uninterrupted
 
 
 class WaitTimedOut(TimeoutError, multiprocessing.TimeoutError):
@@ -55,6 +56,9 @@ class Request:
 class PendingRequests:
     """Sends requests, and keeps each until it is answered or cancelled, so that a restart can send it again.
 
+    Ctrl-C is held back from a send until it is recorded. Otherwise a worker at work could pass for idle, or be sent
+    its request twice.
+
     Attributes:
         max_busy: if it is set, requests are held back, in order, while so many workers owe an answer.
     """
@@ -67,12 +71,13 @@ class PendingRequests:
 
     def submit(self, request: Request) -> Request:
         """Never blocks."""
-        request.worker.requests[request.id] = request
-        if self.max_busy is None:
-            self._send(request)
-        else:
-            self._held[request] = None
-            self.release()
+        with uninterrupted():
+            request.worker.requests[request.id] = request
+            if self.max_busy is None:
+                self._send(request)
+            else:
+                self._held[request] = None
+                self._send_held(self.max_busy)
         return request
 
     def _send(self, request: Request) -> None:
@@ -84,11 +89,15 @@ class PendingRequests:
         """Send what was held back and may go. Returns the workers whose answers would let more go."""
         if self.max_busy is None:
             return []
+        with uninterrupted():
+            return self._send_held(self.max_busy)
+
+    def _send_held(self, max_busy: int) -> list[WorkerHandle]:
         owing = [worker for worker in self._workers if worker.failure is None and worker.owes_answer]
         for request in list(self._held):
             if request.pending:
                 if request.worker not in owing:
-                    if len(owing) >= self.max_busy:
+                    if len(owing) >= max_busy:
                         continue
                     owing.append(request.worker)
                 self._send(request)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import signal
 import threading
@@ -11,17 +12,21 @@ from types import FrameType
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Hold back SIGINT's handler until the block ends. The block must not wait for long."""
-    handler = signal.getsignal(signal.SIGINT)
+    """Hold back SIGINT's handler until the block ends. The block must not wait for long.
+
+    It runs for each request, so it calls the functions that `signal` wraps. The wrappers try to make an enum of
+    each handler, which takes most of the time.
+    """
+    handler = _signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
     held: list[FrameType | None] = []
     try:
-        signal.signal(signal.SIGINT, lambda _, frame: held.append(frame))
+        _signal.signal(signal.SIGINT, lambda _, frame: held.append(frame))
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        _signal.signal(signal.SIGINT, handler)
         if held:
             handler(signal.SIGINT, held[0])
 

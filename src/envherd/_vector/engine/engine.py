@@ -277,7 +277,7 @@ class Engine:
         self._round = _Round(name, requests, envs if len(envs) < self.num_envs else None)
         for listener in self.listeners.submitted:
             listener(None if operation == STEP else envs, values, operation == RESET)
-        with uninterrupted():  # or a worker could be at work on a request that does not count as sent
+        with uninterrupted():  # so that every worker has its part of the round
             for request in requests:
                 self.group.requests.submit(request)
 
