@@ -17,6 +17,7 @@ NAMES = [
     "simulators",
     "training",
     "scaling",
+    "cores",
     "recovery",
     "replay",
     "population",
