@@ -21,7 +21,8 @@ FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 WINE = env -u PYTHONDONTWRITEBYTECODE WINEPREFIX="$(CURDIR)/$(WINDOWS)/prefix" WINEDEBUG=-all \
 	WINEDLLOVERRIDES="mscoree,mshtml,winemenubuilder.exe,winedbg.exe,winedevice.exe=" $(FIXED_ADDRESSES) wine
 
-WINDOWS_PYTEST = set -o pipefail; true | $(WINE) $(WINDOWS)/python/python.exe -m pytest
+# On a busy machine, Wine takes 5 to 20 seconds to start each worker, hence the longer limit.
+WINDOWS_PYTEST = set -o pipefail; true | $(WINE) $(WINDOWS)/python/python.exe -m pytest --timeout 300
 
 test-windows: SHELL := bash
 test-windows: $(WINDOWS)/.ready

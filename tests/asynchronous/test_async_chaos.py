@@ -70,7 +70,7 @@ def kill(process):
 
 
 @pytest.mark.soak
-@pytest.mark.timeout(1200 if SOAK else 120)
+@pytest.mark.timeout(1200 if SOAK else 300)
 @in_a_loop
 async def test_every_episode_that_finishes_has_its_serial_result(tmp_path, caplog):
     async def play(episode, fate, generator):

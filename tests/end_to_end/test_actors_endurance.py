@@ -29,7 +29,7 @@ def weights_for(version):
 
 
 @pytest.mark.soak
-@pytest.mark.timeout(3000 if SOAK else 120)
+@pytest.mark.timeout(3000 if SOAK else 300)
 def test_every_completed_send_survives_a_kill_at_any_moment(tmp_path, caplog):
     kills, count = 1000 if SOAK else 20, 3
     caplog.set_level(logging.ERROR, "envherd")
@@ -85,7 +85,7 @@ def test_every_completed_send_survives_a_kill_at_any_moment(tmp_path, caplog):
 
 
 @pytest.mark.soak
-@pytest.mark.timeout(3000 if SOAK else 120)
+@pytest.mark.timeout(3000 if SOAK else 300)
 def test_memory_stays_flat_with_a_slow_learner():
     items = 1_000_000 if SOAK else 20_000
 
