@@ -222,7 +222,8 @@ class Dispatcher(abc.ABC, Generic[Job]):
         jobs = queue.jobs
         worker = queue.worker
         if len(jobs) > 1:
-            worker.process.send_credit(jobs[-1].request.id)
+            # A new id is above all that were sent. That of the last job here can be below some taken back before.
+            worker.process.send_credit(self.group.requests.new_id())
             done = worker.process.status.words[DONE]
             while len(jobs) > 1 and jobs[-2].request.id > done:
                 sent = jobs.pop()
