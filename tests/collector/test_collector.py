@@ -371,11 +371,14 @@ def test_memory_does_not_grow_over_1000_batches():
         tracemalloc.start()
         try:
             train(collector, range(100))
-            before = sizes()
-            train(collector, range(1000))
-            caller, workers = sizes() - before
+            readings = [sizes()]
+            for _ in range(2):
+                train(collector, range(1000))
+                readings.append(sizes())
         finally:
             tracemalloc.stop()
+    # A leak shows in both stretches. A process's resident size can also rise once, by a megabyte.
+    caller, workers = np.diff(readings, axis=0).min(axis=0)
     assert caller < 100_000 and workers < 1_000_000
 
 
