@@ -16,6 +16,7 @@ from pathlib import Path
 import collector
 import gymnasium as gym
 import harness
+import vector
 import workloads
 from policy import in_sandbox
 from vector import LIMIT, OURS
@@ -46,9 +47,7 @@ def stepping(make, count, seconds, rounds):
         del builders["AsyncVectorEnv"]  # it would be hundreds of processes
     with contextlib.ExitStack() as stack:
         meters = {name: stack.enter_context(contextlib.closing(build())) for name, build in builders.items()}
-        contenders = {
-            name: lambda meter=meter: harness.then_quiet(meter.rate(seconds)) for name, meter in meters.items()
-        }
+        contenders = {name: functools.partial(vector.rate, meter, seconds) for name, meter in meters.items()}
         return harness.in_turns(contenders, rounds)
 
 
