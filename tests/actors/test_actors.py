@@ -405,6 +405,8 @@ def test_leaving_the_block_releases_every_actor(tmp_path):
     threads = set(threading.enumerate())
     with Actors(act, 3) as actors:
         actors.gather()
+        # An item arrives before its `send` returns, and closing would unwind that call.
+        wait_until(lambda: all(sent(actors)))
         pids = [row.pid for row in actors.stats()]
     assert sorted(os.listdir(tmp_path)) == ["0 stopping=True", "1 stopping=True", "2 returned", "2 stopping=True"]
     wait_until_gone(pids)
