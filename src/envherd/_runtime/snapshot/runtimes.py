@@ -29,7 +29,8 @@ def _cuda_has_started() -> bool:
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
         return True
-    return system.machine.has_open("/dev/nvidia-uvm")  # the driver opens it as it starts, for any library
+    # The driver opens its device as it starts, for any library. Under WSL2 that is /dev/dxg.
+    return any(map(system.machine.has_open, ("/dev/nvidia-uvm", "/dev/dxg")))
 
 
 def _uses_cuda(code: Reachable) -> bool:
