@@ -492,7 +492,7 @@ def test_main_resolves_the_scripts_names_and_a_class_keeps_its_state(program):
         with envherd.Pool(1) as pool:
             assert [pool.submit(Tally.add).result() for _ in "ab"] == [1, 2]
             Tally.scale = 10
-            assert pool.submit(Tally.add).result() == 30
+            assert pool.submit(Tally.add).result() == 10
     """)
 
 

@@ -34,7 +34,7 @@ class Actor:
         self._session = current_session()
         self._channel = self._session.channel
         self._words = self._channel.status.words
-        self._encode = Encoder("the item", classes_change=False).encode
+        self._encode = Encoder("the item").encode
         self._owner = os.getpid(), get_ident()
         self._sent = 0
         self._weights: Any = None

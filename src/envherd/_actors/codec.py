@@ -17,7 +17,7 @@ import cloudpickle
 import numpy as np
 
 from envherd._runtime.ipc.channel import Buffer, Payload
-from envherd._runtime.serialization import instances, pickling
+from envherd._runtime.serialization import classes, instances, pickling
 from envherd._runtime.serialization.unpicklable import find_unpicklable
 
 _HEADER = struct.Struct("<qqq")  # the weights' version, the pickle's size, the count of buffers
@@ -82,13 +82,13 @@ def _reduce_rare_tensor(tensor: Any) -> Any:
 class Encoder(pickle.Pickler):
     """Encodes one value at a time."""
 
-    def __init__(self, what: str, classes_change: bool) -> None:
-        """`what` names the values in errors. Unless `classes_change`, each class is pickled only once."""
+    def __init__(self, what: str) -> None:
+        """`what` names the values in errors."""
         self._chunks: list[bytes] = []
         self._buffers: list[pickle.PickleBuffer] = []
         super().__init__(SimpleNamespace(write=self._chunks.append), 5, buffer_callback=self._buffers.append)
         self._what = what
-        self._classes_change = classes_change
+        # By id: the classes whose pickles only refer to them, and so cannot go out of date.
         self._classes: dict[int, tuple[type, Any]] = {}
         self._torch_tensor: type | None = None
 
@@ -115,14 +115,18 @@ class Encoder(pickle.Pickler):
             self._torch_tensor = torch.Tensor
             return _reduce_tensor(obj) if kind is torch.Tensor else _reduce_rare_tensor(obj)
         if isinstance(obj, type):
-            if id(obj) not in self._classes:
-                if len(self._classes) >= _MAX_CLASSES:
-                    self._classes.clear()
-                self._classes[id(obj)] = obj, (pickle.loads, (pickling.dumps(obj, obj.__qualname__),))
-            return self._classes[id(obj)][1]
+            return self._classes[id(obj)][1] if id(obj) in self._classes else self._reduce_class(obj)
         if kind in _CODE:
             return pickle.loads, (pickling.dumps(obj),)
         return NotImplemented if kind in copyreg.dispatch_table else instances.reduce_config(obj)
+
+    def _reduce_class(self, cls: type) -> Any:
+        reduced = pickle.loads, (pickling.dumps(cls, cls.__qualname__),)
+        if classes.known_token(cls) is None or classes.reduce_received(cls):
+            if len(self._classes) >= _MAX_CLASSES:
+                self._classes.clear()
+            self._classes[id(cls)] = cls, reduced
+        return reduced
 
     def encode(self, value: object, version: int) -> list[Buffer]:
         """The bytes of `value`, in parts. They may be views of its arrays: use them before it changes."""
@@ -137,13 +141,11 @@ class Encoder(pickle.Pickler):
             raise
         except Exception as error:
             cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
-            raise pickle.PicklingError(find_unpicklable(value, self._what, cause, Encoder("", False).dump)) from error
+            raise pickle.PicklingError(find_unpicklable(value, self._what, cause, Encoder("").dump)) from error
         finally:
             self.clear_memo()
             chunks.clear()
             buffers.clear()
-            if self._classes_change:
-                self._classes.clear()
 
 
 def _with_buffers(header: bytes, data: bytes, buffers: list[pickle.PickleBuffer]) -> list[Buffer]:

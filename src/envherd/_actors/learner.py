@@ -64,7 +64,7 @@ class Actors(FrontEnd):
         capacity = min(check_count("capacity", capacity), 1 << 62)
         seed = secrets.randbits(128) if seed is None else check_count("seed", seed, least=0)
         checked = Options.parse(options)
-        self._encoder = Encoder("the weights", classes_change=True)
+        self._encoder = Encoder("the weights")
         first = self._encoder.encode(weights, 0)
         # If the weights need torch, it is imported as part of the start, and in time to be seeded.
         code = (act, sys.modules["torch"]) if self._encoder.saw_torch else (act,)

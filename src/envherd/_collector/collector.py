@@ -179,7 +179,7 @@ class Collector(EngineFrontEnd):
         self._policy_in = policy_in
         self._wanted_workers = num_workers
         self._has_own_groups = groups is not None
-        self._encoder = Encoder("the weights", classes_change=True)
+        self._encoder = Encoder("the weights")
         self._structure = dict(structure(weights))
         self.weights_version = 0
         self._pending: list[Pending] = []

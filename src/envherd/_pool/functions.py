@@ -1,18 +1,19 @@
-"""Pickles the functions of tasks, and reuses a pickle for as long as a new one would say the same."""
+"""Pickles and loads the functions of tasks. Each side reuses a result while a new one would be the same."""
 
 from __future__ import annotations
 
+import pickle
 import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from envherd._runtime.serialization import pickling
-from envherd._runtime.serialization.importable import is_importable
 from envherd._runtime.serialization.pickling import ATOMS
 from envherd._runtime.serialization.unpicklable import globals_read
 
 _MAX_KEPT = 64
+_MAX_LOADED = 16
 _UNBOUND = object()
 
 
@@ -25,7 +26,7 @@ def _goes_by_name(value: object) -> bool:
     home = sys.modules.get(value.__name__ if isinstance(value, ModuleType) else value.__module__)
     if home is None or not (home is value or vars(home).get(value.__name__) is value):
         return False
-    return is_importable(home)
+    return not pickling.goes_by_value(home)
 
 
 class _Contents:
@@ -54,6 +55,8 @@ class _Contents:
     def unchanged(self) -> bool:
         for function, (code, defaults) in self._functions.items():
             if function.__code__ is not code or function.__defaults__ is not defaults or function.__dict__:
+                return False
+            if function.__kwdefaults__:
                 return False
         for names, name, value in self._bindings:  # noqa: SIM110 - a generator would double the cost
             if names.get(name, _UNBOUND) is not value:
@@ -85,3 +88,50 @@ class FunctionPickler:
                 self._kept.clear()
             self._kept[function] = contents, None if contents is None else data
         return data
+
+
+class _Loaded(NamedTuple):
+    """A function in a worker.
+
+    Attributes:
+        arrived: its globals, before any task had run.
+        is_fixed: it holds nothing that a task could change in place, and no class that another pickle could.
+    """
+
+    function: Any
+    arrived: dict[str, Any]
+    is_fixed: bool
+
+
+class FunctionLoader:
+    """In a worker. Each task gets its own copy of all that its function holds.
+
+    A global that a task assigns, as in `if env is None: env = make()`, is there for the next task of that function
+    too, unless the program has changed anything that the function uses.
+    """
+
+    def __init__(self) -> None:
+        self._loaded: dict[bytes, _Loaded] = {}
+
+    def loads(self, data: bytes, before_loading: Callable[[], None]) -> Any:
+        last = self._loaded.get(data)
+        if last is not None and last.is_fixed:
+            return last.function
+        before_loading()
+        function = pickle.loads(data)
+        if type(function) is BuiltinFunctionType and _goes_by_name(function):
+            self._keep(data, _Loaded(function, {}, is_fixed=True))
+        elif type(function) is FunctionType and not function.__closure__:
+            is_fixed = _Contents().add(function)
+            self._keep(data, _Loaded(function, {} if is_fixed else dict(function.__globals__), is_fixed))
+            if last is not None:
+                now = last.function.__globals__
+                assigned = (name for name, value in now.items() if last.arrived.get(name, _UNBOUND) is not value)
+                function.__globals__.update({name: now[name] for name in assigned})
+        return function
+
+    def _keep(self, data: bytes, loaded: _Loaded) -> None:
+        """In the place of any other pickle of the same code, whose values the program has changed since."""
+        code = getattr(loaded.function, "__code__", loaded.function)
+        others = [pair for pair in self._loaded.items() if getattr(pair[1].function, "__code__", None) != code]
+        self._loaded = dict([*others[-_MAX_LOADED:], (data, loaded)])

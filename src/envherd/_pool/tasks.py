@@ -5,17 +5,15 @@ from __future__ import annotations
 import functools
 import pickle
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from envherd._pool.dispatch import DECLINED, HEADER, is_taken_back
+from envherd._pool.functions import FunctionLoader
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import ITEM, STEPS
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.pickling import ATOMS, PickledCode
 from envherd._runtime.worker.serving import current_session
-
-_MAX_FUNCTIONS = 16
 
 
 def pack_arguments(
@@ -43,7 +41,7 @@ class TaskService:
         self._session = current_session()
         self._status = self._session.channel.status
         self._status.noun = "task"
-        self._functions: dict[bytes, Callable[..., object]] = {}
+        self._functions = FunctionLoader()
         self._named: object = None
 
     def handle(self, request: Payload) -> Payload:
@@ -53,8 +51,7 @@ class TaskService:
         words = self._status.words
         words[ITEM] = number + 1
         view = memoryview(request)[HEADER.size :]
-        code = bytes(view[:size])
-        function = self._functions.get(code) or self._load(code)
+        function = self._functions.loads(bytes(view[:size]), self._note_loading)
         if function is not self._named:
             self._status.stage = f"{_name(function)}()"
             self._named = function
@@ -65,18 +62,9 @@ class TaskService:
             words[STEPS] += 1
         return pickling.dumps(result, "the task's result")
 
-    def _load(self, code: bytes) -> Callable[..., object]:
-        """A plain function is kept, with its globals, as if imported. An object is made anew for each task."""
+    def _note_loading(self) -> None:
         self._named = None
         self._status.stage = "the loading of its function"
-        function: Callable[..., object] = pickle.loads(code)
-        if (type(function) is FunctionType and not function.__closure__) or (
-            type(function) is BuiltinFunctionType and function.__module__
-        ):
-            if len(self._functions) >= _MAX_FUNCTIONS:
-                del self._functions[next(iter(self._functions))]
-            self._functions[code] = function
-        return function
 
     def closers(self) -> list[Callable[[], object]]:
         return []

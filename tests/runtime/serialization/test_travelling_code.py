@@ -55,7 +55,7 @@ def test_a_class_that_arrives_again_takes_only_what_its_sender_changed():
     Level.number = 2
     changed = pickling.dumps(Level)
     Level.number = 1
-    classes.inherit([Level])  # from here on it is a worker's
+    classes.inherit(Level, pickling.digest)  # from here on it is a worker's
     Level.visits = 5
     pickling.loads(unchanged)
     assert (Level.number, Level.visits) == (1, 5)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import dataclasses
 import functools
+import hashlib
 import importlib
 import io
 import marshal
@@ -13,7 +14,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
@@ -56,8 +57,9 @@ def become_worker() -> None:
 
 
 def _unwrap(value: object, functions: list[FunctionType]) -> object:
+    classes.settle(digest)
     if _in_worker:
-        kept_globals.arrived([function.__globals__ for function in functions])
+        kept_globals.arrived([function.__globals__ for function in functions], digest)
         for function in functions:  # so that the standard `pickle` finds the very same function
             if function.__module__ == "__main__" and function.__qualname__.isidentifier():
                 setattr(sys.modules["__main__"], function.__qualname__, function)
@@ -90,6 +92,11 @@ def _reduce_numpy(obj: Any) -> Any:
 
 
 def goes_by_value(module: ModuleType) -> bool:
+    """Whether workers cannot import a module, or the program has asked cloudpickle to send it."""
+    with _by_value_lock:
+        registered = cloudpickle.list_registry_pickle_by_value()
+    if any(f"{module.__name__}.".startswith(f"{name}.") for name in registered):
+        return True
     path, verdict = _verdicts.get(module, (None, False))
     if path != sys.path:
         verdict = not is_importable(module)
@@ -265,6 +272,36 @@ class _ReferringPickler(_Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         return self._references.get(id(obj)) or super().reducer_override(obj)
+
+
+class _DigestingPickler(_Pickler):
+    """Writes the same bytes for two copies of a value, where a pickle would show what each happens to share."""
+
+    def persistent_id(self, obj: Any) -> object:
+        kind = type(obj)
+        if kind is str:
+            return obj.encode(errors="surrogatepass")
+        if kind is CodeType:  # `marshal` looks at reference counts
+            return obj.co_code, obj.co_consts, obj.co_names, obj.co_varnames, obj.co_freevars, obj.co_argcount
+        if issubclass(kind, type) and (token := classes.known_token(obj)):  # it is compared by itself
+            return [token]
+        return None
+
+
+def digest(value: object) -> object:
+    """Equal for two values whose pickles are. For one that has no pickle, it equals nothing else."""
+    found = hashlib.sha1(usedforsecurity=False)
+    try:
+        _DigestingPickler(file=SimpleNamespace(write=found.update)).dump(value)
+    except Exception:
+        return object()
+    return found.digest()
+
+
+def loads_outdated(data: bytes) -> Any:
+    """Load what was pickled as the workers started. Classes may have arrived since, and stay as they are."""
+    with classes.outdated():
+        return pickle.loads(data)
 
 
 def _is_plain(value: Any, depth: int = 2) -> bool:

@@ -50,6 +50,7 @@ def prepare_snapshot(
         each.inherit()
     objects = {**inherited, **{id(each.loaded): each.loaded for each in code}}
     by_value = _classes_by_value()
+    started_with = Reachable(objects.values()).objects
     pools = omp_runtimes.thread_pools()
     writers = open_files.writers(without=unused)
 
@@ -58,7 +59,8 @@ def prepare_snapshot(
         processes.forget_caller()
         atexit.register(files.flush, writers)  # a worker does not find frozen objects by itself
         sharing.inherited.update(objects)
-        classes.inherit(by_value)
+        for cls in by_value:
+            classes.inherit(cls, pickling.digest if id(cls) in started_with else None)
         sys.stdin = open(os.devnull)  # noqa: SIM115
         # OpenMP's threads did not survive the fork, and it would wait for them.
         pools.limit(limits={"blas": options.threads_per_worker, "openmp": 1})

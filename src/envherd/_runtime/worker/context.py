@@ -114,4 +114,4 @@ class Context:
             _carrier.install()
         if self.error_filters:
             output.raise_on(self.error_filters)
-        kept_globals.run_initializer(initializer)
+        kept_globals.run_initializer(initializer, pickling.digest)

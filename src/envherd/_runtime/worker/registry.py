@@ -25,7 +25,7 @@ class _PackedSpec(EnvSpec):
             state = object.__getattribute__(self, "__dict__")
             if isinstance(state["packed"], str):
                 raise pickle.PicklingError(state["packed"])
-            spec = pickling.loads(state["packed"])
+            spec = pickling.loads_outdated(state["packed"])
             state.clear()
             state.update(vars(spec))
             self.__class__ = type(spec)

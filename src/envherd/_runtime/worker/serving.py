@@ -56,7 +56,7 @@ from envherd._runtime.ipc.status import (
     RESET_NS,
     Status,
 )
-from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization import classes, pickling
 from envherd._runtime.serialization.exceptions import Raised
 from envherd._runtime.worker import debugger, identity, output, processes
 from envherd._runtime.worker.context import Context, check_leftovers
@@ -245,10 +245,11 @@ class Session:
         try:
             context: Context = pickle.loads(setup.context)
             status.stage = "the initializer"
-            context.apply(setup.worker, setup.number, self._log_descriptor, setup.initializer, self)
-            status.stage = "the loading of its code"
-            build, arguments = pickling.loads(setup.service_spec)
-            service: Service = build(*arguments)
+            with classes.starting():
+                context.apply(setup.worker, setup.number, self._log_descriptor, setup.initializer, self)
+                status.stage = "the loading of its code"
+                build, arguments = pickling.loads(setup.service_spec)
+                service: Service = build(*arguments)
         except ChannelClosed:
             raise
         except BaseException as error:

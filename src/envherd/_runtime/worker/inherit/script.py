@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import sys
 from types import ModuleType
 from typing import Any
@@ -40,7 +39,7 @@ def install(names: Names) -> None:
         found = names.get(name, "the script has no such class, function or plain value")
         if isinstance(found, str):
             raise AttributeError(f"__main__.{name} is not in this worker: {found}. On Linux, pass inherit='all'.")
-        return vars(main).setdefault(name, pickle.loads(found))
+        return vars(main).setdefault(name, pickling.loads_outdated(found))
 
     vars(main).update(__getattr__=find, __dir__=lambda: list(names), __started_as__=sys.modules["__main__"])
     sys.modules["__main__"] = main

@@ -11,14 +11,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
-import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
-from envherd._runtime.serialization import standalone
+from envherd._runtime.serialization import pickling, standalone
 from envherd._runtime.serialization.importable import attribute, is_users
 from envherd._runtime.worker import imports
 from envherd._runtime.worker.inherit import libraries, nodes, rules, script
@@ -248,7 +247,7 @@ class Carrier:
             return
         try:
             self._import_all(step.payload.needs)
-            function, *arguments = pickle.loads(step.payload.data)
+            function, *arguments = pickling.loads_outdated(step.payload.data)
             function(*arguments)
         except Exception as error:
             self.leftovers.lost.append(f"{step.label or 'A setting'} could not be set ({error!r}).")

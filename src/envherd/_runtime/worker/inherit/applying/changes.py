@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import pickle
 import reprlib
 from collections.abc import Iterator
 from typing import Any
@@ -97,7 +96,7 @@ class Comparison:
             value = dict(pairs) if kind is dict else kind(part for _, part in pairs)
         else:
             assert node.payload is not None
-            value = pickle.loads(node.payload.data)
+            value = pickling.loads_outdated(node.payload.data)
         return self._counterparts.setdefault(node.identity, value) if node.identity else value
 
     def _key(self, key: Any) -> Any:
