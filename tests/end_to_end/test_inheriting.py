@@ -1,5 +1,6 @@
 """What a program sets up before it makes its workers reaches them, or it is told."""
 
+import sys
 import textwrap
 
 import pytest
@@ -831,3 +832,75 @@ def test_a_singleton_that_cannot_travel_is_named_only_if_workers_make_another(ca
         """,
     )
     assert ("Single.made[...] is a sim.Engine" in done.stderr) == is_named
+
+
+def test_torchs_switches_and_default_device_are_carried_in_any_combination(program):
+    pytest.importorskip("torch")
+    program(
+        """
+        import functools, torch
+        def read(path):
+            try:
+                return functools.reduce(getattr, path.split("."), torch.backends)
+            except (RuntimeError, AttributeError):
+                return None
+        paths = [f"{each}.fp32_precision" for each in ("cudnn.conv", "cudnn.rnn", "cuda.matmul", "mkldnn.conv")]
+        look = lambda: ([*map(read, paths), read("cudnn.allow_tf32")], torch.ones(1).device.type)
+        torch.backends.fp32_precision = "ieee"
+        torch.backends.cudnn.conv.fp32_precision = "tf32"
+        torch.backends.mkldnn.conv.fp32_precision = "bf16"
+        torch.set_default_device("meta")
+        agree(look)
+        """
+    )
+
+
+def test_any_option_of_jax_is_carried(program):
+    pytest.importorskip("jax")
+    program(
+        """
+        import jax
+        wanted = {"jax_threefry_partitionable": False, "jax_numpy_dtype_promotion": "strict"}
+        for name, value in wanted.items():
+            jax.config.update(name, value)
+        agree(lambda: [jax.config.values[name] for name in wanted])
+        """
+    )
+
+
+def test_a_callback_of_mujoco_is_carried(program):
+    pytest.importorskip("mujoco")
+    program(
+        """
+        import mujoco
+        def look():
+            import mujoco
+            mujoco.mj_step(env.model, env.data)
+            return env.data.ctrl.tolist()
+        def make():
+            global env
+            callback = mujoco.get_mjcb_control()
+            mujoco.set_mjcb_control(None)  # a model cannot be compiled under one
+            env = gym.make("InvertedPendulum-v5").unwrapped
+            mujoco.set_mjcb_control(callback)
+            return Probe(look)
+        mujoco.set_mjcb_control(lambda model, data: data.ctrl.fill(0.5))
+        with envherd.VectorEnv([make]) as envs:
+            assert envs.call("look") == ([0.5],)
+        """
+    )
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="needs the filters of a context")
+def test_the_error_filters_of_a_context_are_carried(program, monkeypatch):
+    monkeypatch.setenv("PYTHON_CONTEXT_AWARE_WARNINGS", "1")
+    program("""
+        def look():
+            try:
+                warnings.warn("unstable contact")
+            except UserWarning:
+                return "raised"
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "unstable")
+            agree(look)
+    """)

@@ -1,5 +1,6 @@
 """A snapshot that the user did not ask for costs them nothing else."""
 
+import concurrent.futures
 import importlib.util
 import os
 import signal
@@ -135,3 +136,15 @@ def test_openmps_binding_of_the_program_reaches_no_worker_however_it_starts(run_
     pytest.importorskip("torch")
     done = run_file("bound_by_openmp.py", env={**os.environ, "OMP_PROC_BIND": "true"})
     assert done.stdout.split() == ["True", "True"]
+
+
+def test_a_worker_that_has_used_a_thread_pool_ends_by_itself(capfd):
+    def use_a_pool():
+        threading.main_thread().pool = concurrent.futures.ThreadPoolExecutor(1)
+        return threading.main_thread().pool.submit(abs, -1).result()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as ours:
+        ours.submit(int).result()
+        with envherd.VectorEnv([holding(use_a_pool=use_a_pool)], timeout=5) as envs:
+            assert envs.call("use_a_pool") == (1,)
+    assert "took too long" not in capfd.readouterr().err

@@ -1,6 +1,8 @@
 """The private names of the standard library and of cloudpickle that the runtime relies on."""
 
 import atexit
+import concurrent.futures.process
+import concurrent.futures.thread
 import multiprocessing.resource_tracker
 import multiprocessing.util
 import threading
@@ -14,7 +16,10 @@ import pytest
     ("owner", "names"),
     [
         (atexit, "_clear _run_exitfuncs"),
-        (threading, "_shutdown _threading_atexits"),
+        (threading, "_shutdown"),
+        (threading.Thread(), "_target"),
+        (concurrent.futures.thread, "_threads_queues"),
+        (concurrent.futures.process, "_threads_wakeups"),
         (weakref.finalize, "_registry _registered_with_atexit"),
         (multiprocessing.util, "_run_after_forkers _finalizer_registry _exit_function"),
         (multiprocessing.resource_tracker._resource_tracker, "_fd"),

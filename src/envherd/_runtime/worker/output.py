@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.exceptions import is_ours
+from envherd._runtime.system import program_thread
 from envherd._runtime.system.interface import LOG, STDERR, STDOUT
 from envherd._runtime.worker import imports, logs
 
@@ -81,7 +82,9 @@ def _name(category: Any) -> str:
 
 def error_filters() -> list[tuple[Any, ...]]:
     """In the caller: its filters, as far as the last that turns a warning into an error."""
-    filters = [(action, text, _name(category), *rest) for action, text, category, *rest in warnings.filters]
+    # With `-X context_aware_warnings`, the default of free-threaded 3.14, `catch_warnings` has filters of its own.
+    in_force = program_thread.call(getattr(warnings, "_get_filters", lambda: warnings.filters))
+    filters = [(action, text, _name(category), *rest) for action, text, category, *rest in in_force]
     return filters[: max((at + 1 for at, each in enumerate(filters) if each[0] == "error"), default=0)]
 
 

@@ -40,7 +40,9 @@ def _has_callers_tracker() -> bool:
 def forget_caller() -> None:
     """In a snapshot: what the caller is to do at its exit must not be done at a worker's."""
     atexit._clear()
-    threading._threading_atexits.clear()  # type: ignore[attr-defined]
+    # The hooks that stop executors were registered by an import, and stay. They must only forget the caller's.
+    for module, table in ("thread", "_threads_queues"), ("process", "_threads_wakeups"):
+        getattr(sys.modules.get(f"concurrent.futures.{module}"), table, {}).clear()
     _process._children.clear()
     finalize: Any = weakref.finalize
     _kept.append(dict(finalize._registry))

@@ -1,12 +1,13 @@
 """Adapters for the libraries that keep their settings out of sight of a comparison of attributes.
 
-Each takes the loaded library, in the caller, and yields a `Setting` for what differs from the library's default. This
+Each takes the loaded library, in the caller, and yields a `Setting` for what may differ from its default. This
 is the one place that uses these libraries' private names. Stored records name the functions that workers call.
 """
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import importlib
 import sys
@@ -124,7 +125,7 @@ def _set_locale(name: str) -> None:
         locale.setlocale(locale.LC_NUMERIC, name)
 
 
-# NumPy, torch, JAX and Matplotlib
+# NumPy, torch, JAX, MuJoCo and Matplotlib
 
 _NUMPY_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
 _NUMPY_PRINTING = {
@@ -144,22 +145,29 @@ def _numpy(np: Any) -> Iterator[Setting]:
         yield Setting("numpy.seterrcall", "numpy", (np.seterrcall, np.geterrcall()))
 
 
-# Attributes, with their defaults. The older switches come first, since setting one sets the newer ones too.
-_TORCH_SWITCHES = {
-    "backends.cudnn.enabled": True,
-    "backends.cudnn.deterministic": False,
-    "backends.cudnn.benchmark": False,
-    "backends.cudnn.allow_tf32": True,
-    "backends.mkldnn.enabled": True,
-    "backends.fp32_precision": "none",
-    "backends.cudnn.fp32_precision": "none",
-    "backends.cudnn.conv.fp32_precision": "tf32",
-    "backends.cudnn.rnn.fp32_precision": "tf32",
-    "backends.cuda.matmul.fp32_precision": "none",
-    "backends.mkldnn.fp32_precision": "none",
-    "backends.mkldnn.matmul.fp32_precision": "none",
-    "distributions.Distribution._validate_args": __debug__,
-}
+# Attributes. To set one may set those after it too, so the older and the broader switches come first.
+_TORCH_SWITCHES = (
+    "backends.cudnn.enabled",
+    "backends.cudnn.deterministic",
+    "backends.cudnn.benchmark",
+    "backends.cudnn.allow_tf32",
+    "backends.mkldnn.enabled",
+    "backends.mkldnn.deterministic",
+    "backends.mkldnn.allow_tf32",
+    "backends.cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "backends.cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "backends.cuda.matmul.allow_fp16_accumulation",
+    "backends.fp32_precision",
+    "backends.mkldnn.fp32_precision",
+    "backends.cudnn.fp32_precision",
+    "backends.cudnn.conv.fp32_precision",
+    "backends.cudnn.rnn.fp32_precision",
+    "backends.cuda.matmul.fp32_precision",
+    "backends.mkldnn.matmul.fp32_precision",
+    "backends.mkldnn.conv.fp32_precision",
+    "backends.mkldnn.rnn.fp32_precision",
+    "distributions.Distribution._validate_args",
+)
 
 
 def _torch(torch: Any) -> Iterator[Setting]:
@@ -173,14 +181,27 @@ def _torch(torch: Any) -> Iterator[Setting]:
         yield by_call("use_deterministic_algorithms", True, warn_only=warn_only)
     if not torch.is_grad_enabled():
         yield by_call("set_grad_enabled", False)
-    # An older getter raises once a newer switch has been used, and an older release lacks the newer switches.
-    with contextlib.suppress(RuntimeError):
+    # `get_default_device` would start CUDA, to learn the device's index.
+    if context := getattr(getattr(torch, "_GLOBAL_DEVICE_CONTEXT", None), "device_context", None):
+        yield by_call("set_default_device", str(context.device))
+    with contextlib.suppress(RuntimeError):  # as in `_torch_switch`
         if torch.get_float32_matmul_precision() != "highest":
             yield by_call("set_float32_matmul_precision", torch.get_float32_matmul_precision())
-    for name, default in _TORCH_SWITCHES.items():
-        with contextlib.suppress(RuntimeError, AttributeError):
-            if (value := _find("torch", name)) != default:
-                yield Setting(f"torch.{name}", "torch", (_assign, "torch", name, value))
+    yield Setting("", "torch", (_set_torch_switches, {name: _torch_switch(name) for name in _TORCH_SWITCHES}))
+
+
+def _torch_switch(name: str) -> Any:
+    """An older getter raises once a newer switch has been used, and an older release lacks the newer switches."""
+    with contextlib.suppress(RuntimeError, AttributeError):
+        return _find("torch", name)
+    return None
+
+
+def _set_torch_switches(values: dict[str, Any]) -> None:
+    """Only those that differ by their turn: torch refuses to read an older switch after a newer one has been set."""
+    for name, value in values.items():
+        if value is not None and _torch_switch(name) != value:
+            _assign("torch", name, value)
 
 
 def _set_cudnn(deterministic: bool, benchmark: bool) -> None:
@@ -189,24 +210,26 @@ def _set_cudnn(deterministic: bool, benchmark: bool) -> None:
     _assign("torch", "backends.cudnn.benchmark", benchmark)
 
 
-_JAX_DEFAULTS = {
-    "jax_enable_x64": False,
-    "jax_platforms": None,
-    "jax_platform_name": "",
-    "jax_default_matmul_precision": None,
-    "jax_debug_nans": False,
-    "jax_debug_infs": False,
-    "jax_disable_jit": False,
-    "jax_default_prng_impl": "threefry2x32",
-    "jax_numpy_rank_promotion": "allow",
-}
-
-
 def _jax(jax: Any) -> Iterator[Setting]:
-    values = jax.config.values
-    for name, default in _JAX_DEFAULTS.items():
-        if values.get(name, default) != default:
-            yield Setting(name, "jax", (_call, "jax", "config.update", name, values[name]), variable=name.upper())
+    """JAX does not keep its defaults, so each value is sent. One such as a device belongs to the caller's process."""
+    for name, value in jax.config.values.items():
+        if type(value) in pickling.ATOMS or isinstance(value, enum.Enum):
+            yield Setting("", "jax", (_set_jax_option, name, value), variable=name.upper())
+
+
+def _set_jax_option(name: str, value: object) -> None:
+    """A module that the worker has not imported may define the option."""
+    config = sys.modules["jax"].config
+    if config.values.get(name, value) != value:
+        config.update(name, value)
+
+
+def _mujoco(mujoco: Any) -> Iterator[Setting]:
+    """The callbacks, such as `mjcb_control`, which MuJoCo keeps for the whole process."""
+    for getter in vars(mujoco).copy():
+        if getter.startswith(("get_mjcb_", "get_mju_user_warning")) and callable(callback := getattr(mujoco, getter)()):
+            name = getter.removeprefix("get_")
+            yield Setting(f"MuJoCo's {name}", "mujoco", (_call, "mujoco", f"set_{name}", callback))
 
 
 def _matplotlib(matplotlib: Any) -> Iterator[Setting]:
@@ -403,6 +426,7 @@ _ADAPTERS: list[tuple[str, Callable[[Any], Iterator[Setting]]]] = [
     ("numpy", _numpy),
     ("torch", _torch),
     ("jax", _jax),
+    ("mujoco", _mujoco),
     ("matplotlib", _matplotlib),
     ("absl.flags", _absl),
     ("gin", _gin),

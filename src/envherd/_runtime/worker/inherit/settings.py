@@ -60,7 +60,7 @@ class Settings:
     users: Collection[str]
     carried_whole: Collection[str]
     written: dict[str, list[tuple[str, Path]]]
-    variables: dict[str, int]
+    variables: dict[str, int | None]
     lost: list[str]
 
     def description(self, name: str, module: Any) -> tuple[dict[str, Node], dict[Path, Rule]]:
@@ -69,5 +69,10 @@ class Settings:
         return nodes, rules
 
 
-def variable_hashes() -> dict[str, int]:
-    return {name: zlib.crc32(value.encode(errors="replace")) for name, value in os.environ.items()}
+def variable_hash(name: str) -> int | None:
+    value = os.environ.get(name)
+    return None if value is None else zlib.crc32(value.encode(errors="replace"))
+
+
+def variable_hashes() -> dict[str, int | None]:
+    return {name: variable_hash(name) for name in os.environ}

@@ -27,7 +27,7 @@ from envherd._runtime.worker.inherit.applying.repeats import Repeat
 from envherd._runtime.worker.inherit.applying.slots import Contents, Hidden, Order
 from envherd._runtime.worker.inherit.nodes import Node
 from envherd._runtime.worker.inherit.rules import ANY, Path, Rule
-from envherd._runtime.worker.inherit.settings import Listener, Settings, Step, variable_hashes
+from envherd._runtime.worker.inherit.settings import Listener, Settings, Step, variable_hash
 
 
 class _Importing(threading.local):
@@ -184,11 +184,10 @@ class Carrier:
 
     def _sort(self, changes: list[Change], own_rules: dict[Path, Rule], default: Rule) -> None:
         """Sort one module's differences into those to be made, and those to be left."""
-        ours = variable_hashes() if any(each.variables for each in own_rules.values()) else {}
         unmade: set[object] = set()
         for change in changes:
             rule = change.rule = _rule_of(change, own_rules, default)
-            if any(ours.get(name) != self._settings.variables.get(name) for name in rule.variables):
+            if any(variable_hash(name) != self._settings.variables.get(name) for name in rule.variables):
                 self._left.append(change)
             elif change.in_doubt:
                 self._leave(change, "it cannot be pickled, or is too large", _is_doubt_worth_naming(change))
@@ -243,7 +242,7 @@ class Carrier:
 
     def _run(self, step: Step) -> None:
         self._listener.on_carry([step.label] if step.label else [])
-        if step.variable and variable_hashes().get(step.variable) != self._settings.variables.get(step.variable):
+        if step.variable and variable_hash(step.variable) != self._settings.variables.get(step.variable):
             return
         try:
             self._import_all(step.payload.needs)
