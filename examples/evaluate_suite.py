@@ -4,7 +4,7 @@
     python examples/evaluate_suite.py --out runs/mt10
 
 Stop it whenever you like: the same command plays only the episodes that are missing. To film on a machine without a
-display, set MUJOCO_GL=egl. For a policy of your own, replace `act`.
+display, set MUJOCO_GL=egl. For a policy of your own, replace `act` and `policy_id`.
 """
 
 import argparse
@@ -81,6 +81,7 @@ def main():
         success="success",
         videos=arguments.videos,
         out=arguments.out,
+        policy_id="scripted",
         max_restarts=3,
     )
     print(report)

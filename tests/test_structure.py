@@ -16,7 +16,8 @@ LAYERS = {
     "": [
         "errors _extras",
         "_runtime",
-        "_vector _pool _actors _async",
+        "_vector _actors _async",
+        "_pool",
         "_collector _suite",
         "__init__ _sb3 _pettingzoo _tianshou _unity",
         "sb3 pettingzoo tianshou unity",

@@ -38,7 +38,7 @@ def act(observations, episodes):
     return evaluate_suite.act(observations, episodes)
 
 
-evaluate = functools.partial(envherd.evaluate_policy, episodes=EPISODES, success="success")
+evaluate = functools.partial(envherd.evaluate_policy, episodes=EPISODES, success="success", policy_id="scripted")
 
 if __name__ == "__main__":
     evaluate(act, pickle.loads(Path(sys.argv[1]).read_bytes()), out=sys.argv[2], num_envs=2)

@@ -159,17 +159,19 @@ def test_a_leaking_worker_is_replaced_between_episodes(tmp_path):
     assert (tmp_path / "log").read_text().count("build") == 2
 
 
-def test_200_tasks_take_the_processes_and_memory_of_20():
-    class Large(Walk):
-        def __init__(self):
-            super().__init__()
-            self.world = np.ones(2 << 20, np.uint8)
-            self.cycle = self
-
+def test_each_task_has_processes_of_its_own_and_they_do_not_pile_up():
+    class Counting(Walk):
         def step(self, action):
-            return *super().step(action)[:4], {"pid": os.getpid(), "memory": psutil.Process().memory_info().rss}
+            return *super().step(action)[:4], {"pid": os.getpid()}
 
-    report = evaluate_policy(act, {str(n): Large for n in range(200)}, 1, num_envs=2, max_steps=1, success=None)
-    infos = [task.infos[0] for task in report.tasks.values()]
-    assert len({info["pid"] for info in infos}) == 2
-    assert max(info["memory"] for info in infos) < max(info["memory"] for info in infos[:20]) + (4 << 20)
+    pids = set()
+    alive = []
+
+    def noting(info):
+        pids.add(info["pid"])
+        alive.append(sum(map(psutil.pid_exists, pids)))
+        return True
+
+    evaluate_policy(act, {str(n): Counting for n in range(12)}, 1, num_envs=2, max_steps=1, success=noting)
+    assert len(pids) == 12
+    assert max(alive) <= 4  # one that has ended may not have been reaped yet

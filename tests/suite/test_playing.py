@@ -46,7 +46,7 @@ def test_no_step_reset_or_build_is_wasted(tmp_path):
     assert counts["step"] == sum(task.lengths.sum() for task in report.tasks.values())
     assert counts["reset"] == 24
     assert counts["close"] == counts["build"] <= 9
-    assert len({pid for pid, _ in events}) == 3
+    assert len({pid for pid, _ in events}) == counts["build"]
     assert np.cumsum([(event == "build") - (event == "close") for _, event in events]).max() <= 3
 
 
@@ -265,6 +265,8 @@ def test_an_env_that_ignores_its_seed_is_named_and_one_with_few_starts_is_not():
         ({"num_envs": 0}, ValueError, "num_envs must be at least 1"),
         ({"chunk": 0}, ValueError, "chunk must be at least 1"),
         ({"success": True}, TypeError, "success must be"),
+        ({"policy_id": 7}, TypeError, "policy_id must be text"),
+        ({"policy_id": ""}, ValueError, "policy_id is empty"),
         ({"videos": 1}, ValueError, "pass out="),
         ({"max_restart": 1}, TypeError, "Did you mean 'max_restarts'"),
     ],

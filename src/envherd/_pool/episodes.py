@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import functools
 import itertools
 import pickle
 import re
+import warnings
+import zlib
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -16,11 +18,13 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from envherd._pool.dispatch import DECLINED, HEADER, is_taken_back
+from envherd._pool.reused_env import ReusedEnv, is_env
+from envherd._pool.saved_state import SavedState
 from envherd._pool.vector_returns import VectorReturn, reward_shape
 from envherd._runtime.diagnostics import actions
 from envherd._runtime.ipc.channel import Payload
-from envherd._runtime.ipc.status import NO_RESTART, PART, STEPS
-from envherd._runtime.serialization import pickling
+from envherd._runtime.ipc.status import BEAT, NO_RESTART, PART, STEPS
+from envherd._runtime.serialization import pickling, sharing
 from envherd._runtime.serialization.arrays import with_numpy
 from envherd._runtime.serialization.sharing import Call
 from envherd._runtime.worker.seeding import seed_globals
@@ -40,6 +44,7 @@ VERSION_SIZE = 8
 class Plan:
     """One generation, as it lies on the broadcast. `population` is an array, or a pickle of each candidate."""
 
+    policy_fn: bytes
     population: NDArray[Any] | list[bytes]
     seeds: NDArray[np.int64]
     max_steps: int | None
@@ -65,21 +70,65 @@ class _Abandoned(Exception):
 class EpisodeService:
     """Holds one env. Answers a run of episodes with their returns, lengths and infos, and the seconds taken."""
 
-    def __init__(self, env_fn: bytes, policy_fn: bytes) -> None:
+    def __init__(self, env_fn: bytes, policy_fn: bytes, connected: bytes, in_caller: bool) -> None:
+        """`connected` has, by the caller's ids, the pipes and shared tensors that the pickles of `policy_fn` name."""
         self._session = current_session()
         self._status = self._session.channel.status
         self._status.noun = "candidate"
         self._version = 0
+        self._in_caller = in_caller
+        sharing.inherited.update(pickling.loads(connected))
         seed_globals(0)
-        self._policy_fn = pickling.loads(policy_fn)
         make = pickling.loads(env_fn)
+        loading = self._status.stage
         self._status.stage = "the building of its env"
-        seed_globals(0)  # an env that draws as it is built must be the same in every worker
-        self._env = env = make()
-        if not (callable(getattr(env, "reset", None)) and callable(getattr(env, "step", None))):
-            hint = " Does it lack a `return`?" if env is None else ""
-            raise TypeError(f"env_fn must return a Gymnasium env, got {env!r}.{hint}")
-        self._reward_shape = reward_shape(env)
+        self._env = ReusedEnv(functools.partial(_made_env, make), in_caller)
+        self._reward_shape = reward_shape(self._env.env)
+        self._status.stage = loading
+        self._load_policy_fn(policy_fn)
+        self._starts: dict[int, int] = {}
+        self._has_warned_of_starts = False
+
+    def _load_policy_fn(self, data: bytes) -> None:
+        seed_globals(0)
+        try:
+            self._policy_fn = pickling.loads(data)
+        except StopIteration:  # the search among the inherited objects has found nothing
+            raise pickle.UnpicklingError(
+                "policy_fn has come to refer to an object that cannot be pickled. Workers can inherit such an object "
+                "only as they start, so make a new Evaluator."
+            ) from None
+        self._policy_pickle = data
+        roots = [] if self._in_caller else [self._policy_fn]
+        self._policy_state = SavedState(roots, self._env.inner_parts if roots else {})
+
+    def _start_afresh(self) -> None:
+        """Undo what earlier episodes have done to the wrappers and to `policy_fn`, and take the plan's `policy_fn`."""
+        env_is_back = self._env.put_back()
+        policy_is_back = self._policy_state.put_back()
+        if env_is_back and policy_is_back and self._policy_pickle == self._plan.policy_fn:
+            return
+        self._policy_pickle = b""  # until all of this has succeeded
+        if not env_is_back:
+            self._env_failed = True
+            self._env.rebuild()
+            self._env_failed = False
+            self._status.words[BEAT] += 1
+        self._load_policy_fn(self._plan.policy_fn)
+
+    def _check_start(self, seed: int, observation: Any) -> None:
+        """Candidates often share their seeds, which shows an env whose `reset` does not start it afresh."""
+        if self._has_warned_of_starts or type(observation) is not np.ndarray or observation.dtype.hasobject:
+            return
+        checksum = zlib.crc32(observation.tobytes())
+        if self._starts.setdefault(seed, checksum) != checksum:
+            self._has_warned_of_starts = True
+            warnings.warn(
+                "envherd: the env gave two different first observations for one seed, so returns depend on what each "
+                "worker played before. Have `reset` set all of the env's state from its seed, or wrap it to do so.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def handle(self, request: Payload) -> Payload:
         request_id, first, end = HEADER.unpack_from(request)
@@ -110,11 +159,11 @@ class EpisodeService:
             raise _Abandoned
         self._plan: Plan = pickling.loads(data)
         self._version = version
+        self._starts.clear()
 
     def _play(self, candidate: int, episode: int) -> Outcome:
         status = self._status
         plan = self._plan
-        env = self._env
         broadcast = self._session.broadcast
         if broadcast.version != self._version:
             raise _Abandoned
@@ -122,13 +171,17 @@ class EpisodeService:
         status.item = candidate
         status.words[PART] = episode
         status.stage = where = f"episode {episode} (seed {seed})"
-        part = "policy_fn"
+        part = "the undoing of earlier episodes"
         length = 0
         action = accepted = None
         vector = VectorReturn(self._reward_shape) if self._reward_shape else None
         score: Callable[[Any], float] = float if vector is None else vector.add
         try:
+            self._start_afresh()
+            env = self._env.env
+            part = "policy_fn"
             parameters = plan.parameters(candidate)
+            self._policy_state.seed(seed, 1)  # apart from the wrappers' generators
             seed_globals(seed)
             policy = self._policy_fn(parameters)
             if not callable(policy):
@@ -137,7 +190,8 @@ class EpisodeService:
                     f"for candidate {candidate}"
                 )
             part = _RESET
-            observation, _ = seeded_reset(env, seed)
+            observation, _ = self._env.reset(seed)
+            self._check_start(seed, observation)
             space: Any = getattr(env, "action_space", None)
             discrete = type(space) is spaces.Discrete
             low = int(space.start) if discrete else 0
@@ -177,7 +231,7 @@ class EpisodeService:
                 cause = None if isinstance(error, _WrongAction) else error
                 raise ValueError(f"the policy of candidate {candidate} {complaint}") from cause
             status.stage = f"{part}, in {at}"
-            self._env_failed = part in (_RESET, _STEP)
+            self._env_failed |= part in (_RESET, _STEP)
             if part is _RESET and seed > _SAFE_SEED:
                 vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), _large_seed_advice(seed)]
             if isinstance(error, _WrongAction):
@@ -199,21 +253,15 @@ class EpisodeService:
 
     def closers(self) -> list[Callable[[], object]]:
         self._status.item = None
-        return [self._env.close] if hasattr(self._env, "close") else []
+        return [self._env.close]
 
 
-def seeded_reset(env: Any, seed: int) -> tuple[Any, Any]:
-    """Seed the env's spaces, and reset it. Returns the first observation and info."""
-    # Envs and wrappers sample these. The offsets keep their streams apart from the env's own.
-    for offset, name in enumerate(("action_space", "observation_space"), 1):
-        space = getattr(env, name, None)
-        if isinstance(space, spaces.Space):
-            with contextlib.suppress(NotImplementedError):
-                space.seed(seed + (offset << 31))
-    started = env.reset(seed=seed)
-    if not (isinstance(started, tuple) and len(started) == 2):
-        raise TypeError(f"env.reset must return (observation, info), as in Gymnasium, got {started!r}")
-    return started
+def _made_env(make: Callable[[], Any]) -> Any:
+    env = make()
+    if not is_env(env):
+        hint = " Does it lack a `return`?" if env is None else ""
+        raise TypeError(f"env_fn must return a Gymnasium env, got {env!r}.{hint}")
+    return env
 
 
 def _as_numpy_action(action: Any) -> Any:

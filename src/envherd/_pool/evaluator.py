@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from envherd._pool.episodes import EpisodeService, Plan
 from envherd._pool.generation import Generation
+from envherd._pool.policy_code import PolicyCode
 from envherd._pool.progress import ProgressBar
 from envherd._pool.seeds import Seeding, episode_seeds, listed_seeds
 from envherd._runtime.diagnostics import records
@@ -26,6 +27,7 @@ from envherd._runtime.supervision import inheritance
 from envherd._runtime.supervision.front_end import FrontEnd
 from envherd._runtime.supervision.group import WorkerGroup, service_spec
 from envherd._runtime.supervision.stats import Stats
+from envherd._runtime.system.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -102,9 +104,9 @@ class Evaluator(FrontEnd):
     """Plays episodes for a population of policies. The returns do not depend on the workers or on their fate.
 
     Args:
-        env_fn: makes the env, once in each worker. A Gymnasium id will do.
+        env_fn: makes each worker's env. A Gymnasium id will do.
         policy_fn: is given a candidate's parameters as each episode starts, and returns a function from
-            observation to action.
+            observation to action. Each `evaluate` sends it anew, with the values that it then refers to.
         num_workers: how many processes; by default one for each usable core. With 0, episodes are played in your own.
         **options: those that every envherd class takes. `timeout` is for one episode.
     """
@@ -132,18 +134,35 @@ class Evaluator(FrontEnd):
             if count == 0
             else Options.parse(options, EvaluatorArgs)
         )
-        code = inheritance.pack(env_fn, "env_fn", checked), inheritance.pack(policy_fn, "policy_fn", checked)
-
-        def spec(*_: object) -> bytes:
-            return service_spec(EpisodeService, *(each.for_worker() for each in code))
-
-        self._plan: Plan | None = None
-        self._group = WorkerGroup(checked, code, service=EpisodeService, successor=spec, annotate=self._annotate)
         self._functions = {"env_fn": env_fn, "policy_fn": policy_fn}
+        self._env_code = inheritance.pack(env_fn, "env_fn", checked)
+        self._policy_code = PolicyCode(policy_fn, checked)
+        self._connected = self._policy_code.first.sharing.connected
+        self._plan: Plan | None = None
+        code = self._env_code, self._policy_code.first
+        self._group = WorkerGroup(checked, code, service=EpisodeService, successor=self._spec, annotate=self._annotate)
         self._lock = threading.RLock()
         self._cut_short = False
         self.num_workers = self._group.cores() if count is None else count
-        self._group.start([spec() for _ in range(self.num_workers or 1)])
+        self._group.start([self._spec() for _ in range(self.num_workers or 1)])
+
+    def _spec(self, *_: object) -> bytes:
+        options = self._group.options
+        connected = inheritance.pack(self._connected, "policy_fn", options).for_worker()
+        code = self._env_code.for_worker(), self._policy_code.latest.data
+        return service_spec(EpisodeService, *code, connected, options.in_process)
+
+    def _take_policy_fn(self) -> bytes:
+        """The pickle of `policy_fn` as it is now."""
+        self._group.check_open()
+        self._policy_code.update()
+        code = self._policy_code.latest
+        if not code.sharing.connected.keys() <= self._connected.keys():  # only a worker's start brings descriptors
+            with uninterrupted():
+                self._connected = code.sharing.connected
+                for worker in self._group.workers:
+                    self._group.renew(worker)
+        return code.data
 
     def evaluate(
         self,
@@ -178,10 +197,9 @@ class Evaluator(FrontEnd):
             seeds = episode_seeds(check_count("seed", seed, least=0), seeding, len(packed), episodes)
         else:
             seeds = np.tile(listed, (len(packed), 1))
-        whole = Plan(packed, seeds, max_steps)
-        plan = pickling.dumps(whole, "the population")
         with self._lock:
-            self._plan = whole
+            self._plan = Plan(self._take_policy_fn(), packed, seeds, max_steps)
+            plan = pickling.dumps(self._plan, "the population")
             generation = self._play(plan, seeds.size, ProgressBar(seeds.size) if progress else None)
         returns = generation.returns.reshape(seeds.shape + generation.returns.shape[1:])
         return Evaluation(

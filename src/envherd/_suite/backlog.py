@@ -9,11 +9,17 @@ from collections.abc import Iterable
 
 @dataclasses.dataclass
 class Episode:
-    """One episode to be played. `failures` counts the attempts at it that were lost."""
+    """One episode to be played.
+
+    Attributes:
+        failures: how many attempts at it were lost.
+        film_failed: a worker was lost while it filmed this episode, so it is played without a film.
+    """
 
     task: str
     seed: int
     failures: int = 0
+    film_failed: bool = False
 
 
 class Backlog:

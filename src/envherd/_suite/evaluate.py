@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
@@ -23,6 +25,8 @@ from envherd._suite.video import require_encoder
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+log = logging.getLogger("envherd")
+
 
 def evaluate_policy(
     act: Act,
@@ -36,6 +40,8 @@ def evaluate_policy(
     videos: int = 0,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    *,
+    policy_id: str | None = None,
     **options: Unpack[PoolArgs],
 ) -> Report:
     """Play each task's episodes once, to their ends, with a policy that stays in your process.
@@ -52,14 +58,20 @@ def evaluate_policy(
         success: an episode succeeds if this key of the info is true at any step. It may also be a function of the
             last info, or None to count no successes.
         videos: how many episodes of each task to film, into `out`.
-        out: a folder that gets each episode as it ends. The same call again plays only what is missing.
+        out: a folder that gets each episode as it ends. A call with its `policy_id` plays only what is missing.
         progress: draws a bar on stderr, if that is a terminal.
+        policy_id: names the policy, such as "step-40000". A folder that has episodes is continued only under the
+            name that it has stored.
         **options: those that every envherd class takes, and `max_worker_memory`. `max_restarts` is how often each
             episode may be played again, `timeout` is for one reset or step, and `start_timeout` for one build.
     """
     if not callable(act):
         raise TypeError(f"act must be a function of (observations, episodes) that returns actions, got {act!r}")
     plan = Plan.parse(tasks, episodes, seed, max_steps, chunk, success, videos)
+    if not isinstance(policy_id, str | None):
+        raise TypeError(f"policy_id must be text that names the policy, such as 'step-40000', got {policy_id!r}")
+    if policy_id == "":
+        raise ValueError("policy_id is empty: pass text that names the policy, such as 'step-40000'")
     if num_envs is not None:
         num_envs = check_count("num_envs", num_envs, most=MAX_WORKERS)
     checked = Options.parse(options, PoolArgs)
@@ -67,14 +79,12 @@ def evaluate_policy(
         if out is None:
             raise ValueError(f"videos={videos} needs a folder to put them in: pass out= too")
         require_encoder()
-    folder = None if out is None else Folder(out, plan)
-    results = Results(plan, folder)
-    if results.done < results.total:
-        try:
+    with contextlib.nullcontext() if out is None else Folder(out, plan, policy_id) as folder:
+        results = Results(plan, folder)
+        if results.done < results.total:
             _play_missing(act, plan, results, folder, num_envs, checked, progress)
-        finally:
-            if folder is not None:
-                folder.remove_scratch()
+    played = results.played - results.loaded
+    log.info("envherd: %d episodes were loaded, %d were played and %d failed.", results.loaded, played, results.failed)
     return results.report()
 
 
@@ -91,7 +101,7 @@ def _play_missing(
     # Each factory is a pickle of its own, so that a worker loads only the task in hand.
     factories = {name: inheritance.pack(task.make, f"tasks[{name!r}]", options) for name, task in plan.tasks.items()}
     scratch = folder.videos if folder is not None and options.backend == "local" else None
-    rules = Rules(plan.max_steps, plan.success_key, bool(plan.filmed), scratch)
+    rules = Rules(plan.max_steps, plan.success_key, scratch)
     group = WorkerGroup(options, factories.values(), service=SlotService)
     try:
         count = min(num_envs or group.cores(), len(backlog))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -13,22 +14,24 @@ from pathlib import Path
 from typing import Any
 
 from envherd._runtime.diagnostics.messages import spans
-from envherd._suite.outcome import FORMAT, NewerFormat, Outcome, check_format
+from envherd._suite.outcome import NewerFormat, Outcome, check_format
 from envherd._suite.plan import Plan
 from envherd._suite.video import SCRATCH_PREFIX
 
+# Of suite.json. Format 1 has no "policy_id".
+_FORMAT = 2
 _VIDEOS = "videos"
 _MAX_NAMED = 5
 
 
 class Folder:
-    """Opening it changes nothing unless it fits the plan.
+    """Opening it changes nothing unless it fits the plan. It is locked until the end of the `with` block.
 
     Attributes:
         finished: the episodes that it held when it was opened, but for those that failed.
     """
 
-    def __init__(self, path: object, plan: Plan) -> None:
+    def __init__(self, path: object, plan: Plan, policy_id: str | None) -> None:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"out must be the path of a folder, got {path!r}")
         if not os.fspath(path):
@@ -39,20 +42,46 @@ class Folder:
         self.videos = self.path / _VIDEOS
         self._suite_file = self.path / "suite.json"
         self._episodes_file = self.path / "episodes.jsonl"
+        self.path.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._locked())
+            self._open(plan, policy_id)
+            stack.callback(self._remove_scratch)
+            self._closing = stack.pop_all()
+
+    def __enter__(self) -> Folder:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.close()
+
+    def _locked(self) -> contextlib.AbstractContextManager[object]:
+        """The system releases the lock when this process ends, however it does."""
+        import filelock  # here, so that workers do not load it
+
+        try:
+            return filelock.FileLock(self.path / ".lock").acquire(timeout=0)
+        except filelock.Timeout:
+            raise RuntimeError(
+                f"out={str(self.path)!r} is in use by another evaluation. Wait until that has ended, or pass another "
+                "folder."
+            ) from None
+
+    def _open(self, plan: Plan, policy_id: str | None) -> None:
         self.finished, tidy = self._read_episodes()
+        suite = _describe(plan, policy_id)
         if self.finished:
-            self._check_suite(plan)
+            self._check_suite(suite)
             self._check_episodes(plan)
         else:
-            self._check_replaceable(plan)
-            self.path.mkdir(parents=True, exist_ok=True)
-            _replace(self._suite_file, [json.dumps(_describe(plan), indent=1).encode(), b"\n"])
+            self._check_replaceable(suite)
+        _replace(self._suite_file, [json.dumps(suite, indent=1).encode(), b"\n"])
         if not tidy:
             _replace(self._episodes_file, (each.as_line().encode() for each in self.finished))
         self.finished = [self._without_lost_video(each) for each in self.finished]
         if plan.filmed:
             self.videos.mkdir(exist_ok=True)
-        self.remove_scratch()
+        self._remove_scratch()
 
     def add(self, outcome: Outcome) -> None:
         with self._episodes_file.open("ab") as file:
@@ -67,7 +96,7 @@ class Folder:
         _replace(self.videos / name, [data])
         return f"{_VIDEOS}/{name}"
 
-    def remove_scratch(self) -> None:
+    def _remove_scratch(self) -> None:
         """Remove the halves of videos that killed workers have left."""
         for scratch in self.videos.glob(f"{SCRATCH_PREFIX}*"):
             shutil.rmtree(scratch, ignore_errors=True)
@@ -112,29 +141,46 @@ class Folder:
                 "If you delete that line, its episode is played again."
             ) from None
 
-    def _compare_suite(self, plan: Plan, unreadable: str) -> list[str]:
-        """How suite.json differs from the plan. `unreadable` ends the error if it describes no evaluation."""
+    def _compare_suite(self, suite: dict[str, Any], unreadable: str) -> tuple[object, list[str]]:
+        """The stored `policy_id`, and how the rest of suite.json differs.
+
+        `unreadable` ends the error if the file describes no evaluation.
+        """
         where = repr(str(self._suite_file))
         try:
             stored = json.loads(self._suite_file.read_bytes())
-            check_format(stored)
-            return _differences(stored, _describe(plan))
+            check_format(stored, _FORMAT)
+            return None if stored["format"] == 1 else stored["policy_id"], _differences(stored, suite)
         except NewerFormat as error:
             raise ValueError(f"{where} {error}") from None
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{where} cannot be read ({error!r}). {unreadable}") from None
 
-    def _check_replaceable(self, plan: Plan) -> None:
+    def _check_replaceable(self, suite: dict[str, Any]) -> None:
         """With no episodes, any evaluation's suite.json may go. A user's own file of that name may not."""
         if self._suite_file.exists():
-            self._compare_suite(plan, "It was not written by evaluate_policy. Move it, or pass another folder as out=.")
+            foreign = "It was not written by evaluate_policy. Move it, or pass another folder as out=."
+            self._compare_suite(suite, foreign)
 
-    def _check_suite(self, plan: Plan) -> None:
+    def _check_suite(self, suite: dict[str, Any]) -> None:
         unreadable = "It says what the episodes beside it belong to. Put it back, or pass another folder as out=."
-        if differences := self._compare_suite(plan, unreadable):
+        stored_id, differences = self._compare_suite(suite, unreadable)
+        policy_id = suite["policy_id"]
+        holds = f"out={str(self.path)!r} holds"
+        if differences:
             raise ValueError(
-                f"out={str(self.path)!r} holds the results of another evaluation: {'; '.join(differences)}. "
-                "Pass the same arguments to carry on with it, or another folder."
+                f"{holds} the results of another evaluation: {'; '.join(differences)}. To carry on with it, pass the "
+                "same arguments and its policy_id. Tasks and episodes may be added. Otherwise pass another folder."
+            )
+        if stored_id is None and policy_id is None:
+            raise ValueError(
+                f"{holds} episodes, and nothing shows that they are this policy's. If they are, name the policy, as in "
+                "policy_id='step-40000', and the evaluation carries on. For another policy, pass another folder."
+            )
+        if stored_id not in (None, policy_id):
+            raise ValueError(
+                f"{holds} episodes of policy_id={stored_id!r}, but this call has policy_id={policy_id!r}. To carry on "
+                f"with the same policy, pass policy_id={stored_id!r}. For another policy, pass another folder."
             )
 
     def _check_episodes(self, plan: Plan) -> None:
@@ -147,9 +193,10 @@ class Folder:
                 )
 
 
-def _describe(plan: Plan) -> dict[str, Any]:
+def _describe(plan: Plan, policy_id: str | None) -> dict[str, Any]:
     return {
-        "format": FORMAT,
+        "format": _FORMAT,
+        "policy_id": policy_id,
         "tasks": {task.name: task.id for task in plan.tasks.values()},
         "seeds": plan.seeds,
         "max_steps": plan.max_steps,
@@ -159,16 +206,15 @@ def _describe(plan: Plan) -> dict[str, Any]:
 
 
 def _differences(stored: dict[str, Any], asked: dict[str, Any]) -> list[str]:
+    """More tasks and more seeds are no difference."""
     found = []
     if extra := [name for name in stored["tasks"] if name not in asked["tasks"]]:
         found.append(f"it has {_named(extra)}, which this call lacks")
-    if lacking := [name for name in asked["tasks"] if name not in stored["tasks"]]:
-        found.append(f"it lacks {_named(lacking)}")
     for name, new in asked["tasks"].items():
         old = stored["tasks"].get(name)
         if old is not None and new is not None and old != new:
             found.append(f"its task {name!r} is {old!r}, not {new!r}")
-    if set(stored["seeds"]) != set(asked["seeds"]):
+    if not set(stored["seeds"]) <= set(asked["seeds"]):
         found.append(f"its seeds are {spans(stored['seeds'])}, not {spans(asked['seeds'])}")
     for name in ("max_steps", "chunk", "success"):
         if stored[name] != asked[name]:

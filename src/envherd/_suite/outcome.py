@@ -14,7 +14,7 @@ import numpy as np
 from envherd._pool.episodes import repr_without_address
 from envherd._runtime.serialization.arrays import as_numpy
 
-FORMAT = 1
+_FORMAT = 1
 _NONE = type(None)
 _TYPES: dict[str, tuple[type, ...]] = {
     "task": (str,),
@@ -55,7 +55,7 @@ class Outcome:
 
     def as_line(self) -> str:
         fields = {
-            "format": FORMAT,
+            "format": _FORMAT,
             "task": self.task,
             "seed": self.seed,
             "return": self.total if self.error is None else None,
@@ -71,7 +71,7 @@ class Outcome:
     def from_line(cls, line: bytes) -> Outcome:
         """Raises ValueError, with the reason, for anything but an episode."""
         fields = json.loads(line)
-        check_format(fields)
+        check_format(fields, _FORMAT)
         try:
             fields = decode(fields)
         except (KeyError, TypeError, OverflowError) as error:
@@ -113,12 +113,12 @@ def as_success(value: Any) -> bool | None:
     return False if value is None else None
 
 
-def check_format(fields: object) -> None:
+def check_format(fields: object, newest: int) -> None:
     number = fields.get("format") if isinstance(fields, dict) else None
     if not isinstance(number, int | float) or not 1 <= number < math.inf:
         raise ValueError("it is no JSON object with a 'format' number")
-    if number > FORMAT:
-        raise NewerFormat(f"has format {number}, and this envherd reads format {FORMAT}. Upgrade envherd.")
+    if number > newest:
+        raise NewerFormat(f"has format {number}, and this envherd reads format {newest}. Upgrade envherd.")
 
 
 # Values as strict JSON. What JSON has no form for becomes an object with one key, which begins with `$`.

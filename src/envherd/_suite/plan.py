@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from envherd._runtime.options import MAX_EPISODES, MAX_STEPS, at_most, check_count
+
+log = logging.getLogger("envherd")
 
 Source = str | EnvSpec | Callable[[], gymnasium.Env[Any, Any]]
 Success = str | Callable[[dict[str, Any]], object] | None
@@ -87,8 +90,7 @@ def _tasks(given: Any, filming: bool) -> dict[str, Task]:
         if not isinstance(name, str):
             raise TypeError(f"the name of a task must be text, got {name!r}")
         if isinstance(source, str | EnvSpec):
-            rendering: dict[str, Any] = {"render_mode": "rgb_array"} if filming else {}
-            make = functools.partial(gymnasium.make, source, **rendering)
+            make = functools.partial(_make_to_film if filming else gymnasium.make, source)
             tasks[name] = Task(name, make, _own_name(source), number)
         elif callable(source) and not isinstance(source, gymnasium.Env):
             tasks[name] = Task(name, source, None, number)
@@ -98,6 +100,15 @@ def _tasks(given: Any, filming: bool) -> dict[str, Task]:
                 f"`lambda: gym.make(...)`, got {source!r}"
             )
     return tasks
+
+
+def _make_to_film(source: str | EnvSpec) -> gymnasium.Env[Any, Any]:
+    try:
+        return gymnasium.make(source, render_mode="rgb_array")
+    except Exception as error:  # it may take no render_mode, or lack a display
+        env = gymnasium.make(source)
+        log.warning("envherd: %s cannot be built with render_mode='rgb_array': %r", _own_name(source), error)
+        return env
 
 
 def _own_name(source: Source) -> str:

@@ -33,11 +33,13 @@ class _Starts:
         self._by_place: list[tuple[int, int]] = []  # the seed and the first observation's checksum
         self._repeated: set[int] = set()
         self._differ = False
+        self._seeds: set[int] = set()
 
     def note(self, place: int, seed: int, observation: object) -> None:
         """`place` is the number of resets that the env had before this one."""
         if self._differ:
             return
+        self._seeds.add(seed)
         checksum = zlib.crc32(pickling.dumps(observation))
         if place == len(self._by_place):
             self._by_place.append((seed, checksum))
@@ -45,6 +47,11 @@ class _Starts:
             self._differ = True
         elif self._by_place[place][0] != seed:
             self._repeated.add(checksum)
+
+    @property
+    def are_all_alike(self) -> bool:
+        checksums = {checksum for _, checksum in self._by_place}
+        return not self._differ and len(checksums) == 1 and len(self._seeds) >= _TELLING_STARTS
 
     @property
     def ignore_seeds(self) -> bool:
@@ -56,6 +63,7 @@ class Results:
 
     Attributes:
         played: how many episodes have been played to their end.
+        loaded: how many of those were in the folder.
         failed: how many have been given up.
     """
 
@@ -64,12 +72,14 @@ class Results:
         self._folder = folder
         self._outcomes: dict[str, dict[int, Outcome]] = {name: {} for name in plan.tasks}
         self._starts = {name: _Starts() for name in plan.tasks}
+        self._with_stateful_wrappers: set[str] = set()
         self._warned_of: set[str] = set()
         self._successes = 0
         self.played = 0
         self.failed = 0
         self.total = len(plan.tasks) * len(plan.seeds)
         stored = folder.finished if folder else []
+        self.loaded = len(stored)
         for outcome in stored:
             self._count(outcome)
         if unfilmed := sum(each.seed in plan.filmed and each.video is None for each in stored):
@@ -96,11 +106,24 @@ class Results:
                     f"for seed {episode.seed} of task {episode.task!r}, the success function returned "
                     f"{reprlib.repr(verdict)}, which is neither true nor false. Have it return a bool."
                 )
-        video = None
-        if ending.video is not None and self._folder is not None:
-            video = self._folder.add_video(episode.task, episode.seed, ending.video)
+        if ending.wrappers_changed:
+            self._with_stateful_wrappers.add(episode.task)
+        video = self._store_film(episode, ending.video)
         plain_info = decode(encode(info))
         self._add(Outcome(episode.task, episode.seed, ending.total, length, success, plain_info, video))
+
+    def _store_film(self, episode: Episode, film: bytes | str | None) -> str | None:
+        if isinstance(film, str):
+            self.lose_film(episode, film)
+        elif film is not None and self._folder is not None:
+            try:
+                return self._folder.add_video(episode.task, episode.seed, film)
+            except OSError as error:
+                self.lose_film(episode, str(error))
+        return None
+
+    def lose_film(self, episode: Episode, reason: str) -> None:
+        log.warning("envherd: seed %d of task %r counts, but has no video: %s", episode.seed, episode.task, reason)
 
     def fail(self, episode: Episode, error: str) -> None:
         self._add(Outcome(episode.task, episode.seed, error=error))
@@ -113,9 +136,21 @@ class Results:
         task_is_done = len(self._outcomes[outcome.task]) == len(self._plan.seeds)
         if task_is_done and self.done < self.total and not self._warned_of:
             self._warn_of_missing_key([outcome.task])
-        if task_is_done and self._starts.pop(outcome.task).ignore_seeds:
+        if task_is_done:
+            self._warn_of_repeats(outcome.task)
+
+    def _warn_of_repeats(self, task: str) -> None:
+        starts = self._starts.pop(task)
+        results = {(each.total, each.length) for each in self._outcomes[task].values()}
+        if task in self._with_stateful_wrappers and starts.are_all_alike and len(results) == 1:
+            text = (
+                "envherd: all episodes of task %r had the same start, return and length. Each begins with the wrappers "
+                "as they were built, so a wrapper that goes through goals or levels must choose by the seed of `reset`."
+            )
+            log.warning(text, task)
+        if starts.ignore_seeds:
             output.warn(
-                f"envherd: the env of task {outcome.task!r} seems to ignore the seed that `reset` is given. Each "
+                f"envherd: the env of task {task!r} seems to ignore the seed that `reset` is given. Each "
                 "slot's env went through the same starts in the same order, so some episodes count several times, and "
                 "the report depends on num_envs. Wrap the env so that `reset` chooses the start from its seed."
             )

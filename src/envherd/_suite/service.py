@@ -1,11 +1,10 @@
-"""What runs in a slot's worker: it holds one task's env at a time, and plays the actions that it is sent."""
+"""What runs in a slot's worker: it holds one task's env, and plays the actions that it is sent."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import gc
-import logging
+import functools
 import math
 import pickle
 from collections.abc import Callable, Iterator
@@ -16,19 +15,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
-from envherd._pool.episodes import pickled_info, seeded_reset
+from envherd._pool.episodes import pickled_info
+from envherd._pool.reused_env import ReusedEnv
 from envherd._runtime.diagnostics import actions
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import BEAT, NO_RESTART, STEPS
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.sharing import Call
+from envherd._runtime.worker.generators import GeneratorState
 from envherd._runtime.worker.seeding import seed_globals
 from envherd._runtime.worker.serving import current_status
 from envherd._suite.outcome import as_success
-from envherd._suite.video import Video, check_renders
+from envherd._suite.video import FILMING, Video
 from envherd._vector.worker.building import check_spaces, require_gymnasium
-
-log = logging.getLogger("envherd")
 
 _SMALL_ARRAY = 1 << 14
 
@@ -37,13 +36,11 @@ class Rules(NamedTuple):
     """What holds for every episode.
 
     Attributes:
-        filming: some episodes of each task are filmed.
         scratch: where videos are encoded.
     """
 
     max_steps: int | None
     success_key: str | None
-    filming: bool
     scratch: Path | None
 
 
@@ -53,11 +50,18 @@ class Spaces(NamedTuple):
 
 
 class Ending(NamedTuple):
-    """How an episode ended. `success` is None if no step's info had the key."""
+    """How an episode ended.
+
+    Attributes:
+        success: None if no step's info had the key.
+        video: its film, or as text why that could not be made.
+        wrappers_changed: see `ReusedEnv.own_wrappers_have_changed`.
+    """
 
     total: float
     success: bool | None
-    video: bytes | None
+    video: bytes | str | None
+    wrappers_changed: bool
 
 
 class Turn(NamedTuple):
@@ -109,8 +113,14 @@ class _Episode:
     success: bool | None = None
 
 
+def _made_env(make: Callable[[], Any]) -> Any:
+    env = require_gymnasium(make())
+    check_spaces(env)
+    return env
+
+
 class SlotService:
-    """The caller calls `build` and `begin` by name. Any other request is a `step_request`."""
+    """The caller calls `build` once, and `begin` for each episode, by name. Any other request is a `step_request`."""
 
     def __init__(self, slot: int, rules: Rules) -> None:
         self._slot = slot
@@ -118,6 +128,7 @@ class SlotService:
         self._status = current_status()
         self._status.noun = "env"
         self._task = ""
+        self._reused: ReusedEnv | None = None
         self._env: Any = None
         self._accepted: Any = None  # the last action that the env took
         self._episode: _Episode | None = None
@@ -139,55 +150,41 @@ class SlotService:
     def build(self, task: str, factory: bytes) -> Spaces:
         self._status.item = self._slot
         self._show_progress()
-        self._drop_env()
         self._task = task
-        self._accepted = None
         self._status.stage = f"the building of task {task!r}"
-        make = pickling.loads(factory)
-        seed_globals(0)  # an env that draws as it is built must be the same in every slot
-        self._env = require_gymnasium(make())
-        check_spaces(self._env)
-        if self._rules.filming:
-            with self._callers_mistake():
-                check_renders(self._env, task)
+        seed_globals(0)
+        self._reused = ReusedEnv(functools.partial(_made_env, pickling.loads(factory)))
         self._show_progress()
-        return Spaces(self._env.observation_space, self._env.action_space)
-
-    def _drop_env(self) -> None:
-        if self._env is None:
-            return
-        self._status.stage = f"the closing of task {self._task!r}"
-        try:
-            self._env.close()
-        except Exception:  # its episodes are all in, and the next task is not to blame
-            log.exception("envherd: the env of task %r failed to close", self._task)
-        self._env = None
-        gc.collect()  # an env in a cycle would keep its memory beside the next one's
+        return Spaces(self._reused.env.observation_space, self._reused.env.action_space)
 
     def begin(self, seed: int, filmed: bool) -> tuple[Any, ...]:
+        assert self._reused is not None
         began = perf_counter()
         self._show_progress()
         self._status.stage = f"the reset with seed {seed} of task {self._task!r}"
+        if not self._reused.put_back():
+            self._reused.rebuild()
+            self._show_progress()
+        self._env = self._reused.env
         seed_globals(seed)
-        observation, info = seeded_reset(self._env, seed)
-        video = Video(self._env, self._rules.scratch) if filmed else None
-        self._episode = _Episode(observation, info, video)
-        if video is not None:
-            video.add_frame()
+        observation, info = self._reused.reset(seed)
+        self._episode = _Episode(observation, info, Video(self._env, self._rules.scratch) if filmed else None)
         self._status.stage = f"the episode with seed {seed} of task {self._task!r}"
+        self._film(self._episode, Video.add_frame)
         return _packed(observation), Call(pickle.loads, pickled_info(info)), 0, perf_counter() - began, None
 
     def handle(self, request: Payload) -> Payload:
         began = perf_counter()
         episode = self._episode
-        assert episode is not None
+        assert episode is not None and self._reused is not None
         ending = None
         packed_actions, sound = pickle.loads(request)
         for action in map(_unpacked, packed_actions):
             if not sound:
                 self._check(episode, action)
             if self._step(episode, action):
-                ending = episode.total, episode.success, episode.video and episode.video.finish()
+                film = self._film(episode, Video.finish)
+                ending = episode.total, episode.success, film, self._reused.own_wrappers_have_changed()
                 episode.observation = None
                 self._episode = None
                 break
@@ -219,9 +216,20 @@ class SlotService:
         key = self._rules.success_key
         if key is not None and key in episode.info and not episode.success:
             episode.success = self._is_true(episode.info[key])
-        if episode.video is not None:
-            episode.video.add_frame()
+        self._film(episode, Video.add_frame)
         return bool(terminated or truncated) or episode.steps == self._rules.max_steps
+
+    def _film(self, episode: _Episode, work: Callable[[Video], Any]) -> Any:
+        """The stage tells the caller that a crash or a hang in here is the film's, and not the episode's."""
+        if episode.video is None:
+            return None
+        stage = self._status.stage
+        self._status.stage = f"{FILMING} {stage}"
+        generators = GeneratorState()  # a renderer that draws from these must not change the episode
+        result = work(episode.video)
+        generators.load()
+        self._status.stage = stage
+        return result
 
     def _check(self, episode: _Episode, action: Any, refused: bool = False) -> None:
         complaint = actions.complaint(action, self._env.action_space, refused)
@@ -257,6 +265,6 @@ class SlotService:
         closers: list[Callable[[], object]] = []
         if self._episode is not None and self._episode.video is not None:
             closers.append(self._episode.video.discard)
-        if self._env is not None:
-            closers.append(self._env.close)
+        if self._reused is not None:
+            closers.append(self._reused.close)
         return closers

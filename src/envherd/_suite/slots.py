@@ -3,7 +3,8 @@
     free --(another task)--> building --> resetting --> ready <--> stepping --(the episode ends)--> free
       `--------------------(the same task)----^
 
-Each slot is one worker of the group, which does all starting, waiting and restarting.
+Each slot is one worker of the group, which does all starting, waiting and restarting. A process builds one task
+only, because a factory may change anything in it.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from envherd._runtime.supervision.requests import Request
 from envherd._suite.backlog import Backlog, Episode
 from envherd._suite.results import Results
 from envherd._suite.service import Spaces, Turn, step_request
+from envherd._suite.video import FILMING
 
 log = logging.getLogger("envherd")
 
@@ -47,6 +49,7 @@ class Slot:
 
     Attributes:
         task: the task that it holds. It keeps that through a restart, although the env is then gone.
+        used: the last of its processes in which a task was built.
         spaces: those of its env; None while it has none.
         resets: how many its env has had.
         episode: None while it is free, or if another slot has taken the episode over during its build.
@@ -59,6 +62,7 @@ class Slot:
     worker: WorkerHandle
     state: State = State.FREE
     task: str | None = None
+    used: object = None
     spaces: Spaces | None = None
     resets: int = 0
     episode: Episode | None = None
@@ -165,6 +169,9 @@ class Slots:
             worker.label = f"task {slot.task!r}"
             self._group.describe(worker)
         if slot.spaces is None:
+            if slot.used is worker.process:
+                self._group.renew(worker)
+            slot.used = worker.process
             request = self._call(slot, "build", slot.task, self._factories[slot.episode.task].for_worker())
             worker.start_request = request.id  # so that start_timeout applies
             slot.enter(State.BUILDING, request)
@@ -177,7 +184,8 @@ class Slots:
     def _begin(self, slot: Slot) -> None:
         assert slot.episode is not None
         seed = slot.episode.seed
-        slot.enter(State.RESETTING, self._call(slot, "begin", seed, seed in self._filmed))
+        filmed = seed in self._filmed and not slot.episode.film_failed
+        slot.enter(State.RESETTING, self._call(slot, "begin", seed, filmed))
 
     def _built(self, slot: Slot, answer: Payload) -> None:
         assert slot.task is not None
@@ -221,11 +229,22 @@ class Slots:
         elif slot.state is State.BUILDING:
             self._put_back(slot)
             self._build_failed(slot, slot.task, failure)
+        elif failure.place.stage.startswith(FILMING):
+            self._film_failed(slot, failure)
         else:
             assert slot.episode is not None
             self._restart(slot, failure)
             self._episode_failed(slot.episode, failure)
         slot.enter(State.FREE)
+
+    def _film_failed(self, slot: Slot, failure: Failure) -> None:
+        """The renderer crashed or hung. The episode is played again without it, whatever `max_restarts` is."""
+        assert slot.episode is not None
+        self._results.lose_film(slot.episode, messages.describe(failure))
+        slot.episode.film_failed = True
+        self._put_back(slot)
+        self._group.renew(slot.worker)
+        slot.spaces = None
 
     def _put_back(self, slot: Slot) -> None:
         if slot.episode is not None:
@@ -257,7 +276,7 @@ class Slots:
         if allowed:
             self._restart(slot, failure)
         else:
-            self._group.renew(slot.worker)  # for the next task, which must not meet half of this one
+            self._group.renew(slot.worker)  # half of this task may hold what another slot needs, such as a licence
         if failure.raised is not None:
             allowed = min(allowed, _MAX_BUILD_ERRORS - 1)
         slot.build_failures += 1

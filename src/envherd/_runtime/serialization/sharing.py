@@ -6,6 +6,7 @@ connected where it can, and otherwise raises `InheritOnly`.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import mmap
@@ -32,6 +33,8 @@ _HANDLES = tuple(f"multiprocessing.{name}" for name in ("connection", "managers"
 _CTYPES = ctypes.Array.__base__
 
 _stored: weakref.WeakValueDictionary[object, StoredArray] = weakref.WeakValueDictionary()
+# In a worker: the name and the addresses of each stored array that it has loaded.
+_maps: weakref.WeakKeyDictionary[mmap.mmap, tuple[str, range]] = weakref.WeakKeyDictionary()
 # In a worker: by their ids in the caller, the objects that came with a snapshot, and those of the pickle being loaded.
 inherited: dict[int, Any] = {}
 _connected: dict[int, Any] = {}
@@ -62,7 +65,21 @@ class _Layout(NamedTuple):
 
 
 def _map(name: str, size: int, token: str) -> NDArray[np.uint8]:
-    return np.frombuffer(system.SharedFile.open(name, size, PrivateMap), np.uint8)
+    mapping = system.SharedFile.open(name, size, PrivateMap)
+    array = np.frombuffer(mapping, np.uint8)
+    _maps[mapping] = name, range(array.ctypes.data, array.ctypes.data + size)
+    return array
+
+
+def as_stored(array: NDArray[Any]) -> NDArray[Any] | None:
+    """For an array that was loaded from a stored one: the same entries as they are stored, which take no memory."""
+    address = array.ctypes.data
+    for name, addresses in list(_maps.values()):
+        if address in addresses:
+            with contextlib.suppress(OSError, ValueError):  # the caller may have let go of it
+                mapping = system.SharedFile.open(name, len(addresses), PrivateMap)
+                return np.ndarray(array.shape, array.dtype, mapping, address - addresses.start, array.strides)
+    return None
 
 
 class StoredArray:

@@ -1,0 +1,154 @@
+"""One env for many episodes, none of which depends on those before it. `Evaluator` and `evaluate_policy` both use it.
+
+The env inside the wrappers may be a simulator that takes long to build, and Gymnasium's contract is that `reset` with
+a seed starts it afresh. Wrappers promise no such thing: they keep running statistics, or a game's lives. So their
+state is saved as they are built, and put back before each episode. Where that cannot be done, the env is built anew.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium
+
+from envherd._pool.saved_state import SavedState, reachable
+from envherd._runtime.worker.seeding import seed_globals
+from envherd._vector.worker import wrappers
+from envherd._vector.worker.layers import attribute, layers
+
+# Nothing that these keep through a reset can change an episode. Nearly every env has them, so we skip them for speed.
+_HARMLESS = (gymnasium.wrappers.TimeLimit, gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.PassiveEnvChecker)
+
+
+def is_env(layer: Any) -> bool:
+    return callable(getattr(layer, "reset", None)) and callable(getattr(layer, "step", None))
+
+
+def _is_put_back(wrapper: Any) -> bool:
+    """A `RecordVideo` numbers its files by its count of episodes, and would write them all to the first."""
+    return type(wrapper) not in _HARMLESS and type(wrapper).__name__ != "RecordVideo"
+
+
+class ReusedEnv:
+    """For each episode, call `put_back`, then `rebuild` if that fails, and then `reset`.
+
+    Attributes:
+        env: the env, as wrapped.
+    """
+
+    def __init__(self, make: Callable[[], Any], in_caller: bool = False) -> None:
+        """`in_caller` says that this is the user's own process, whose objects are not ours to put back."""
+        self._make = make
+        self._in_caller = in_caller
+        self._builds = 0
+        self._build()
+
+    def _build(self) -> None:
+        callers = reachable(self._make, with_globals=True) if self._in_caller else {}
+        seed_globals(0)  # an env that draws as it is built must be the same in every worker
+        self.env = self._make()
+        self._builds += 1
+        self._layers = [self.env, *itertools.takewhile(is_env, list(layers(self.env))[1:])]
+        *outer, self._inner = self._layers
+        self._wrappers = list(filter(_is_put_back, outer))
+        vars(self).pop("inner_parts", None)
+        skipped: dict[object, Any] = {id(layer): layer for layer in outer if not _is_put_back(layer)}
+        others = {**self.inner_parts, **callers, **skipped} if self._wrappers else {}
+        self._saved = SavedState(self._wrappers, others, with_globals=not self._in_caller)
+        self._resets = 0
+        self._wrappers_alter_inner = False
+
+    @functools.cached_property
+    def inner_parts(self) -> dict[object, Any]:
+        """All that the env inside the wrappers holds. Only its own `reset` may set that."""
+        return reachable(self._inner, without=self._layers[:-1])
+
+    def put_back(self) -> bool:
+        """Give the wrappers the state that they were built with. Returns False if the env must be built anew."""
+        if self.env is None:  # the last build failed
+            return False
+        if not self._resets:
+            return True
+        # Such a wrapper may remember what it has altered, as one does that scales a mass from its first value.
+        must_remember = self._wrappers_alter_inner and not self._saved.is_same()
+        return self._saved.put_back() and not must_remember
+
+    def own_wrappers_have_changed(self) -> bool:
+        """Whether this episode has changed the wrappers, and not all of them are a known library's."""
+        return any(map(_is_users_own, self._wrappers)) and not self._saved.is_same()
+
+    def rebuild(self) -> None:
+        self.close()
+        with wrappers.rebuilding():
+            self._build()
+        for layer, support in wrappers.supported(self.env):
+            support.take_over(layer, self._builds - 1)
+
+    def reset(self, seed: int) -> tuple[Any, Any]:
+        """Seed the spaces and the wrappers' generators, and reset. Returns the first observation and info."""
+        self._saved.seed(seed)
+        self._seed_spaces(seed)
+        self._resets += 1
+        is_watched = self._resets == 1 and any(map(_is_users_own, self._wrappers))
+        with self._watching_inner() if is_watched else contextlib.nullcontext():
+            started = self.env.reset(seed=seed)
+        if not (isinstance(started, tuple) and len(started) == 2):
+            raise TypeError(f"env.reset must return (observation, info), as in Gymnasium, got {started!r}")
+        return started
+
+    def _seed_spaces(self, seed: int) -> None:
+        """Envs and wrappers sample these. The offsets keep their streams apart from the env's own."""
+        ends = self.env, self._inner
+        found = [getattr(layer, name, None) for layer in ends for name in ("action_space", "observation_space")]
+        for offset, space in reversed(list(enumerate(found, 1))):  # the outermost last, for it may hold the inner one
+            if isinstance(space, gymnasium.Space) and not any(space is each for each in found[: offset - 1]):
+                with contextlib.suppress(NotImplementedError):
+                    space.seed(seed + (offset << 31))
+
+    @contextlib.contextmanager
+    def _watching_inner(self) -> Iterator[None]:
+        """Notes whether the inner env changes in here, other than by its own `reset` and `step`."""
+        inner = self._inner
+        if attribute(inner, "__dict__") is None or vars(inner).keys() & {"reset", "step"}:
+            self._wrappers_alter_inner = True  # it cannot be watched
+            yield
+            return
+        depth = 0
+        last: SavedState
+
+        def watched(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            nonlocal depth, last
+            if not depth:  # its `reset` may call its `step`
+                self._wrappers_alter_inner |= not last.is_same()
+            depth += 1
+            try:
+                return method(*args, **kwargs)
+            finally:
+                depth -= 1
+                if not depth:
+                    last = SavedState([inner], watchers, with_globals=False)
+
+        methods = {name: functools.partial(watched, getattr(inner, name)) for name in ("reset", "step")}
+        watchers: dict[object, Any] = {id(each): each for each in (*methods.values(), *self._layers[:-1])}
+        vars(inner).update(methods)
+        try:
+            last = SavedState([inner], watchers, with_globals=False)
+            yield
+            self._wrappers_alter_inner |= not last.is_same()
+        finally:
+            for name in methods:
+                del vars(inner)[name]
+
+    def close(self) -> None:
+        env = self.env
+        self.env = None
+        if hasattr(env, "close"):
+            env.close()
+
+
+def _is_users_own(wrapper: Any) -> bool:
+    return type(wrapper).__module__.partition(".")[0] not in wrappers.PACKAGES

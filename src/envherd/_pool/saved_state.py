@@ -1,0 +1,424 @@
+"""Saves all that some objects hold, and puts it back in place.
+
+Each object stays the same object, so two wrappers that share a table go on sharing it. What cannot be put back is
+compared, and `put_back` says if it differs. The owner then makes its objects anew.
+
+A *handle* is an object that cannot be pickled, such as a file, a socket or a lock. It stands for something outside
+Python, which cannot be put back. So neither can the object that holds it: a client must not forget what it has sent.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import io
+import logging
+import operator
+import pathlib
+import pickle
+import random
+import sys
+import types
+from collections import ChainMap, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+
+from envherd._runtime.serialization import pickling, sharing
+from envherd._runtime.serialization.importable import is_users
+from envherd._runtime.serialization.installed import is_installed
+from envherd._runtime.serialization.unpicklable import globals_read
+from envherd._runtime.worker.seeding import derive_seed, seed_sequence
+from envherd._vector.worker.layers import attribute_values
+
+_WITHOUT_STATE = (
+    *pickling.ATOMS,
+    *(np.generic, np.dtype, np.ufunc, range, slice, enum.Enum, pathlib.PurePath, logging.Logger),
+    *(types.ModuleType, types.MemberDescriptorType, types.GetSetDescriptorType),
+    type(functools.lru_cache(print)),  # declared to give what it would compute
+)
+_CONTAINERS = (list, tuple, deque, set, frozenset)
+_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+_CODE = (type, types.FunctionType, staticmethod, classmethod, property, functools.partial, *_METHODS)
+# NumPy gives an unseeded generator 128 bits of entropy.
+_LARGEST_SEED = 2**64
+_MISSING: Any = object()
+_globals_read = functools.lru_cache(4096)(globals_read)
+
+
+class _Variable(NamedTuple):
+    """A global, a closure's variable or a slot. The holder of a global is its namespace."""
+
+    holder: Any
+    name: str
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    delete: Callable[[], object]
+
+    def value(self) -> Any:
+        try:
+            return self.get()
+        except (AttributeError, KeyError, ValueError):
+            return _MISSING
+
+    def assign(self, value: Any) -> None:
+        if value is _MISSING:
+            self.delete()
+        else:
+            self.set(value)
+
+
+def _attribute(holder: Any, name: str) -> _Variable:
+    accessors = object.__getattribute__, object.__setattr__, object.__delattr__
+    return _Variable(holder, name, *(functools.partial(each, holder, name) for each in accessors))
+
+
+def _global(namespace: dict[str, Any], name: str) -> _Variable:
+    accessors: Any = operator.getitem, operator.setitem, operator.delitem
+    return _Variable(namespace, name, *(functools.partial(each, namespace, name) for each in accessors))
+
+
+def _is_users_function(value: Any) -> bool:
+    if not isinstance(value, types.FunctionType):
+        return False
+    file = value.__code__.co_filename
+    is_generated = file == "<string>"  # as the methods of a library's dataclass are
+    return value.__globals__.get("__name__") == "__main__" or not (is_generated or is_installed(file))
+
+
+def _is_users_class(kind: type) -> bool:
+    home = kind.__module__
+    return home == "__main__" or is_users(sys.modules.get(home)) or any(map(_is_users_function, vars(kind).values()))
+
+
+def _class_attributes(kind: type) -> dict[str, Any]:
+    """Without the data that Python itself keeps in a class."""
+    return {
+        name: value
+        for name, value in vars(kind).items()
+        if not name.startswith(("__", "_abc_")) or isinstance(value, types.FunctionType)
+    }
+
+
+def _set_class_attributes(kind: type, attributes: dict[str, Any]) -> None:
+    for name in _class_attributes(kind).keys() - attributes.keys():
+        delattr(kind, name)
+    for name, value in attributes.items():
+        if vars(kind).get(name, _MISSING) is not value:
+            setattr(kind, name, value)
+
+
+def _variables(function: types.FunctionType, with_globals: bool) -> list[_Variable]:
+    found = [_attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
+    if with_globals and _is_users_function(function):
+        found += [_global(function.__globals__, name) for name in _globals_read(function.__code__)]
+        modules = [each for each in map(_Variable.value, found) if type(each) is types.ModuleType and is_users(each)]
+        names = function.__code__.co_names
+        found += [_global(vars(module), name) for module in modules for name in names if name in vars(module)]
+    return found
+
+
+def _own_dict(value: Any) -> dict[str, Any] | None:
+    found = _attribute(value, "__dict__").value()
+    return found if type(found) is dict else None
+
+
+def _slots(kind: type) -> list[str]:
+    declaring = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    members = [each for base in declaring for each in vars(base).values()]
+    return [each.__name__ for each in members if isinstance(each, types.MemberDescriptorType)]
+
+
+def _is_written_in_python(value: Any) -> bool:
+    """Whether its attributes are all that it holds."""
+    kind: Any = type(value)
+    makers = (vars(base).get("__new__") for base in kind.__mro__)
+    native_maker = next(each for each in makers if isinstance(each, types.BuiltinFunctionType))
+    has_attributes = _own_dict(value) is not None or hasattr(kind, "__slots__")
+    return has_attributes and native_maker in (object.__new__, types.SimpleNamespace.__new__)
+
+
+def _entries(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
+def _refill(container: Any, entries: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        count = len(entries) // 2
+        for key, value in zip(entries[:count], entries[count:], strict=True):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(entries)
+    else:
+        container.extend(entries)
+
+
+def _are_identical(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def _memory_owner(array: np.ndarray[Any, Any]) -> Any:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    base: Any = array.base
+    return array if base is None else base.obj if isinstance(base, memoryview) else base
+
+
+def _is_generator(value: Any) -> bool:
+    return isinstance(value, np.random.Generator | np.random.RandomState | Space) or type(value) is random.Random
+
+
+def _children(value: Any, with_globals: bool) -> Iterator[Any]:
+    """What a value refers to. `with_globals` adds the globals and the classes of the user's own code."""
+    if isinstance(value, _Variable):
+        yield value.value()
+    elif isinstance(value, type):
+        if with_globals and _is_users_class(value):
+            yield from (*value.__bases__, *_class_attributes(value).values())
+    elif isinstance(value, types.FunctionType):
+        yield from (value.__defaults__, value.__kwdefaults__, vars(value), *_variables(value, with_globals))
+    elif isinstance(value, _CODE):
+        names = "__self__", "__func__", "fget", "fset", "func", "args", "keywords"
+        yield from (_attribute(value, name).value() for name in names)
+    elif isinstance(value, np.ndarray):
+        yield from value.flat if value.dtype.hasobject else [_memory_owner(value)]
+    else:
+        if isinstance(value, (dict, *_CONTAINERS)):
+            yield from _entries(value)
+        yield from (type(value), _own_dict(value), *(_attribute(value, name) for name in _slots(type(value))))
+
+
+def _key(value: Any) -> object:
+    return (id(value.holder), value.name) if isinstance(value, _Variable) else id(value)
+
+
+def _is_stateless(value: Any) -> bool:
+    return value is _MISSING or issubclass(type(value), _WITHOUT_STATE)
+
+
+def reachable(root: object, without: Iterable[object] = (), with_globals: bool = False) -> dict[object, Any]:
+    """All that an object holds, with the classes of all that, in the form in which `SavedState` takes `others`."""
+    stops = set(map(id, without))
+    found: dict[object, Any] = {}
+    waiting = [root]
+    while waiting:
+        value = waiting.pop()
+        if _is_stateless(value) or _key(value) in found or id(value) in stops:
+            continue
+        found[_key(value)] = value
+        if isinstance(value, (np.ndarray, dict, *_CONTAINERS, *_CODE)):
+            waiting += _children(value, with_globals)
+            waiting += value.__mro__ if isinstance(value, type) else ()
+        else:
+            waiting += attribute_values(value)  # to ask for its `__dict__` would make a simulator slower
+    return found
+
+
+def variables_of_modules(root: object) -> Iterator[tuple[Any, str]]:
+    """The globals and class attributes that an object's code refers to, in those of the user's modules that workers
+    import. Each is given as its module or class, and its name."""
+
+    def imported(name: Any) -> Any:
+        module = sys.modules.get(name)
+        return module if module is not None and is_users(module) and not pickling.goes_by_value(module) else None
+
+    for value in reachable(root, with_globals=True).values():
+        if isinstance(value, _Variable) and isinstance(value.holder, dict):
+            module = imported(value.holder.get("__name__"))
+            if module is not None and vars(module) is value.holder and value.name in value.holder:
+                yield module, value.name
+        elif isinstance(value, type) and "<" not in value.__qualname__ and imported(value.__module__) is not None:
+            yield from ((value, name) for name, each in _class_attributes(value).items() if not isinstance(each, _CODE))
+
+
+class _Part(NamedTuple):
+    """The contents of one object, without those of the objects in it.
+
+    Attributes:
+        put_back: None if it can only be compared.
+        entries: the objects that are in it now.
+    """
+
+    is_same: Callable[[], bool]
+    put_back: Callable[[], object] | None = None
+    entries: Callable[[], list[Any]] = list
+
+
+_UNKNOWN = _Part(lambda: False)
+
+
+def _entries_part(entries: Callable[[], list[Any]], put_back: Callable[[], object]) -> _Part:
+    saved = entries()
+    return _Part(lambda: _are_identical(entries(), saved), put_back, entries)
+
+
+def _have_equal_bytes(this: np.ndarray[Any, Any], that: np.ndarray[Any, Any]) -> bool:
+    if this.nbytes < sharing.LARGE or this.itemsize not in (1, 2, 4, 8) or this.dtype.hasobject:
+        return this.tobytes() == that.tobytes()
+    return np.array_equal(np.asarray(this).view(f"u{this.itemsize}"), np.asarray(that).view(f"u{this.itemsize}"))
+
+
+def _copy_of(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """Workers share the memory of a large array that the program sent. A copy in each would undo that."""
+    stored = sharing.as_stored(array)
+    return stored if stored is not None and _have_equal_bytes(array, stored) else array.copy()
+
+
+def _array_part(array: np.ndarray[Any, Any]) -> _Part:
+    saved = _copy_of(array)
+    return _Part(lambda: _have_equal_bytes(array, saved), lambda: np.copyto(array, saved))
+
+
+def _copy_of_tensor(data: Any) -> Any:
+    if data.is_cpu and not data.untyped_storage().resizable():  # as one is that was loaded from a stored array
+        with contextlib.suppress(TypeError, RuntimeError):  # NumPy has no form for it
+            return sys.modules["torch"].from_numpy(_copy_of(data.numpy()))
+    return data.clone()
+
+
+def _tensor_part(tensor: Any) -> _Part:
+    """`tensor.data = ...` gives a tensor other memory, as `vector_to_parameters` does."""
+    data = tensor.data
+    saved = _copy_of_tensor(data)
+    gradient = tensor.grad if tensor.is_leaf else None
+
+    def is_same() -> bool:
+        has_gradient = tensor.is_leaf and tensor.grad is not None
+        return tensor.data_ptr() == data.data_ptr() and not has_gradient and bool(data.equal(saved))
+
+    def put_back() -> None:
+        if not data.equal(saved):
+            data.copy_(saved)
+        tensor.data = data
+        if tensor.is_leaf:
+            tensor.grad = None if gradient is None else gradient.clone()
+
+    return _Part(is_same, put_back)
+
+
+def _pickled(value: Any) -> bytes | None:
+    try:
+        return pickling.dumps(value)
+    except pickle.PicklingError:
+        return None
+
+
+class SavedState:
+    """The state of some objects, and of all that they refer to."""
+
+    def __init__(self, roots: Iterable[Any], others: Mapping[object, Any], with_globals: bool = True) -> None:
+        """It leaves out `others`, which are from `reachable`, and whatever only they refer to.
+
+        `with_globals` includes the globals that the user's functions name, and the attributes of the user's classes.
+        """
+        self._others = others
+        self._with_globals = with_globals
+        self._seen: dict[object, Any] = {}
+        self._parts: list[_Part] = []
+        self._generators: list[Callable[[int], object]] = []
+        self._has_handle = False
+        roots = list(roots)
+        self._roots = set(map(id, roots))
+        try:
+            for root in roots:
+                self._save(root)
+        except RecursionError:
+            self._parts = [_UNKNOWN]
+
+    def _save(self, value: Any) -> bool:
+        """Returns whether the value is a handle, or holds one."""
+        key = _key(value)
+        if _is_stateless(value) or key in self._seen or key in self._others:
+            return False
+        self._seen[key] = value
+        if _is_generator(value):
+            self._save_generator(value)
+            return False
+        if isinstance(value, np.ndarray) and not self._is_ours(value):
+            return False
+        first = len(self._parts)
+        is_handle = self._save_contents(value)
+        self._has_handle |= is_handle
+        holds_handle = sum(map(self._save, list(_children(value, self._with_globals)))) > 0 or is_handle
+        if isinstance(value, _CODE) or key in self._roots:
+            return False
+        if holds_handle and not isinstance(value, (dict, *_CONTAINERS)):
+            self._parts[first:] = [_Part(part.is_same) for part in self._parts[first:]]
+        return holds_handle
+
+    def _is_ours(self, array: np.ndarray[Any, Any]) -> bool:
+        """A view of a simulator's memory is not, nor is an array that is shared with other processes."""
+        owner = _memory_owner(array)
+        is_private = isinstance(owner, np.ndarray | bytes | bytearray | sharing.PrivateMap)
+        return array.flags.writeable and is_private and id(owner) not in self._others
+
+    def _save_contents(self, value: Any) -> bool:
+        """Returns whether the value is a handle."""
+        parts = self._parts
+        torch: Any = sys.modules.get("torch")
+        if isinstance(value, _Variable):
+            parts.append(_entries_part(lambda: [value.value()], functools.partial(value.assign, value.value())))
+        elif isinstance(value, type):
+            if self._with_globals and _is_users_class(value):
+                put_back = functools.partial(_set_class_attributes, value, _class_attributes(value))
+                parts.append(_entries_part(lambda: _entries(_class_attributes(value)), put_back))
+        elif isinstance(value, dict | list | deque | set):
+            parts.append(_entries_part(lambda: _entries(value), functools.partial(_refill, value, _entries(value))))
+        elif isinstance(value, np.ndarray):
+            parts.append(_array_part(value))
+        elif torch and isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_meta:
+            if not (value.is_cpu and value.is_shared()):
+                parts.append(_tensor_part(value))
+        elif isinstance(value, (*_CODE, *_CONTAINERS)) or _is_written_in_python(value):
+            pass
+        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            parts.append(_UNKNOWN)  # nothing shows how far it has got
+        elif (data := _pickled(value)) is not None:
+            parts.append(_Part(lambda: _pickled(value) == data))
+        else:
+            return True
+        return False
+
+    def _save_generator(self, generator: Any) -> None:
+        """One that was built from a seed gets that state back. Any other would differ between processes."""
+        if isinstance(generator, Space | random.Random):  # neither shows whether it was given a seed
+            self._generators.append(generator.seed)
+            return
+        is_legacy = isinstance(generator, np.random.RandomState)
+        bits = generator._bit_generator if is_legacy else generator.bit_generator
+        entropy = getattr(seed_sequence(bits), "entropy", None)
+        is_unseeded = isinstance(entropy, int) and entropy >= _LARGEST_SEED
+        saved = generator.get_state(legacy=False) if is_legacy else bits.state
+
+        def seed(number: int) -> None:
+            state = {**saved, **type(bits)(number).state} if is_unseeded else saved
+            if is_legacy:
+                generator.set_state(state)
+            else:
+                bits.state = state
+
+        self._generators.append(seed)
+
+    def seed(self, *entropy: int) -> None:
+        """Set the random generators, which `is_same` and `put_back` leave out."""
+        for place, seed in enumerate(self._generators):
+            with contextlib.suppress(NotImplementedError):  # a space of the user's own may not take a seed
+                seed(derive_seed(*entropy, spawn_key=(place,)))
+
+    def is_same(self) -> bool:
+        return all(part.is_same() for part in self._parts)
+
+    def put_back(self) -> bool:
+        """Returns False if a change could not be undone, or if a new handle was dropped and may need closing."""
+        changed = [part for part in self._parts if not part.is_same()]
+        entries = (each for part in changed for each in part.entries())
+        new = [each for each in entries if not _is_stateless(each) and id(each) not in self._seen]
+        dropped_handle = bool(new) and SavedState(new, ChainMap(self._seen, self._others), False)._has_handle  # type: ignore[arg-type]
+        for part in changed:
+            if part.put_back is not None:
+                part.put_back()
+        return not dropped_handle and all(part.put_back is not None for part in changed)
