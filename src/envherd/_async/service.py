@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import gymnasium
 
 from envherd._async.pieces import PIECE
+from envherd._async.task import EnvTask
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import STEPS
 from envherd._runtime.serialization import pickling
@@ -63,13 +64,11 @@ class AsyncEnvService:
         self._status.noun = "env"
         self._status.item = self._index = index
         self._name: str | None = None  # of the call that the stage tells of
-        # One loop serves all calls, since what an env opens in one belongs to that loop. It runs only inside an
-        # `async def` method, so that a plain method may run a loop of its own.
-        self._loop = asyncio.new_event_loop()
-        asyncio.set_event_loop(self._loop)
         make = pickling.loads(env_fn)
+        self._task = EnvTask()
+        self._run = self._task.context.run
         self._status.stage = "the building of its env"
-        self._env = self._finish(gymnasium.make(make) if isinstance(make, str) else make())
+        self._env = self._finish(self._run(gymnasium.make, make) if isinstance(make, str) else self._run(make))
         _check_env(self._env)
 
     def handle(self, request: Payload) -> Payload:
@@ -83,8 +82,11 @@ class AsyncEnvService:
             status.stage = name if name in ("step", "reset") else f"call({name!r})"
         args, kwargs = pickle.loads(memoryview(request)[end_of_name + 1 :])
         began = perf_counter_ns()
-        member = getattr(self._env, name, _MISSING)
-        result = member(*args, **kwargs) if callable(member) else self._call_rare(name, member, args, kwargs)
+        member = self._run(getattr, self._env, name, _MISSING)  # a property may read context variables too
+        if callable(member):
+            result = self._run(member, *args, **kwargs)
+        else:
+            result = self._run(self._call_rare, name, member, args, kwargs)
         if type(result) is not tuple:
             result = self._finish(result)
         if name == "step":
@@ -127,11 +129,12 @@ class AsyncEnvService:
             nonlocal timer
             if place := _awaiting_at(awaitable):
                 self._status.stage = f"{stage}, last seen waiting at {place}"
-            timer = self._loop.call_later(_NOTE_EVERY, note_place)
+            timer = self._task.loop.call_later(_NOTE_EVERY, note_place)
 
-        timer = self._loop.call_later(_NOTE_EVERY, note_place)
+        self._session.while_idle = self._task.run_until_readable
+        timer = self._task.loop.call_later(_NOTE_EVERY, note_place)
         try:
-            return self._loop.run_until_complete(awaitable)
+            return self._task.run(awaitable)
         finally:
             timer.cancel()
             self._status.stage = stage
@@ -144,15 +147,8 @@ class AsyncEnvService:
         return answer[last:]
 
     def closers(self) -> list[Callable[[], object]]:
-        return [self._close_env, self._close_loop]
+        return [self._close_env, self._task.close]
 
     def _close_env(self) -> None:
         if callable(close := getattr(self._env, "close", None)):
-            self._finish(close())
-
-    def _close_loop(self) -> None:
-        """As `asyncio.run` ends: the env's own tasks get to run their `finally` blocks."""
-        if tasks := asyncio.all_tasks(self._loop):
-            for task in tasks:
-                task.cancel()
-            self._loop.run_until_complete(asyncio.wait(tasks))
+            self._finish(self._run(close))

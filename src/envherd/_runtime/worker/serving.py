@@ -9,6 +9,7 @@ import io
 import os
 import pickle
 import selectors
+import socket
 import sys
 import threading
 import traceback
@@ -99,10 +100,15 @@ class ChannelClosed(BaseException):
 
 
 class Session:
-    """The worker's end of the channel."""
+    """The worker's end of the channel.
+
+    Attributes:
+        while_idle: a service's own way to wait for its next request. It returns once the socket is readable, or sooner.
+    """
 
     def __init__(self, channel: Channel, log_descriptor: int) -> None:
         self.channel = channel
+        self.while_idle: Callable[[socket.socket], None] | None = None
         self._log_descriptor = log_descriptor
         self._poller = Poller()
         self._listener = Listener(channel)
@@ -125,7 +131,10 @@ class Session:
         channel = self.channel
         self._poller.blocking()
         channel.ask_for_wakeup(True)
-        if not channel.move() and not ready() and self._selector.select(timeout):
+        must_wait = not channel.move() and not ready()
+        if must_wait and timeout is None and self.while_idle is not None:
+            self.while_idle(channel.wakeup)
+        if must_wait and self._selector.select(timeout):
             if not self._listener.clear_wakeup():
                 raise ChannelClosed
             channel.move()
