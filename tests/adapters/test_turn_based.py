@@ -183,3 +183,53 @@ def test_a_game_is_restored_after_an_illegal_move_has_ended_an_earlier_one(caplo
         state = envs.state_dict()
     with opened() as envs:
         assert envs.load_state_dict(state)[1]["restored"].all(), caplog.text
+
+
+def first_legal_moves(env):
+    """The steps of one episode."""
+    observation, _ = env.reset(seed=0)
+    steps = []
+    while not steps or not any(steps[-1][2:4]):
+        steps.append(env.step(int(observation["action_mask"].argmax())))
+        observation = steps[-1][0]
+    return steps
+
+
+@pytest.mark.parametrize("make", [tictactoe_v3.env, connect_four_v3.env, lambda: rps_v2.env(max_cycles=2), Knockout])
+def test_a_match_is_one_episode_with_all_its_games(make):
+    game = first_legal_moves(TurnBased(make()))
+    match = first_legal_moves(TurnBased(pettingzoo.utils.wrappers.MultiEpisodeEnv(make(), 3)))
+    assert_same([step[1] for step in match], [step[1] for step in game] * 3)
+    assert_same(match[len(game) - 1][0], TurnBased(make()).reset(seed=1)[0])
+    assert_same(match[-1], game[-1])
+
+
+@pytest.mark.parametrize("make", [tictactoe_v3.env, connect_four_v3.env, rps_v2.env])
+def test_the_last_position_can_be_rendered(make):
+    env = TurnBased(make(render_mode="rgb_array"))
+    first_legal_moves(env)
+    assert env.render().std() > 0
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_pettingzoos_videos_are_not_overwritten_after_a_restart(tmp_path, parallel):
+    pytest.importorskip("moviepy")
+    wrapper = getattr(pettingzoo.utils.wrappers, "RecordVideoParallel" if parallel else "RecordVideo", None)
+    if wrapper is None:
+        pytest.skip("this PettingZoo records no videos")
+
+    def make():
+        game = (rps_v2.parallel_env if parallel else rps_v2.env)(render_mode="rgb_array", screen_height=64)
+        filmed = wrapper(game, str(tmp_path), episode_trigger=lambda _: True)
+        return filmed if parallel else TurnBased(filmed)
+
+    def files():
+        return {path.name: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
+
+    with (ParallelVectorEnv if parallel else envherd.VectorEnv)([make], max_restarts=1) as envs:
+        envs.reset()
+        envs.reset()
+        before = files()
+        kill(envs.stats()[0].pid)
+        envs.reset()
+    assert len(before) == 1 and before.items() < files().items()

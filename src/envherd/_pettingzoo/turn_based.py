@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import gymnasium
@@ -20,7 +21,7 @@ class TurnBased(gymnasium.Env[dict[str, Any], Any]):
     """A turn-based PettingZoo game as one Gymnasium env. Each step is one move, by whichever player is to move.
 
     An observation is `{"observation", "action_mask", "player"}` for the player to move, counted in `possible_agents`.
-    The reward has one entry for each player. An episode ends when every player is done.
+    The reward has one entry for each player. An episode ends when no player is left.
 
     Args:
         aec_env: a `pettingzoo.AECEnv` whose players all have the same spaces.
@@ -96,23 +97,37 @@ class TurnBased(gymnasium.Env[dict[str, Any], Any]):
         for agent, reward in game.rewards.items():  # before a finished player's last turn clears them
             rewards[self._places[agent]] = reward
         self._pass_over_finished_players()
-        self._playing = not all(map(self._is_done, game.agents))
-        terminated = not self._playing and all(game.terminations[agent] for agent in game.agents)
-        truncated = not self._playing and not terminated
+        if not self._all_are_done():
+            observation, info = self._observe()
+            return observation, rewards, False, False, info
+        # The end is observed first, for the players' last turns leave no one to observe it.
         observation, info = self._observe()
-        return observation, rewards, terminated, truncated, info
+        observation = copy.deepcopy(observation)
+        terminated = all(game.terminations[agent] for agent in game.agents)
+        self._take_last_turns()
+        if self._all_are_done():
+            self._playing = False
+            return observation, rewards, terminated, not terminated, info
+        self._pass_over_finished_players()
+        observation, info = self._observe()
+        return observation, rewards, False, False, info
 
     def _is_done(self, agent: Any) -> bool:
         return bool(self.env.terminations[agent] or self.env.truncations[agent])
 
-    def _pass_over_finished_players(self) -> None:
-        """PettingZoo gives a player that is done one more turn, for the action None.
+    def _all_are_done(self) -> bool:
+        return all(map(self._is_done, self.env.agents))
 
-        Those turns are not taken at the game's end, for afterwards there would be no one left to observe it.
-        """
-        game = self.env
-        while not all(map(self._is_done, game.agents)) and self._is_done(game.agent_selection):
-            game.step(None)
+    def _pass_over_finished_players(self) -> None:
+        """PettingZoo gives a player that is done one more turn, for the action None."""
+        while not self._all_are_done() and self._is_done(self.env.agent_selection):
+            self.env.step(None)
+
+    def _take_last_turns(self) -> None:
+        """Only these turns show whether the episode is over: at the last, `MultiEpisodeEnv` begins its next game."""
+        for _ in range(len(self.env.agents)):
+            if self.env.agents and self._all_are_done():
+                self.env.step(None)
 
     def _observe(self) -> tuple[dict[str, Any], dict[str, Any]]:
         agent = self.env.agent_selection

@@ -1,14 +1,18 @@
-"""Keeps the state of PettingZoo's base class: see `_vector/worker/wrappers.py`. It does not import PettingZoo."""
+"""Keeps the state of PettingZoo's classes: see `_vector/worker/wrappers.py`. It does not import PettingZoo."""
 
 from __future__ import annotations
 
 import contextlib
 from typing import Any
 
-from envherd._vector.worker.wrappers import Support
+from envherd._vector.worker.wrappers import VIDEO, Support
 
-# Whose turn follows those of the finished players. It is made when a player first finishes, and no reset clears it.
-SUPPORT = {"pettingzoo.utils.env.AECEnv": Support(lasting=("_skip_agent_selection",))}
+SUPPORT = {
+    # Whose turn follows those of the finished players. It is made when a player first finishes, and no reset clears it.
+    "pettingzoo.utils.env.AECEnv": Support(lasting=("_skip_agent_selection",)),
+    "pettingzoo.utils.wrappers.record_video.RecordVideo": VIDEO,
+    "pettingzoo.utils.wrappers.record_video_parallel.RecordVideoParallel": VIDEO,
+}
 
 
 def support_of_copy(layer: Any) -> Support | None:

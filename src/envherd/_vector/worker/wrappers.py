@@ -69,6 +69,12 @@ class _Video(Support):
         wrapper.name_prefix += f"-{predecessors}"  # an episode that is played again would overwrite its video
 
 
+# PettingZoo's `RecordVideo` has the same attributes as Gymnasium's.
+VIDEO = _Video(
+    lasting=("episode_id", "step_id"), incidental=("name_prefix", "_video_name", "recorded_frames", "recording")
+)
+
+
 def _statistics(name: str) -> tuple[str, ...]:
     return f"{name}.mean", f"{name}.var", f"{name}.count", "_update_running_mean"
 
@@ -78,9 +84,7 @@ _GYMNASIUM = {
     "gymnasium.wrappers.common.RecordEpisodeStatistics": _EpisodeStatistics(
         lasting=("episode_count", "time_queue", "return_queue", "length_queue"), incidental=("episode_start_time",)
     ),
-    "gymnasium.wrappers.rendering.RecordVideo": _Video(
-        lasting=("episode_id", "step_id"), incidental=("name_prefix", "_video_name", "recorded_frames", "recording")
-    ),
+    "gymnasium.wrappers.rendering.RecordVideo": VIDEO,
     "gymnasium.wrappers.stateful_observation.MaxAndSkipObservation": Support(lasting=("_obs_buffer",)),
     "gymnasium.wrappers.stateful_observation.NormalizeObservation": Support(lasting=_statistics("obs_rms")),
     "gymnasium.wrappers.stateful_reward.NormalizeReward": Support(
