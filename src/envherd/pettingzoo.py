@@ -244,7 +244,7 @@ class ParallelVectorEnv(EngineFrontEnd):
         self._engine.set("set_attr", name, range(self.num_envs), each)
 
     def configure(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of every env, as `call` does, and again after a restart: the latest call of each name."""
+        """Call a method of every env, as `call` does, and again after a restart, unless a later call replaces it."""
         checks.check_callable_name(name)
         return tuple(self._engine.set("configure", name, range(self.num_envs), [(args, kwargs)] * self.num_envs))
 

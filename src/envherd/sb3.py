@@ -54,6 +54,7 @@ class VecEnv(EngineFrontEnd, _base.VecEnv):
     ) -> None:
         engine = Engine(env_fns, num_workers, Options.parse(options, VectorArgs), operations.SB3)
         self.waiting = False
+        self._hidden: set[str] = set()  # the attributes that `set_attr` has warned of
         with self._starting(engine):
             first = engine.descriptions[0]
             engine.attach(first.observation_space, AutoresetMode.SAME_STEP)
@@ -150,7 +151,16 @@ class VecEnv(EngineFrontEnd, _base.VecEnv):
     def set_attr(self, attr_name: str, value: Any, indices: _base.VecEnvIndices = None) -> None:
         envs = self._envs(indices)
         self._masks.drop()
-        self._engine.set("set_attr", attr_name, envs, [value] * len(envs))
+        hides = any(self._engine.set("set_attr", attr_name, envs, [value] * len(envs)))
+        if hides and attr_name not in self._hidden:
+            self._hidden.add(attr_name)
+            warnings.warn(
+                f"envherd: as in SB3, set_attr({attr_name!r}, value) has set that on the outermost wrapper. A layer "
+                f"inside has its own {attr_name!r}, which keeps its old value. To reach it, call "
+                f"configure('set_wrapper_attr', {attr_name!r}, value) in place of set_attr.",
+                RuntimeWarning,
+                stacklevel=3,  # past `single_threaded`
+            )
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: _base.VecEnvIndices = None, **method_kwargs: Any
@@ -166,7 +176,7 @@ class VecEnv(EngineFrontEnd, _base.VecEnv):
         return results
 
     def configure(self, name: str, /, *args: Any, indices: _base.VecEnvIndices = None, **kwargs: Any) -> list[Any]:
-        """As `env_method`, and done again after a restart: the latest call of each name."""
+        """As `env_method`, and done again after a restart, unless a later call replaces it."""
         envs = self._envs(indices)
         self._masks.drop()
         return self._engine.set("configure", name, envs, [(args, kwargs)] * len(envs))

@@ -190,15 +190,15 @@ class VectorEnv(EngineFrontEnd, _Base):  # type: ignore[misc, unused-ignore]
         return engine.collect_first_ready(1, None)
 
     def seed(self, seed: int | Sequence[int | None] | None = None) -> list[Any]:
-        """Seed every env. An integer gives env `i` `seed + i`.
+        """Seed every env and its action space. An integer gives env `i` `seed + i`.
 
         As in Tianshou, an env's own `seed` method is called if it has one, and its result is returned.
-        Any other env is reset with the seed, which its action space gets too.
+        Any other env is reset with the seed.
         """
         seeds = checks.seeds(seed, self.env_num)
         self._check_ready(self._envs(None), "seed")
         has_method = self._engine.apply(
-            "the seeding", self._all, [(operations.has_seed_method, each) for each in seeds]
+            "the seeding", self._all, [(operations.seed_action_space, each) for each in seeds]
         )
         own = [env for env in self._all if has_method[env]]
         results = dict(
@@ -219,7 +219,7 @@ class VectorEnv(EngineFrontEnd, _Base):  # type: ignore[misc, unused-ignore]
         self._engine.set("set_attr", key, envs, [value] * len(envs))
 
     def configure(self, name: str, /, *args: Any, id: Ids = None, **kwargs: Any) -> list[Any]:
-        """Call a method of some envs, by default all, and again after a restart: the latest call of each name."""
+        """Call a method of some envs, by default all, and again after a restart, unless a later call replaces it."""
         checks.check_callable_name(name)
         envs = self._envs(id)
         self._check_ready(envs, "change")

@@ -1,13 +1,14 @@
 import functools
 import random
 import sys
+import warnings
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from envs import Random, Scripted, scripted, zeros
 from gymnasium import spaces
-from support import assert_same, segfault
+from support import assert_same, kill, segfault
 
 pytest.importorskip("stable_baselines3")
 
@@ -57,7 +58,8 @@ def test_attributes_methods_and_images():
         assert callable(envs.get_attr("pid", 1)[0])
         assert envs.has_attr("level")
         assert not envs.has_attr("levle")
-        envs.set_attr("level", [5], indices=0)
+        with pytest.warns(RuntimeWarning, match="outermost wrapper"):
+            envs.set_attr("level", [5], indices=0)
         assert envs.get_attr("level") == [[5], 0, 0]
         assert envs.get_attr("unwrapped", 0)[0].level == 0
         assert envs.metadata["render_fps"] == 7
@@ -139,3 +141,24 @@ def test_action_masks_come_with_the_step_and_are_never_stale():
         for _ in range(5):  # nobody asks, so the workers stop computing them
             ours.step(np.zeros(2, int))
         assert ours.get_attr("asked") == [14, 14]
+
+
+def test_a_set_attr_that_hides_an_inner_attribute_warns_once_with_a_call_that_works():
+    def make():
+        return Monitor(gym.make("CartPole-v1"))
+
+    with VecEnv([make] * 2, num_workers=1, max_restarts=1) as envs, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for name in ("fresh", "fresh", "total_steps"):  # none of them is an inner layer's
+            envs.set_attr(name, 1)
+        for env in range(2):
+            envs.set_attr("length", 2.0, indices=env)
+        (warning,) = caught
+        assert "configure('set_wrapper_attr', 'length', value)" in str(warning.message)
+        assert warning.filename == __file__
+        envs.configure("set_wrapper_attr", "gravity", 1.0)
+        envs.configure("set_wrapper_attr", "force_mag", 2.0)
+        envs.configure("set_wrapper_attr", "gravity", 3.0)
+        kill(envs.stats()[0].pid)
+        envs.reset()
+        assert [(env.length, env.gravity, env.force_mag) for env in envs.get_attr("unwrapped")] == [(0.5, 3, 2)] * 2

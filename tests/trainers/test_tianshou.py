@@ -250,3 +250,15 @@ def test_tianshous_wrapper_normalises_the_observations():
     with VectorEnv([cartpole] * 3, num_workers=0) as envs:
         observations, _ = VectorEnvNormObs(envs).reset()
         np.testing.assert_allclose(observations.mean(axis=0), 0, atol=1e-3)
+
+
+def test_seed_reaches_the_action_space_of_an_env_that_has_its_own_seed_method():
+    def make():
+        env = gym.make("Pendulum-v1")
+        env.seed = lambda seed: [seed]
+        return env
+
+    theirs = DummyVectorEnv([make] * 2)
+    with VectorEnv([make] * 2) as ours:
+        assert ours.seed(5) == theirs.seed(5)
+        assert_equal(*([space.sample() for space in envs.action_space] for envs in (ours, theirs)))

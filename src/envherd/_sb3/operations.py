@@ -9,6 +9,7 @@ import gymnasium
 
 from envherd._vector import flavours
 from envherd._vector.worker.building import require_gymnasium
+from envherd._vector.worker.layers import layers
 
 
 def adapt(env: Any) -> Any:
@@ -36,4 +37,23 @@ def is_wrapped(env: gymnasium.Env[Any, Any], wrapper: type) -> bool:
     return False
 
 
-SB3 = flavours.Flavour("sb3", adapt, {"set_attr": setattr, "configure": flavours.configure}, flavours.configure)
+def assign(env: gymnasium.Env[Any, Any], name: str, value: Any) -> bool:
+    """On the outermost wrapper, as SB3 does. Returns whether that hides an attribute of a layer inside."""
+    outermost, *inner = layers(env)
+    hides = not _owns(outermost, name) and any(_owns(layer, name) for layer in inner)
+    setattr(env, name, value)
+    return hides and _owns(outermost, name)  # a wrapper's `__setattr__` may pass the value on
+
+
+def _owns(layer: Any, name: str) -> bool:
+    """Unlike `hasattr`, it runs no property, and follows no `__getattr__` into the layers inside."""
+    if hasattr(type(layer), name):
+        return True
+    try:
+        object.__getattribute__(layer, name)
+    except AttributeError:
+        return False
+    return True
+
+
+SB3 = flavours.Flavour("sb3", adapt, {"set_attr": assign, "configure": flavours.configure}, flavours.configure)

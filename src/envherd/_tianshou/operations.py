@@ -72,12 +72,10 @@ def call(env: Any, name: str, arguments: tuple[tuple[Any, ...], dict[str, Any]])
     return getattr(holder, name)(*arguments[0], **arguments[1])
 
 
-def has_seed_method(env: Any, seed: int | None) -> bool:
-    """If it has none, its action space is seeded here, and the env itself by a reset."""
-    if hasattr(env.env if isinstance(env, Game) else env, "seed"):
-        return True
+def seed_action_space(env: Any, seed: int | None) -> bool:
+    """Returns whether the env has a `seed` method. One that has none is to be seeded by a reset."""
     env.action_space.seed(seed)
-    return False
+    return hasattr(env.env if isinstance(env, Game) else env, "seed")
 
 
 TIANSHOU = flavours.Flavour("tianshou", adapt, {"set_attr": assign, "configure": call}, call)

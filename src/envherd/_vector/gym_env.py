@@ -312,7 +312,7 @@ class VectorEnv(EngineFrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[typ
         self._engine.set("set_attr", name, range(self.num_envs), checks.attribute_values(values, self.num_envs))
 
     def configure(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of every env, as `call` does, and again after a restart: the latest call of each name."""
+        """Call a method of every env, as `call` does, and again after a restart, unless a later call replaces it."""
         self._begin("configure", alone=False)
         checks.check_callable_name(name)
         return tuple(self._engine.set("configure", name, range(self.num_envs), [(args, kwargs)] * self.num_envs))

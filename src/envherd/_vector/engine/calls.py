@@ -54,7 +54,7 @@ class Calls:
         calls = []
         for env, value in zip(envs, values, strict=True):
             pickled = pickles[id(value)]
-            calls.append(_Call(env, pickled, None if setting is None else packed_setting(*setting, pickled)))
+            calls.append(_Call(env, pickled, None if setting is None else packed_setting(*setting, value, pickled)))
         self._places = placement.by_worker(envs)
         self._calls = [[calls[place] for place in places] for places in self._places.values()]
         arguments = [

@@ -66,6 +66,6 @@ class EngineFrontEnd(FrontEnd):
     def configure_each(
         self, name: str, values: Sequence[Any] | Array, env_ids: Sequence[int] | Array | None = None
     ) -> Sequence[Any]:
-        """As `call_each`, and again after a restart: each env's latest call of each name."""
+        """As `call_each`, and again after a restart, unless a later call replaces it."""
         envs, arguments = self._one_argument_each("configure_each", name, values, env_ids)
         return self._results_of_calls(self._engine.set("configure", name, envs, arguments))

@@ -26,8 +26,15 @@ class _Packed:
         return pickle.loads, (self._packed.for_worker(),)
 
 
-def packed_setting(kind: str, name: str, value: PickledCode) -> Setting:
-    return Setting(kind, name, _Packed(value), len(value.data) + sum(each.size for each in value.sharing.stored))
+def _target(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, ...]:
+    """A call's keywords, and the text among its arguments but the last, which is the value: `set_task("push")`."""
+    texts = [each for each in (*args, *kwargs.values())[:-1] if isinstance(each, str)]
+    return *texts, *sorted(kwargs)
+
+
+def packed_setting(kind: str, name: str, value: Any, packed: PickledCode) -> Setting:
+    size = len(packed.data) + sum(each.size for each in packed.sharing.stored)
+    return Setting(kind, name, _Packed(packed), size, _target(*value) if kind == "configure" else ())
 
 
 class _Envs:

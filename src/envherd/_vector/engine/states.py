@@ -147,7 +147,7 @@ def _with_packed_settings(engine: Engine, state: EnvState) -> EnvState:
 
     def packed(setting: Setting) -> Setting:
         value = engine.group.pack(setting.value, f"the setting {setting.name!r}")
-        return packed_setting(setting.kind, setting.name, value)
+        return packed_setting(setting.kind, setting.name, setting.value, value)
 
     episode = state.episode
     if episode is not None:

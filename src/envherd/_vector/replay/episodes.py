@@ -19,17 +19,19 @@ class Setting(NamedTuple):
         kind: "set_attr", "configure" or "reset_options".
         value: for "configure", the `(args, kwargs)`.
         size: the bytes that the caller holds for it.
+        target: for "configure", the arguments that may say what is set: `("mass",)` for `set_param("mass", 2)`.
     """
 
     kind: str
     name: str
     value: Any
     size: int = 0
+    target: tuple[str, ...] = ()
 
     @property
-    def key(self) -> tuple[str, str]:
+    def key(self) -> tuple[str, ...]:
         """A setting replaces an earlier one with the same key."""
-        return self.kind, self.name
+        return self.kind, self.name, *self.target
 
 
 class Digests(NamedTuple):
