@@ -66,7 +66,7 @@ LAYERS = {
     "_vector/engine": [
         "listeners placement",
         "transports",
-        "history totals",
+        "history",
         "recovery calls",
         "features",
         "engine",
@@ -189,7 +189,7 @@ def test_few_lines_assign_several_values_at_once():
 
 def test_only_the_engines_own_folder_uses_its_parts():
     """Front ends have the methods of `Engine`, `EngineFrontEnd` and `states`."""
-    hidden = {"transport", "recovery", "placement", "group", "history", "listeners", "totals"}
+    hidden = {"transport", "recovery", "placement", "group", "history", "listeners"}
     for path, parts in files():
         if parts[:2] == ("_vector", "engine"):
             continue
@@ -206,7 +206,7 @@ def test_submit_and_collect_name_no_feature():
     methods = [node for node in ast.walk(tree) if getattr(node, "name", "") in ("submit", "collect")]
     used = {node.attr for method in methods for node in ast.walk(method) if isinstance(node, ast.Attribute)}
     assert len(methods) == 2
-    assert not re.search("history|recovery|log|memory|openmp|core|first_steps|totals|options", " ".join(used))
+    assert not re.search("history|recovery|log|memory|openmp|core|first_steps|options", " ".join(used))
 
 
 def test_one_module_feeds_the_replay_log_and_one_has_the_rollout_loop():

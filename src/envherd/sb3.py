@@ -13,7 +13,7 @@ from gymnasium.error import NoAsyncCallError
 from gymnasium.vector import AutoresetMode
 
 from envherd._extras import requires
-from envherd._runtime.options import Options, VectorArgs
+from envherd._runtime.options import VectorArgs
 from envherd._runtime.supervision.front_end import single_threaded
 from envherd._sb3 import operations
 from envherd._sb3.masks import METHOD, Masks
@@ -22,7 +22,7 @@ from envherd._vector.buffers import infos
 from envherd._vector.buffers.infos import Report
 from envherd._vector.engine import states
 from envherd._vector.engine.engine import Engine
-from envherd._vector.engine.front_end import EngineFrontEnd
+from envherd._vector.engine.front_end import EngineFrontEnd, trainers_options
 
 with requires("stable_baselines3", "sb3", "envherd.sb3"):
     from stable_baselines3.common.vec_env import base_vec_env as _base
@@ -52,7 +52,7 @@ class VecEnv(EngineFrontEnd, _base.VecEnv):
         num_workers: int | Literal["auto"] = "auto",
         **options: Unpack[VectorArgs],
     ) -> None:
-        engine = Engine(env_fns, num_workers, Options.parse(options, VectorArgs), operations.SB3)
+        engine = Engine(env_fns, num_workers, trainers_options(options), operations.SB3)
         self.waiting = False
         self._hidden: set[str] = set()  # the attributes that `set_attr` has warned of
         with self._starting(engine):

@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode
 
 from envherd._extras import requires
 from envherd._runtime.diagnostics.messages import failure_of
-from envherd._runtime.options import Options, VectorArgs, check_count, check_seconds
+from envherd._runtime.options import check_count, check_seconds
 from envherd._runtime.supervision.front_end import single_threaded
 from envherd._tianshou import operations
 from envherd._vector import checks
@@ -25,7 +25,7 @@ from envherd._vector.buffers.rewards import RewardReader
 from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.engine import states
 from envherd._vector.engine.engine import Engine
-from envherd._vector.engine.front_end import EngineFrontEnd
+from envherd._vector.engine.front_end import EngineFrontEnd, trainers_options
 
 with requires("tianshou", "tianshou", "envherd.tianshou"):
     from tianshou.env import BaseVectorEnv as _Base
@@ -74,7 +74,7 @@ class VectorEnv(EngineFrontEnd, _Base):  # type: ignore[misc, unused-ignore]
         # The base class's constructor is not called: it would start workers of its own.
         self.timeout = check_seconds("timeout", timeout)
         options["timeout"] = check_seconds("worker_timeout", worker_timeout)
-        engine = Engine(env_fns, num_workers, Options.parse(options, VectorArgs), operations.TIANSHOU)
+        engine = Engine(env_fns, num_workers, trainers_options(options), operations.TIANSHOU)
         with self._starting(engine):
             self.env_num = engine.num_envs
             self.wait_num = check_count("wait_num", wait_num or self.env_num, most=self.env_num)

@@ -12,12 +12,13 @@ from support import assert_same, kill, segfault
 
 pytest.importorskip("stable_baselines3")
 
-from stable_baselines3 import PPO
+from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+import envherd
 from envherd.sb3 import VecEnv
 
 BOX, IMAGE = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (8, 8, 3), np.uint8)
@@ -70,7 +71,7 @@ def test_attributes_methods_and_images():
 
 
 def test_a_restart_is_a_truncation():
-    with VecEnv(scripted(2, {1: {2: segfault}}), max_restarts=1) as envs:
+    with VecEnv(scripted(2, {1: {2: segfault}}), max_restarts=1, recover="truncate") as envs:
         envs.reset()
         envs.set_attr("level", 3)
         envs.step(zeros(envs))
@@ -162,3 +163,31 @@ def test_a_set_attr_that_hides_an_inner_attribute_warns_once_with_a_call_that_wo
         kill(envs.stats()[0].pid)
         envs.reset()
         assert [(env.length, env.gravity, env.force_mag) for env in envs.get_attr("unwrapped")] == [(0.5, 3, 2)] * 2
+
+
+def test_by_default_an_off_policy_learner_stores_nothing_of_a_restart():
+    def stored(kill_at):
+        with VecEnv([lambda: gym.make("CartPole-v1")] * 2, num_workers=1, max_restarts=1) as envs:
+
+            def after_step(*_):
+                if model.num_timesteps == kill_at:
+                    kill(envs.stats()[0].pid)
+                return True
+
+            model = DQN("MlpPolicy", envs, buffer_size=100, seed=0)
+            model.learn(60, callback=after_step)
+            assert envs.stats()[0].restarts == bool(kill_at)
+        buffer = model.replay_buffer
+        return buffer.observations, buffer.next_observations, buffer.rewards, buffer.dones
+
+    assert_same(stored(kill_at=10), stored(kill_at=None))
+
+
+def test_a_crash_that_the_default_replay_runs_into_again_costs_one_restart():
+    with VecEnv(scripted(1, on={2: segfault}, always=True), max_restarts=1) as envs:
+        envs.reset()
+        envs.step(zeros(envs))
+        assert envs.step(zeros(envs))[3][0]["worker_restarted"]
+        with pytest.raises(envherd.WorkerCrashed, match="used up max_restarts=1"):
+            for _ in range(2):
+                envs.step(zeros(envs))

@@ -115,9 +115,9 @@ def test_timeout_waits_for_one_env_and_worker_timeout_ends_a_hang(tmp_path):
             envs.step([1])
 
 
-@pytest.mark.parametrize(("recover", "truncated", "reward"), [("truncate", True, 0), ("replay", False, 4)])
-def test_a_killed_worker_is_replaced_and_keeps_its_settings(recover, truncated, reward):
-    with VectorEnv(walks(None, None), num_workers=2, max_restarts=1, recover=recover) as envs:
+@pytest.mark.parametrize(("options", "truncated", "reward"), [({"recover": "truncate"}, True, 0), ({}, False, 4)])
+def test_a_killed_worker_is_replaced_and_keeps_its_settings(options, truncated, reward):
+    with VectorEnv(walks(None, None), num_workers=2, max_restarts=1, **options) as envs:
         envs.set_env_attr("stride", 2)
         pid = envs.reset()[1][0]["pid"]
         envs.step([1, 1])

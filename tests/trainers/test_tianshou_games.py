@@ -117,7 +117,7 @@ def test_training_is_the_same_through_replays(caplog):
 
 
 def test_training_goes_on_through_a_restart_which_cuts_only_its_workers_games():
-    with VectorEnv([make_game] * 4, num_workers=2, max_restarts=1) as envs:
+    with VectorEnv([make_game] * 4, num_workers=2, max_restarts=1, recover="truncate") as envs:
         result = train(envs, lambda epoch, steps: kill_worker(envs, 0) if steps == 20 else None)
     rewards, _, _, truncated = result["given"]
     cut = np.flatnonzero(truncated)

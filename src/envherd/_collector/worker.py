@@ -84,8 +84,7 @@ class _LocalGroup:
             self._status.words[NO_RESTART] |= self.policy.failed  # it would do the same in a new worker
             raise
         assert rollout.part is not None
-        totals = rollout.part.state.returns, rollout.part.state.lengths
-        return rollout.part, self._envs.progress()._replace(sample=self._sample(read_weights), totals=totals)
+        return rollout.part, self._envs.progress()._replace(sample=self._sample(read_weights))
 
     def _sample(self, read_weights: ReadWeights) -> Sample | None:
         sampler = self._service.sampler

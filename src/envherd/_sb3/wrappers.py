@@ -15,19 +15,42 @@ from typing import Any
 from envherd._runtime.serialization import standalone
 from envherd._runtime.worker import imports
 from envherd._vector.worker.layers import attribute
-from envherd._vector.worker.wrappers import Support
+from envherd._vector.worker.wrappers import Counter, Support
 
 _MONITOR = "stable_baselines3.common.monitor"
 _ATARI = "stable_baselines3.common.atari_wrappers"
 _rebuilding = False
 
 
+class _RunningSum:
+    """A `Monitor` has only a list of its episode's rewards, which is too long to add up at each step."""
+
+    def __init__(self, monitor: Any) -> None:
+        self._monitor = monitor
+        self._rewards: list[float] = []
+        self._total = 0.0
+        self._length = 0
+
+    def __call__(self) -> tuple[float, int]:
+        rewards = self._monitor.rewards
+        if rewards is not self._rewards:  # each reset makes a new list
+            self._rewards = rewards
+            self._total = 0.0
+            self._length = 0
+        self._total = sum(rewards[self._length :], self._total)
+        self._length = len(rewards)
+        return self._total, self._length
+
+
 class _Monitor(Support):
     def statistics_key(self, wrapper: Any) -> str | None:
         return "episode"
 
+    def counter(self, wrapper: Any) -> Counter:
+        return _RunningSum(wrapper)
+
     def report_cut(self, wrapper: Any, total: float, length: int) -> dict[str, Any]:
-        statistics = {"r": total, "l": length, "t": round(time.time() - wrapper.t_start, 6)}
+        statistics = {"r": round(total, 6), "l": length, "t": round(time.time() - wrapper.t_start, 6)}
         if wrapper.results_writer is not None:
             wrapper.results_writer.write_row(statistics)
         return statistics
@@ -44,7 +67,7 @@ class _EpisodicLife(Support):
         wrapper.was_real_done = True
 
 
-_EPISODIC_LIFE = _EpisodicLife(alters_episodes=True)
+_EPISODIC_LIFE = _EpisodicLife()
 SUPPORT = {
     f"{_MONITOR}.Monitor": _Monitor(
         lasting=("total_steps",), lists=("episode_returns", "episode_lengths", "episode_times"), incidental=("t_start",)

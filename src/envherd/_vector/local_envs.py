@@ -13,6 +13,7 @@ from envherd._vector.buffers.writers import InfoWriter, StepWriter
 from envherd._vector.replay.log import Progress, Steps, Stretch, own_copy
 from envherd._vector.service import EnvService
 from envherd._vector.worker.runner import EnvRunner
+from envherd._vector.worker.totals import TotalsWriter
 
 # Each takes an env's index first. The env may reuse what they are given as soon as they return.
 OnInfo = Callable[[int, Any], None]
@@ -100,5 +101,7 @@ class LocalEnvs:
             for row, env in enumerate(self._envs):
                 actions, results = self._steps.of_row(row, self._started_at.get(env, 0))
                 stretches.append(Stretch.of(starts.get(env), actions, results))
+        if self.buffer.totals is not None:
+            TotalsWriter(self._runner.slots, self._envs.start).write(self.buffer, self._envs)
         arrays = [array.copy() for array in self.buffer.all_arrays]
         return Progress(self._envs, arrays, list(self.buffer.pickles), self._infos.ended.copy(), starts, stretches)

@@ -87,11 +87,13 @@ class WorkerGroup(Supervisor):
         *,
         successor: Successor | None = None,
         annotate: Annotate | None = None,
+        repeats: Callable[[Failure], bool] = lambda _: False,
     ) -> None:
         """`code` is what the workers start with, from `inheritance.pack`. `likely` is what they may be sent later.
 
         The module of `service` is imported once, before the workers are forked. Without a `successor`, `wait`
-        restarts nothing. If it or `annotate` is a bound method, the group does not keep the method's object alive.
+        restarts nothing. `repeats` says that the last successor has only led back into the failure before it: the two
+        then count as one restart. The group does not keep alive the object of a bound method among these three.
         """
         self._inheritance = Inheritance(options, code, ring_size, likely, service)
         super().__init__(open_backend(options, self._inheritance.startup), options)
@@ -100,6 +102,7 @@ class WorkerGroup(Supervisor):
         self.policy = RestartPolicy(options)
         self._successor = None if successor is None else _weakly(successor)
         self._annotate = None if annotate is None else _weakly(annotate)
+        self._repeats = _weakly(repeats)
         self._constructing = 0
         limit = options.max_worker_memory
         self.memory_limit = None if limit is None else MemoryLimit(self._backend, limit, self.workers)
@@ -320,6 +323,10 @@ class WorkerGroup(Supervisor):
         remark: str | None = ""
         may_restart = self._successor is not None and not self._constructing
         if may_restart and (request.restart_on_error or failure is worker.failure):
+            if request.restarts and self._repeats(failure):
+                request.restarts -= 1
+                if worker.restart_times:
+                    worker.restart_times.pop()
             remark = self.restart(worker, failure, request.restarts)
         if remark is None:
             request.restarts += 1

@@ -58,7 +58,7 @@ class Description:
     """The `id` in the caller, if the factory returned an env that was made there."""
     name: str
     statistics_key: str | None
-    """Under which key of its last info a wrapper reports each episode, if it sees the rewards that the caller does."""
+    """Under which key of its last info a wrapper reports each episode, if one does."""
     reward_space: spaces.Box | None
     """The one that it declares, if that has more than one entry."""
 
@@ -78,6 +78,7 @@ class Layout:
         in_caller: there is no worker process.
         sample_for: unless it is 0, workers measure their first steps, for advice on packing onto so many cores.
         spread_over: unless it is 0, the number of workers, each of which is to keep to a core of its own.
+        totals_size: unless it is 0, the numbers in each env's row of `StepBuffer.totals`.
     """
 
     space: spaces.Space[Any]
@@ -93,10 +94,11 @@ class Layout:
     in_caller: bool = False
     sample_for: int = 0
     spread_over: int = 0
+    totals_size: int = 0
 
     @property
     def infos_offset(self) -> int:
-        return 2 * StepBuffer.size(self.space, self.num_envs, self.reward_space)
+        return 2 * StepBuffer.size(self.space, self.num_envs, self.reward_space, self.totals_size)
 
     @property
     def _actions_offset(self) -> int:
@@ -109,12 +111,15 @@ class Layout:
         )
 
     def buffers(self, memory: mmap.mmap) -> list[StepBuffer]:
-        offsets = 0, StepBuffer.size(self.space, self.num_envs, self.reward_space)
-        return [StepBuffer(self.space, self.num_envs, memory, offset, self.reward_space) for offset in offsets]
+        offsets = 0, self.infos_offset // 2
+        return [
+            StepBuffer(self.space, self.num_envs, memory, offset, self.reward_space, self.totals_size)
+            for offset in offsets
+        ]
 
     def private_buffer(self, count: int) -> StepBuffer:
         """One like those in the block, with `count` rows, in this process's own memory."""
-        return StepBuffer(self.space, count, reward_space=self.reward_space)
+        return StepBuffer(self.space, count, reward_space=self.reward_space, totals_size=self.totals_size)
 
     def actions(self, memory: mmap.mmap) -> ActionBuffer:
         assert self.action_space is not None
@@ -132,7 +137,7 @@ class InterruptedEpisode:
     done: bool
     """Its episode had ended, and no new one had begun."""
     totals: tuple[Any, int] | None = None
-    """Its return and length so far."""
+    """Its return and length so far, as the wrapper that reports episodes had counted them."""
 
 
 # Turns what a factory returned into a Gymnasium env, or raises. Runs in the worker.

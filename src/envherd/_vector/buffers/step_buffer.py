@@ -34,6 +34,10 @@ def _reward_columns(reward_space: spaces.Box | None) -> list[tuple[tuple[int, ..
     return [(reward_space.shape, dtype if dtype.kind == "f" else np.dtype(np.float64)), ((), np.dtype(np.uint8))]
 
 
+def _totals_columns(size: int) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
+    return [((size,), np.dtype(np.float64))] if size else []
+
+
 def aligned(size: int) -> int:
     """Rounded up to whole cache lines."""
     return -(-size // _ALIGNMENT) * _ALIGNMENT
@@ -55,7 +59,8 @@ class StepBuffer:
         arrays: rewards, terminations, truncations, then each array leaf of the space.
         reward_vectors, reward_forms: None unless there is a `reward_space`. Read them with a `RewardReader`.
             Beside a vector, `rewards` holds its checksum.
-        all_arrays: `arrays`, and then those two if they exist.
+        totals: None unless there is a `totals_size`. See `worker/totals.py`.
+        all_arrays: `arrays`, and then those three if they exist.
         pickles: for each env, the pickled list of its other leaves. These travel in replies.
     """
 
@@ -66,9 +71,11 @@ class StepBuffer:
         memory: mmap.mmap | None = None,
         offset: int = 0,
         reward_space: spaces.Box | None = None,
+        totals_size: int = 0,
     ) -> None:
+        columns = _columns(space)
         self.all_arrays: list[Array] = []
-        for shape, dtype in _columns(space) + _reward_columns(reward_space):
+        for shape, dtype in columns + _reward_columns(reward_space) + _totals_columns(totals_size):
             if memory is None:
                 self.all_arrays.append(np.zeros((count, *shape), dtype))
             else:
@@ -76,9 +83,10 @@ class StepBuffer:
                 flat = np.frombuffer(memory, dtype, count * int(np.prod(shape)), offset)
                 self.all_arrays.append(flat.reshape(count, *shape))
                 offset += _bytes(count, shape, dtype)
-        self.arrays = self.all_arrays if reward_space is None else self.all_arrays[:-2]
-        self.reward_vectors = None if reward_space is None else self.all_arrays[-2]
-        self.reward_forms = None if reward_space is None else self.all_arrays[-1]
+        self.arrays = self.all_arrays[: len(columns)]
+        self.reward_vectors = None if reward_space is None else self.all_arrays[len(columns)]
+        self.reward_forms = None if reward_space is None else self.all_arrays[len(columns) + 1]
+        self.totals = self.all_arrays[-1] if totals_size else None
         self.rewards, self.terminations, self.truncations, *self.observed = self.arrays
         self.pickles: list[bytes | None] = [None] * count
         self.space = space
@@ -87,9 +95,10 @@ class StepBuffer:
         self._only = self.observed[0] if is_array(space) else None
 
     @staticmethod
-    def size(space: spaces.Space[Any], count: int, reward_space: spaces.Box | None = None) -> int:
+    def size(space: spaces.Space[Any], count: int, reward_space: spaces.Box | None, totals_size: int) -> int:
         """The bytes of memory that a buffer takes."""
-        return sum(_bytes(count, *column) for column in _columns(space) + _reward_columns(reward_space))
+        columns = _columns(space) + _reward_columns(reward_space) + _totals_columns(totals_size)
+        return sum(_bytes(count, *column) for column in columns)
 
     def observations(self, copy: bool = True, envs: Sequence[int] | None = None) -> Any:
         """The batch of observations of `envs`, or of all."""

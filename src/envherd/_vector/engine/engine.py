@@ -38,10 +38,10 @@ from envherd._vector.engine.history import History
 from envherd._vector.engine.listeners import Listeners
 from envherd._vector.engine.placement import Placement, pack_factories, split
 from envherd._vector.engine.recovery import Companion, Recovery
-from envherd._vector.engine.totals import Totals
 from envherd._vector.engine.transports import open_transport
 from envherd._vector.flavours import GYMNASIUM, Flavour
 from envherd._vector.service import EnvService, Operation
+from envherd._vector.worker import totals
 
 __all__ = ["Arguments", "Companion", "Engine", "split"]
 
@@ -69,7 +69,7 @@ class Engine:
         descriptions: one for each env.
         shards: for each worker, the envs that it holds.
         out: the envs that were submitted by their indices, and have not been collected.
-        group, placement, transport, listeners, history, recovery, totals: for this folder alone.
+        group, placement, transport, listeners, history, recovery: for this folder alone.
     """
 
     def __init__(
@@ -95,7 +95,12 @@ class Engine:
         self.num_envs = len(factories)
         code = [*{id(factory): factory for factory in factories}.values(), *policy]
         self.group = WorkerGroup(
-            self.options, code, service=EnvService, successor=self._successor, annotate=self._annotate
+            self.options,
+            code,
+            service=EnvService,
+            successor=self._successor,
+            annotate=self._annotate,
+            repeats=self._repeats,
         )
         with self.group.closed_on_error():
             self.placement = Placement(
@@ -131,6 +136,7 @@ class Engine:
     ) -> None:
         """Lay out the buffers for one env's observation space."""
         options = self.options
+        reports_cuts = options.max_restarts and any(description.statistics_key for description in self.descriptions)
         layout = Layout(
             space,
             self.descriptions[0].action_space,
@@ -144,6 +150,7 @@ class Engine:
             in_caller=not self.num_workers,
             sample_for=self._cores_to_advise(),
             spread_over=own_cores.workers_to_spread(options, self.descriptions, self.num_workers),
+            totals_size=totals.row_size(() if reward_space is None else reward_space.shape) if reports_cuts else 0,
         )
         self.transport = open_transport(self.group, self.placement, layout, shared)
         self.group.call(self.workers, "lay_out", self.transport.layout)
@@ -158,14 +165,11 @@ class Engine:
     def _add_features(self) -> None:
         options = self.options
         self.history = History(self.transport, self.listeners)
-        reports_episodes = any(description.statistics_key for description in self.descriptions)
-        self.totals = Totals(self.transport, self.listeners) if options.max_restarts and reports_episodes else None
         self.recovery = Recovery(
             options,
             self.placement,
             self.transport,
             self.history,
-            self.totals,
             self._companion,
             self.flavour.name,
             self.group.settings,
@@ -181,6 +185,9 @@ class Engine:
 
     def _successor(self, worker: WorkerHandle) -> bytes:
         return self.recovery.after_failure(worker)
+
+    def _repeats(self, failure: Failure) -> bool:
+        return self.recovery.repeats(failure)
 
     def _annotate(self, failure: Failure) -> Failure:
         return self.recovery.annotate(failure)
@@ -483,6 +490,6 @@ class Engine:
         self.group.close(grace)
         # Let go of the shared memory. Views that the user holds keep their part.
         self.listeners = Listeners()
-        for name in ("transport", "history", "recovery", "totals"):
+        for name in ("transport", "history", "recovery"):
             vars(self).pop(name, None)
         self._calls = None

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from envherd._runtime.options import Options, VectorArgs
 from envherd._runtime.supervision.front_end import FrontEnd, single_threaded
 from envherd._vector import checks
 from envherd._vector.buffers.layout import RESET_OPTIONS
@@ -13,6 +14,11 @@ from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.engine.engine import Arguments, Engine
 
 ResetOptions = Mapping[str, Any] | None
+
+
+def trainers_options(given: Mapping[str, Any]) -> Options:
+    """For a trainer that stores every step, as SB3's and Tianshou's do: it would learn from a restart's made-up one."""
+    return Options.parse(given, VectorArgs, recover="replay" if given.get("max_restarts") else "truncate")
 
 
 @single_threaded

@@ -18,11 +18,11 @@ from envherd._vector.buffers.layout import InterruptedEpisode
 from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.engine.history import History
 from envherd._vector.engine.placement import Placement
-from envherd._vector.engine.totals import Totals
 from envherd._vector.engine.transports import Transport
 from envherd._vector.replay import formats
 from envherd._vector.replay.episodes import EnvState, Episode, Snapshot
 from envherd._vector.service import EnvService, Operation, Takeover
+from envherd._vector.worker.totals import read_totals
 
 # Fewer than the failed starts after which the restart policy gives a worker up.
 _MAX_FAILED_REPLAYS = 5
@@ -50,7 +50,6 @@ class Recovery:
         placement: Placement,
         transport: Transport,
         history: History,
-        totals: Totals | None,
         companion: Companion | None,
         flavour: str,
         program_settings: bytes | None,
@@ -59,11 +58,10 @@ class Recovery:
         self._placement = placement
         self._transport = transport
         self._history = history
-        self._totals = totals
         self._companion = companion
         self._flavour = flavour
         self._program_settings = program_settings
-        self._failed_at: dict[int, object] = {}
+        self._failed_at: dict[int | None, object] = {}
 
     def awaiting_reset(self) -> Array:
         """For each env, whether its episode has ended and no new one has begun."""
@@ -97,10 +95,21 @@ class Recovery:
                 reason = f"its worker's replay has failed {worker.start_failures} times in a row"
                 self._history.forget_episode(env, reason)
             elif failure.place.item == env:
-                moment = id(episode), len(episode.actions), failure.starting, failure.place.part
-                if self._failed_at.get(env) == moment:
+                moment = self._moment(failure)
+                if self.repeats(failure):
                     self._history.forget_episode(env, "it has failed twice at the same step")
                 self._failed_at[env] = moment
+
+    def _moment(self, failure: Failure) -> object:
+        """Where in its env's episode a failure came; None if no episode is kept."""
+        env = failure.place.item
+        episode = None if env is None else self._history.state(env, with_episode=True).episode
+        return None if episode is None else (id(episode), len(episode.actions), failure.starting, failure.place.part)
+
+    def repeats(self, failure: Failure) -> bool:
+        """Whether a replay has only led its env into the same failure again."""
+        moment = self._moment(failure)
+        return moment is not None and self._failed_at.get(failure.place.item) == moment
 
     def _state(self, env: int, replaying: bool) -> EnvState:
         if replaying and self._companion is not None and (obstacle := self._companion.obstacle(env)) is not None:
@@ -118,7 +127,7 @@ class Recovery:
                 observation=self._transport.current.observation(env),
                 running=bool(self._history.running[env]),
                 done=bool(awaiting_reset[env]),
-                totals=None if self._totals is None else self._totals.of(env),
+                totals=None if awaiting_reset[env] else read_totals(self._transport.current, env),
             )
             takeovers[env] = Takeover(state, interrupted, handovers.get(env))
         return service_spec(

@@ -209,8 +209,6 @@ def _remember(engine: Engine, env: int, state: EnvState, seed: int | None, outco
     engine.history.replace(env, dataclasses.replace(state, lists=lists))
     engine.results.terminations[env] = outcome.terminated
     engine.results.truncations[env] = outcome.truncated
-    if engine.totals is not None:
-        engine.totals.set(env, outcome.total, outcome.length, outcome.terminated or outcome.truncated)
 
 
 def _explain(outcomes: list[Outcome]) -> None:

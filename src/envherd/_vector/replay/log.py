@@ -109,7 +109,6 @@ class Progress(NamedTuple):
         starts: by env, the last start.
         stretches: for each env, its steps since that start, or else all; empty unless episodes are kept.
         sample: the worker's measurement of its first steps, once.
-        totals: the returns and the lengths of the episodes so far, if the task counts them.
     """
 
     envs: range
@@ -119,7 +118,6 @@ class Progress(NamedTuple):
     starts: dict[int, Start]
     stretches: list[Stretch]
     sample: Sample | None = None
-    totals: tuple[Array, Array] | None = None
 
 
 class Sent(NamedTuple):

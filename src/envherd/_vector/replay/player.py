@@ -9,7 +9,6 @@ from typing import Any
 
 from envherd._runtime.ipc.status import BEAT, NO_RESTART, PART, RESET_NS, STEPS, Status
 from envherd._vector.buffers.layout import RESTORE, Layout
-from envherd._vector.buffers.rewards import RewardReader
 from envherd._vector.buffers.writers import InfoWriter, StepWriter
 from envherd._vector.replay.attributes import Differences
 from envherd._vector.replay.episodes import EnvState, Episode, Setting, Snapshot
@@ -29,15 +28,12 @@ class Outcome:
         obstacle: why it is not where it was in its episode; None if it is.
         attributes: those that differ all the same.
         terminated, truncated: the flags of its last step.
-        total, length: its episode's return and steps so far.
     """
 
     obstacle: str | None = None
     attributes: Differences = dataclasses.field(default_factory=Differences)
     terminated: bool = False
     truncated: bool = False
-    total: Any = 0.0
-    length: int = 0
 
     @property
     def exact(self) -> bool:
@@ -129,7 +125,6 @@ class Player:
     def _play(self, episode: Episode, recorder: Recorder, strict: bool) -> Outcome:
         words = self._status.words
         outcome = Outcome()
-        rewards = RewardReader()
         words[PART] = 1
         self._make_settings(-1)
         recorder.end_game()
@@ -148,9 +143,6 @@ class Player:
                     return outcome
             outcome.terminated = result.terminated
             outcome.truncated = result.truncated
-            ended = result.terminated or result.truncated
-            outcome.total = 0.0 if ended or not step else outcome.total + rewards.read(self.buffer)[0]
-            outcome.length = 0 if ended or not step else outcome.length + 1
             if not step and episode.start.digests is not None:
                 outcome.attributes = recorder.attributes.compare(episode.start.digests)
             self._make_settings(step)

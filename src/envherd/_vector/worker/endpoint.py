@@ -12,6 +12,7 @@ from envherd._vector.buffers.info_table import SharedInfoWriter
 from envherd._vector.buffers.layout import RESET, STEP_ALL, STEP_PARTS, Layout, first_byte
 from envherd._vector.buffers.writers import InfoWriter, StepWriter
 from envherd._vector.worker.runner import EnvRunner
+from envherd._vector.worker.totals import TotalsWriter
 
 
 class Endpoint:
@@ -29,6 +30,9 @@ class Endpoint:
         self.stage = ""
         self.afterwards: list[Callable[[Sequence[int]], None]] = []
         envs = runner.envs
+        self._totals = (
+            TotalsWriter(runner.slots, envs.start if layout.block is None else 0) if layout.totals_size else None
+        )
         # By a lockstep signal's byte: the writer, and what gives these envs' actions.
         self._signals: dict[int, tuple[StepWriter, Callable[[], Any]]] = {}
         if layout.block is None:
@@ -60,6 +64,8 @@ class Endpoint:
                 self.stage = self._status.stage = "step"
             writer, read_actions = signalled
             self._runner.step(read_actions(), writer)
+            if self._totals is not None:
+                self._totals.write(writer.buffer, self._runner.envs)
             for action in self.afterwards:
                 action(self._runner.envs)
         except BaseException as error:
@@ -79,6 +85,8 @@ class Endpoint:
         for each in self._writers:  # the caller may copy these rows from one buffer to the other
             each.flagged.update(rows)
         (self._runner.reset if resetting else self._runner.step)(values, writer, envs)
+        if self._totals is not None:
+            self._totals.write(writer.buffer, envs)
         for action in self.afterwards:
             action(envs)
         if self._layout.block is None:

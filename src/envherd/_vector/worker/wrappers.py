@@ -9,13 +9,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from envherd._vector.worker.layers import layers
 
 # Each has `SUPPORT`, like `_GYMNASIUM` below, `support_of_copy` and `rebuilding`. None imports its library.
 _ADAPTERS = ("envherd._sb3.wrappers", "envherd._tianshou.wrappers", "envherd._pettingzoo.wrappers")
+
+# Gives the return and the length of an episode so far.
+Counter = Callable[[], tuple[Any, int]]
+
+
+def _nothing_counted() -> tuple[float, int]:
+    return 0.0, 0
 
 
 class Support:
@@ -25,7 +32,6 @@ class Support:
         lasting: the attributes that do.
         lists: those to which it adds an entry for each episode.
         incidental: attributes that may differ in an exact replay, such as times and scratch buffers.
-        alters_episodes: it changes rewards, or where episodes end.
     """
 
     def __init__(
@@ -33,16 +39,18 @@ class Support:
         lasting: tuple[str, ...] = (),
         lists: tuple[str, ...] = (),
         incidental: tuple[str, ...] = (),
-        alters_episodes: bool = False,
     ) -> None:
         self.lasting = lasting
         self.lists = lists
         self.incidental = incidental
-        self.alters_episodes = alters_episodes
 
     def statistics_key(self, wrapper: Any) -> str | None:
         """Under which key of an episode's last info it reports the episode, if it does."""
         return None
+
+    def counter(self, wrapper: Any) -> Counter:
+        """What reads its count of the episode so far, if it reports episodes."""
+        return _nothing_counted
 
     def report_cut(self, wrapper: Any, total: float, length: int) -> dict[str, Any]:
         """Its report of an episode that a restart has cut."""
@@ -63,6 +71,9 @@ class _EpisodeStatistics(Support):
     def statistics_key(self, wrapper: Any) -> str | None:
         return getattr(wrapper, "_stats_key", "episode")
 
+    def counter(self, wrapper: Any) -> Counter:
+        return lambda: (wrapper.episode_returns, wrapper.episode_lengths)
+
 
 class _Video(Support):
     def take_over(self, wrapper: Any, predecessors: int) -> None:
@@ -80,7 +91,6 @@ def _statistics(name: str) -> tuple[str, ...]:
 
 
 _GYMNASIUM = {
-    "gymnasium.core.RewardWrapper": Support(alters_episodes=True),
     "gymnasium.wrappers.common.RecordEpisodeStatistics": _EpisodeStatistics(
         lasting=("episode_count", "time_queue", "return_queue", "length_queue"), incidental=("episode_start_time",)
     ),
@@ -88,7 +98,7 @@ _GYMNASIUM = {
     "gymnasium.wrappers.stateful_observation.MaxAndSkipObservation": Support(lasting=("_obs_buffer",)),
     "gymnasium.wrappers.stateful_observation.NormalizeObservation": Support(lasting=_statistics("obs_rms")),
     "gymnasium.wrappers.stateful_reward.NormalizeReward": Support(
-        lasting=(*_statistics("return_rms"), "discounted_reward"), alters_episodes=True
+        lasting=(*_statistics("return_rms"), "discounted_reward")
     ),
 }
 _PLAIN = Support()
@@ -120,29 +130,27 @@ def supported(env: Any) -> list[tuple[Any, Support]]:
     return [(layer, support) for layer in layers(env) if (support := support_of(layer)) is not _PLAIN]
 
 
-def _reporter(env: Any) -> tuple[Any, Support] | None:
-    """The wrapper that reports episodes, unless one outside it makes them differ from what the caller sees."""
-    for layer, support in supported(env):
-        if support.statistics_key(layer) is not None:
-            return layer, support
-        if support.alters_episodes:
-            break
-    return None
+def _reporter(env: Any) -> tuple[Any, Support]:
+    """The outermost wrapper that reports episodes; without one, the env, of which nothing is known."""
+    reporters = ((layer, support) for layer, support in supported(env) if support.statistics_key(layer) is not None)
+    return next(reporters, (env, _PLAIN))
 
 
 def statistics_key(env: Any) -> str | None:
-    if (found := _reporter(env)) is None:
-        return None
-    layer, support = found
+    layer, support = _reporter(env)
     return support.statistics_key(layer)
+
+
+def counter(env: Any) -> Counter:
+    layer, support = _reporter(env)
+    return support.counter(layer)
 
 
 def report_cut(env: Any, total: float, length: int) -> dict[Any, Any]:
     """What the last info of an episode that a restart has cut is to hold."""
-    if (found := _reporter(env)) is None or not length:
-        return {}
-    layer, support = found
-    return {support.statistics_key(layer): support.report_cut(layer, total, length)}
+    layer, support = _reporter(env)
+    key = support.statistics_key(layer)
+    return {} if key is None else {key: support.report_cut(layer, total, length)}
 
 
 @contextlib.contextmanager
