@@ -7,15 +7,14 @@ import functools
 import gc
 import os
 import random
-import re
 import sys
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 
 import envherd
+from envherd._runtime.system import machine
 from envherd._vector.worker.packing import Judge, is_packable, is_stock
 
 SEEN = []
@@ -239,13 +238,18 @@ def test_only_envs_that_hold_no_code_from_elsewhere_skip_the_swap():
     assert not is_stock(env)
 
 
-def test_the_envs_that_skip_the_swap_use_no_global_generator():
-    root = Path(gym.__file__).parent
-    draw = re.compile(r"^[^>#]*(np\.random\.(?!default_rng)[a-z_]+\(|^ *import random|^ *from random )", re.MULTILINE)
-    files = [*root.glob("envs/**/*.py"), *root.glob("wrappers/*.py")]
-    lines = [line for path in files for line in path.read_text(encoding="utf-8").splitlines()]
-    assert len(files) > 40 and draw.match("x = np.random.normal()")
-    assert list(filter(draw.match, lines)) == []
+def test_an_env_that_does_not_pack_is_alone_even_if_its_factory_looks_like_the_others():
+    count = 2 * machine.usable_cores()
+
+    def make(index):
+        env = gym.make("CartPole-v1")
+        env.pid = os.getpid()
+        return Noting(env) if index % 2 else env
+
+    with envherd.VectorEnv([functools.partial(make, index) for index in range(count)]) as envs:
+        envs.reset()
+        assert envs.step(np.zeros(count, int))[1].tolist() == [1] * count
+        assert len(set(envs.get_attr("pid"))) == count
 
 
 def test_envs_packed_on_request_keep_their_own_generators_variables_and_folder(tmp_path):

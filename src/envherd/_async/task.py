@@ -93,7 +93,7 @@ class EnvTask:
         try:
             self.loop.add_reader(wakeup, _wake, pause)
         except NotImplementedError:  # Windows' loop
-            watching = self.loop.run_in_executor(self._watcher, select.select, [wakeup], [], [])
+            watching: asyncio.Future[Any] = self.loop.run_in_executor(self._watcher, select.select, [wakeup], [], [])
             watching.add_done_callback(lambda _: _wake(pause))
             self._run_until(pause)
             return

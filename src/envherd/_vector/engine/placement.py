@@ -15,7 +15,7 @@ from envherd._runtime.options import MAX_ENVS, Options, at_most
 from envherd._runtime.serialization import pickling, preload
 from envherd._runtime.serialization.probing import load_spaces
 from envherd._runtime.supervision import inheritance
-from envherd._runtime.supervision.group import WorkerGroup, log, service_spec
+from envherd._runtime.supervision.group import WorkerGroup, service_spec
 from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._vector.buffers.layout import Adapt, Description
 from envherd._vector.service import EnvService
@@ -72,7 +72,7 @@ def _label(envs: range) -> str:
 
 
 class Placement:
-    """Builds every env exactly once.
+    """Builds every env once, but see `_take_out_unpackable`.
 
     Attributes:
         shards: in the order of their envs.
@@ -130,12 +130,12 @@ class Placement:
     def factories(self, envs: range) -> list[bytes]:
         return [self._pickles[env].for_worker() for env in envs]
 
+    def _spec(self, run: range, cautious: bool) -> bytes:
+        return service_spec(EnvService, run.start, self.factories(run), self.adapt, self.beside_policy, cautious)
+
     def _start(self, runs: list[range], cautious: bool, remark: str = "") -> None:
         if runs:
-            specs = [
-                service_spec(EnvService, run.start, self.factories(run), self.adapt, self.beside_policy, cautious)
-                for run in runs
-            ]
+            specs = [self._spec(run, cautious) for run in runs]
             workers = self._group.start(specs, [_label(run) for run in runs], remark)
             shards = list(map(EnvShard, workers, runs))
             self.shards += shards
@@ -174,13 +174,21 @@ class Placement:
             self._start(runs[1:], cautious=True)
             self._group.wait(building)
             self._describe([first])
-        for shard in self.shards:
-            if len(shard.envs) > 1 and not self._described[shard.envs[-1]].packable:
-                log.warning(
-                    "envherd: env %d is not known to be safe to pack, but shares a process with %s, whose factories "
-                    "look the same as its own. For a process each, pass num_workers=%d.",
-                    shard.envs[-1],
-                    _label(shard.envs[:-1]),
-                    count,
-                )
+        self._take_out_unpackable()
         self._start([range(env, env + 1) for env in range(count) if env not in self._described], cautious=False)
+
+    def _take_out_unpackable(self) -> None:
+        """Factories that look alike may still make different envs, so a worker's last env may not be packable.
+
+        To build it may have changed the process, so the others are built again in a new one.
+        """
+        while mixed := [shard for shard in self.shards if self._is_mixed(shard.envs)]:
+            for shard in mixed:
+                for env in shard.envs:
+                    del self._described[env]
+                shard.envs = shard.envs[:-1]
+                self._group.renew(shard.worker, spec=self._spec(shard.envs, cautious=True))
+            self._describe(mixed)
+
+    def _is_mixed(self, envs: range) -> bool:
+        return len(envs) > 1 and not self._described[envs[-1]].packable

@@ -1,32 +1,96 @@
-"""The packages whose code envherd knows, and so does not look into."""
+"""The packages whose code envherd knows, and so does not look into.
+
+To leave one out costs only speed: its envs get a process each. tests/vector/test_known_packages.py tests each entry.
+"""
 
 from __future__ import annotations
 
-from types import BuiltinFunctionType, FunctionType
+import sys
+from collections.abc import Sequence
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
+from envherd._runtime.serialization.pickling import ATOMS
 from envherd._runtime.serialization.preload import home_of
 
-# Modules whose envs keep all their state in the instance.
-PACKABLE_ENVS = ("gymnasium.envs.", "ale_py.", "minigrid.", "pettingzoo.", "mpe2.")
-# Packages whose envs and wrappers never draw from a global generator.
-NEVER_DRAW = frozenset({"gymnasium", "ale_py", "envherd", "stable_baselines3"})
-# Packages whose wrappers keep all their state in the instance.
-WRAPPERS = NEVER_DRAW | {"minigrid", "pettingzoo", "mpe2", "supersuit", "sb3_contrib"}
-# Packages through which one env cannot reach another, once each has its own global generators.
-STATELESS = WRAPPERS | frozenset(
-    """builtins math cmath numpy cv2 PIL collections _collections itertools functools _functools operator _operator copy
-    typing types abc _abc dataclasses reprlib enum time json re warnings logging random _random heapq _heapq bisect
-    _bisect statistics argparse pandas scipy torch networkx""".split()  # noqa: SIM905
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Modules whose envs keep all their state in the instance. PettingZoo's Go is not among them, for it has its board's
+# size in a module. Nor are the PettingZoo envs that stand on other simulators.
+PACKABLE_ENVS = _names(
+    """gymnasium.envs ale_py minigrid mpe2
+    pettingzoo.classic.chess pettingzoo.classic.connect_four pettingzoo.classic.rps pettingzoo.classic.tictactoe
+    pettingzoo.butterfly.cooperative_pong pettingzoo.butterfly.knights_archers_zombies
+    pettingzoo.sisl.multiwalker pettingzoo.sisl.pursuit"""
 )
+# Modules whose envs and wrappers never draw from a global generator. SB3's `SimpleMultiObsEnv` does draw.
+NEVER_DRAW = _names("gymnasium ale_py stable_baselines3.common.atari_wrappers stable_baselines3.common.monitor")
+# Packages whose wrappers keep all their state in the instance.
+WRAPPERS = _names("gymnasium ale_py envherd minigrid mpe2 pettingzoo stable_baselines3")
+# Packages through which one env cannot reach another, once each has its own global generators.
+STATELESS = WRAPPERS | _names(
+    """abc _abc argparse bisect _bisect builtins cmath collections _collections copy dataclasses enum functools
+    _functools heapq _heapq itertools json math operator _operator random _random re statistics types typing"""
+)
+# Packages that are so but for these names, each of which sets something for the whole process.
+STATELESS_EXCEPT = {
+    "numpy": _names("set_numeric_ops set_printoptions set_string_function setbufsize seterr seterrcall seterrobj")
+}
+# Packages of which only these names are so, and the constants. OpenCV, for one, has a generator that cannot be saved.
+STATELESS_ONLY = {
+    "cv2": _names("GaussianBlur blur copyMakeBorder cvtColor flip medianBlur resize rotate threshold"),
+    "logging": _names("debug error getLogger info warning"),
+    "time": _names("monotonic perf_counter time"),
+    "warnings": _names("warn"),
+    "_warnings": _names("warn"),
+}
+KNOWN = STATELESS.union(STATELESS_EXCEPT, STATELESS_ONLY)
+_UNNAMED = "a native function"
+
+
+def module_of(value: Any) -> str:
+    """The module that defines a function, a class, a module, or an object's class."""
+    if type(value) is FunctionType:  # `functools.wraps` changes `__module__`, and so would hide a patch
+        return str(value.__globals__.get("__name__"))
+    if type(value) is not BuiltinFunctionType:
+        return home_of(value)
+    if value.__module__ or value.__self__ is not None:
+        return str(value.__module__ or home_of(value.__self__))
+    # OpenCV's functions do not say where they are from.
+    return "cv2" if getattr(sys.modules.get("cv2"), value.__name__, None) is value else _UNNAMED
 
 
 def package_of(value: Any) -> str:
-    """The top-level package that defines a function, a class, a module, or an object's class."""
-    if type(value) is FunctionType:  # `functools.wraps` changes `__module__`, and so would hide a patch
-        module = value.__globals__.get("__name__")
-    elif type(value) is BuiltinFunctionType:
-        module = value.__module__ or home_of(value.__self__)
+    """The top-level package of `module_of`."""
+    return module_of(value).partition(".")[0]
+
+
+def comes_from(value: Any, modules: frozenset[str]) -> bool:
+    """Whether it is defined in one of these modules, or below one."""
+    parts = module_of(value).split(".")
+    return any(".".join(parts[: count + 1]) in modules for count in range(len(parts)))
+
+
+def stateful_use(value: Any, attributes: Sequence[str] = ()) -> str | None:
+    """For something from a `KNOWN` package: its name, if it may reach state of the whole process.
+
+    Of a module, only the chain of `attributes` is used. If there is none, all of the module may be.
+    """
+    package = package_of(value)
+    if package in STATELESS:
+        return None
+    if not isinstance(value, ModuleType):
+        name = value.__name__
+    elif not attributes:
+        return package
+    elif attributes[0] in vars(value) and type(vars(value)[attributes[0]]) in ATOMS:
+        return None
     else:
-        module = home_of(value)
-    return str(module).partition(".")[0]
+        name = attributes[0]
+    if package in STATELESS_EXCEPT:
+        stateful = STATELESS_EXCEPT[package].intersection([name, *attributes])
+        return f"{package}.{min(stateful)}" if stateful else None
+    return None if name in STATELESS_ONLY[package] else f"{package}.{name}"

@@ -12,7 +12,7 @@ import numpy as np
 
 from envherd._runtime.serialization.pickling import ATOMS
 from envherd._vector.worker.layers import attribute_values, layers
-from envherd._vector.worker.packages import NEVER_DRAW, PACKABLE_ENVS, package_of
+from envherd._vector.worker.packages import NEVER_DRAW, PACKABLE_ENVS, comes_from, package_of
 from envherd._vector.worker.shared_state import SharedState, is_users_class
 
 _BASES = NEVER_DRAW | {"builtins", "typing", "abc"}
@@ -24,14 +24,14 @@ def is_known(env: Any) -> bool:
     if declared is not None:
         return bool(declared)
     # A process has only one pygame window.
-    return type(env.unwrapped).__module__.startswith(PACKABLE_ENVS) and getattr(env, "render_mode", None) != "human"
+    return comes_from(type(env.unwrapped), PACKABLE_ENVS) and getattr(env, "render_mode", None) != "human"
 
 
 @functools.lru_cache(maxsize=256)
 def _is_stock_class(cls: type) -> bool:
-    """Whether it comes from a package that never draws, and has not been patched."""
+    """Whether it comes from a module that never draws, and has not been patched."""
     functions = (each for base in cls.__mro__ for each in vars(base).values() if type(each) is FunctionType)
-    return all(package_of(each) in _BASES for each in (*cls.__mro__, *functions))
+    return all(comes_from(each, _BASES) for each in (*cls.__mro__, *functions))
 
 
 def _is_stock_value(value: Any) -> bool:
@@ -39,9 +39,9 @@ def _is_stock_value(value: Any) -> bool:
     if kind in ATOMS or kind is np.ndarray:
         return True
     if issubclass(kind, type):
-        return package_of(value) in _BASES or package_of(value) == "numpy"
+        return comes_from(value, _BASES) or package_of(value) == "numpy"
     if kind is FunctionType:
-        return package_of(value) in _BASES and all(map(_is_stock_value, _closure(value)))
+        return comes_from(value, _BASES) and all(map(_is_stock_value, _closure(value)))
     may_be_global = issubclass(kind, ModuleType | random.Random | np.random.RandomState)
     return not (may_be_global or callable(value) or is_users_class(kind))
 
@@ -74,10 +74,10 @@ class Judge:
         from_factory = SharedState().add_factory(factory)
         if reached.changeable:
             return f"its wrappers can reach {next(iter(reached.changeable.values())).name}, which can change"
-        if assigned := reached.assigned + from_factory.assigned:
-            return f"its wrappers or its factory assign {assigned[0]}"
         if reached.unseen:
             return f"its wrappers use {reached.unseen[0]}, which may keep state for the whole process"
+        if assigned := reached.assigned + from_factory.assigned:
+            return f"its wrappers or its factory assign {assigned[0]}"
         if not reached.is_complete:
             return "its wrappers hold too many objects to look through"
         if reached.own:

@@ -15,7 +15,7 @@ import random
 import re
 import sys
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -29,10 +29,11 @@ from envherd._runtime.serialization.pickling import ATOMS
 from envherd._runtime.serialization.preload import home_of
 from envherd._vector.worker.bytecode import Uses, uses
 from envherd._vector.worker.layers import attribute, attribute_values, layers
-from envherd._vector.worker.packages import STATELESS, WRAPPERS, package_of
+from envherd._vector.worker.packages import KNOWN, STATELESS, WRAPPERS, package_of, stateful_use
 
 _MAX_OBJECTS = 20_000
 _MAX_ITEMS = 500
+_STANDARD = sys.stdlib_module_names - {"ctypes", "_ctypes"}
 _CONSTANTS = (np.number, np.bool_, np.dtype, np.ufunc, enum.Enum, range, slice, re.Pattern, PurePath, logging.Logger)
 _CONTAINERS = (list, tuple, set, frozenset, deque)
 # These hold others, and cannot be changed themselves.
@@ -73,7 +74,7 @@ def _can_change(value: Any) -> bool:
     # Libraries have functions of types of their own, such as NumPy's dispatchers. A cache hands out shared results.
     is_library_function = callable(value) and isinstance(getattr(value, "__name__", None), str)
     wrapped = attribute(value, "__wrapped__")
-    return not (is_library_function and package_of(value if wrapped is None else wrapped) in STATELESS)
+    return not (is_library_function and package_of(value if wrapped is None else wrapped) in KNOWN)
 
 
 def parts(value: Any) -> Iterable[Any]:
@@ -127,7 +128,7 @@ class SharedState:
 
     def doubts(self) -> list[str]:
         """Where state may be shared although no name has been seen to change, as in a simulator's native code."""
-        hidden = [name for name in self.unseen if name not in sys.stdlib_module_names or name.endswith("ctypes")]
+        hidden = [name for name in self.unseen if name.partition(".")[0] not in _STANDARD]
         # To read an iterator is to change it, and only a file always shows that.
         kinds = ((name, type(value)) for name, value in self.changeable.values())
         hidden += [name for name, kind in kinds if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase)]
@@ -175,10 +176,11 @@ class SharedState:
                 self.unseen.append(package_of(type(value)))
         return self
 
-    def _may_look_into(self, value: Any) -> bool:
+    def _may_look_into(self, value: Any, attributes: Sequence[str] = ()) -> bool:
         """False for known code. Also for code of an unknown package, or native code, which is then noted."""
         package = package_of(value)
-        if package in STATELESS:
+        if package in KNOWN:
+            self.unseen += filter(None, [stateful_use(value, attributes)])
             return False
         module = value if issubclass(type(value), ModuleType) else sys.modules.get(home_of(value))
         file = attribute(module, "__file__")
@@ -228,16 +230,16 @@ class SharedState:
 
     def _check_method(self, cls: type, method: Any) -> None:
         code = getattr(getattr(method, "__func__", method), "__code__", None)
-        if code is not None and package_of(getattr(method, "__func__", method)) not in STATELESS:
+        if code is not None and package_of(getattr(method, "__func__", method)) not in KNOWN:
             does = uses(code)
             if does.finds_class or isinstance(method, classmethod):
                 self._check_assignments(does, cls, cls.__qualname__)
 
     def _check_assignments(self, does: Uses, holder: Any, name: str) -> None:
         """Code that holds a class, a module or a function, and assigns a name that this has, may assign it there."""
-        if isinstance(holder, type | ModuleType | FunctionType) and package_of(holder) not in STATELESS:
+        if isinstance(holder, type | ModuleType | FunctionType) and package_of(holder) not in KNOWN:
             spaces = holder.__mro__ if isinstance(holder, type) else (holder,)
-            keys = {key for each in spaces if package_of(each) not in STATELESS for key in vars(each)}
+            keys = {key for each in spaces if package_of(each) not in KNOWN for key in vars(each)}
             self.assigned += [f"{name}.{key}" for key in sorted(does.attributes & keys)]
             if does.dynamic:
                 self.assigned.append(f"an attribute of {name}")
@@ -275,7 +277,7 @@ class SharedState:
     def _visit_global(self, namespace: Mapping[str, Any], chain: list[str], does: Uses, shared: bool) -> None:
         """Of a module, only the part that `chain` names is reached."""
         name = str(namespace.get("__name__"))
-        for key in chain:
+        for place, key in enumerate(chain, 1):
             value = namespace.get(key)
             name = f"{name}.{key}"
             if shared:
@@ -283,7 +285,7 @@ class SharedState:
             self._check_assignments(does, value, name)
             if not issubclass(type(value), ModuleType):
                 break
-            if not self._may_look_into(value):
+            if not self._may_look_into(value, chain[place:]):
                 return
             name = home_of(value)
             namespace = vars(value)

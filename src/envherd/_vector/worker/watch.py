@@ -22,7 +22,7 @@ from envherd._runtime.serialization.pickling import ATOMS
 from envherd._runtime.worker.output import SharedStateWarning
 from envherd._runtime.worker.seeding import seed_sequence
 from envherd._vector.worker.layers import attribute
-from envherd._vector.worker.packages import STATELESS, package_of
+from envherd._vector.worker.packages import KNOWN, package_of
 from envherd._vector.worker.shared_state import (
     SharedState,
     class_members,
@@ -92,7 +92,7 @@ def _own_print(value: Any) -> object:
 def _held(value: Any) -> Iterable[Any]:
     kind = type(value)
     if kind is FunctionType:
-        return () if package_of(value) in STATELESS else vars(value).values()
+        return () if package_of(value) in KNOWN else vars(value).values()
     if kind is GeneratorType:
         return value.gi_frame.f_locals.values() if value.gi_frame else ()
     if kind in ATOMS or hasattr(kind, "cache_info"):  # that a cache fills changes no result
