@@ -70,6 +70,19 @@ def test_workers_go_on_sharing_a_large_array():
         assert large < evaluator.evaluate([0]).fitness[0] + (50 << 20)
 
 
+def test_without_workers_the_programs_own_objects_are_left_and_a_change_is_named(caplog):
+    seen = []
+    with envherd.Evaluator(Echo, lambda _: lambda observation: float(len(seen)), 0) as evaluator:
+        for count in (1, 2):
+            seen.append(None)
+            assert fitness(evaluator) == count
+    assert not caplog.text
+    with envherd.Evaluator(Echo, lambda _: lambda observation: seen.append(None) or 0.0, 0) as evaluator:
+        fitness(evaluator)
+    assert len(seen) == 6
+    assert caplog.text.count("pass num_workers=1") == 1
+
+
 def load_model():
     global MODEL
     MODEL = 100

@@ -173,6 +173,19 @@ def test_unseeded_generators_follow_the_episodes_seed():
     assert returns_of(make) == returns_of(make, 2)
 
 
+def test_a_wrapper_may_draw_from_the_envs_generator_before_it_passes_the_seed_on(tmp_path):
+    class Scaled(gym.RewardWrapper):
+        def reset(self, **kwargs):
+            self.scale = self.np_random.random()
+            return self.env.reset(**kwargs)
+
+        def reward(self, reward):
+            return self.scale
+
+    assert len(set(returns_of(functools.partial(cart_pole, Scaled, tmp_path / "log")))) == len(SEEDS)
+    assert (tmp_path / "log").read_text().count("built") == 1
+
+
 def test_each_episode_is_a_games_first_life_and_monitor_keeps_its_file(tmp_path):
     pytest.importorskip("ale_py")
     atari = pytest.importorskip("stable_baselines3.common.atari_wrappers")
@@ -186,6 +199,15 @@ def test_each_episode_is_a_games_first_life_and_monitor_keeps_its_file(tmp_path)
         result = evaluator.evaluate([0] * 3, seed=[5])
     assert [infos[0]["lives"] for infos in result.infos] == [4] * 3
     assert len((tmp_path / "monitor.csv").read_text().splitlines()) == 2 + 3
+
+
+def test_a_simulator_that_cannot_be_looked_into_plays_under_a_stateful_wrapper():
+    pytest.importorskip("Box2D")
+
+    def make():
+        return Bonus(gym.make("LunarLander-v3", max_episode_steps=9))
+
+    assert returns_of(make) == [alone(make, seed) for seed in SEEDS]
 
 
 def test_a_factorys_change_to_its_process_reaches_no_other_task():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import logging
 import pickle
 import re
 import warnings
@@ -29,6 +30,8 @@ from envherd._runtime.serialization.arrays import with_numpy
 from envherd._runtime.serialization.sharing import Call
 from envherd._runtime.worker.seeding import seed_globals
 from envherd._runtime.worker.serving import current_session
+
+log = logging.getLogger("envherd")
 
 _RESET = "the env's reset"
 _STEP = "the env's step"
@@ -77,6 +80,7 @@ class EpisodeService:
         self._status.noun = "candidate"
         self._version = 0
         self._in_caller = in_caller
+        self._has_warned_of_caller = False
         sharing.inherited.update(pickling.loads(connected))
         seed_globals(0)
         make = pickling.loads(env_fn)
@@ -104,6 +108,12 @@ class EpisodeService:
 
     def _start_afresh(self) -> None:
         """Undo what earlier episodes have done to the wrappers and to `policy_fn`, and take the plan's `policy_fn`."""
+        if not self._has_warned_of_caller and not self._callers_state.is_same():
+            self._has_warned_of_caller = True
+            log.warning(
+                "envherd: an episode may have changed a variable of your program that policy_fn or a wrapper refers "
+                "to. With num_workers=0 later episodes see that change. To have it undone, pass num_workers=1."
+            )
         env_is_back = self._env.put_back()
         policy_is_back = self._policy_state.put_back()
         if env_is_back and policy_is_back and self._policy_pickle == self._plan.policy_fn:
@@ -160,6 +170,9 @@ class EpisodeService:
         self._plan: Plan = pickling.loads(data)
         self._version = version
         self._starts.clear()
+        watched = self._in_caller and not self._has_warned_of_caller
+        roots = [self._policy_fn, *self._env.wrapper_classes()] if watched else []
+        self._callers_state = SavedState(roots, self._env.inner_parts if roots else {})
 
     def _play(self, candidate: int, episode: int) -> Outcome:
         status = self._status

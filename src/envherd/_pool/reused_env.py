@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium
+import numpy as np
 
-from envherd._pool.saved_state import SavedState, reachable
+from envherd._pool.saved_state import SavedState, is_generator, reachable
 from envherd._runtime.worker.seeding import seed_globals
 from envherd._vector.worker import wrappers
 from envherd._vector.worker.layers import attribute, layers
@@ -30,7 +31,7 @@ def is_env(layer: Any) -> bool:
 
 def _is_put_back(wrapper: Any) -> bool:
     """A `RecordVideo` numbers its files by its count of episodes, and would write them all to the first."""
-    return type(wrapper) not in _HARMLESS and type(wrapper).__name__ != "RecordVideo"
+    return type(wrapper) not in _HARMLESS and all(kind.__name__ != "RecordVideo" for kind in type(wrapper).__mro__)
 
 
 class ReusedEnv:
@@ -59,13 +60,15 @@ class ReusedEnv:
         skipped: dict[object, Any] = {id(layer): layer for layer in outer if not _is_put_back(layer)}
         others = {**self.inner_parts, **callers, **skipped} if self._wrappers else {}
         self._saved = SavedState(self._wrappers, others, with_globals=not self._in_caller)
+        self._has_own_wrappers = any(map(_is_users_own, self._wrappers))
         self._resets = 0
         self._wrappers_alter_inner = False
 
     @functools.cached_property
     def inner_parts(self) -> dict[object, Any]:
-        """All that the env inside the wrappers holds. Only its own `reset` may set that."""
-        return reachable(self._inner, without=self._layers[:-1])
+        """All that the env inside the wrappers holds, and only its own `reset` may set. Generators may be seeded."""
+        found = reachable(self._inner, without=self._layers[:-1])
+        return {key: value for key, value in found.items() if not is_generator(value)}
 
     def put_back(self) -> bool:
         """Give the wrappers the state that they were built with. Returns False if the env must be built anew."""
@@ -77,9 +80,12 @@ class ReusedEnv:
         must_remember = self._wrappers_alter_inner and not self._saved.is_same()
         return self._saved.put_back() and not must_remember
 
+    def wrapper_classes(self) -> list[type]:
+        return [type(wrapper) for wrapper in self._wrappers]
+
     def own_wrappers_have_changed(self) -> bool:
         """Whether this episode has changed the wrappers, and not all of them are a known library's."""
-        return any(map(_is_users_own, self._wrappers)) and not self._saved.is_same()
+        return self._has_own_wrappers and not self._saved.is_same()
 
     def rebuild(self) -> None:
         self.close()
@@ -92,8 +98,11 @@ class ReusedEnv:
         """Seed the spaces and the wrappers' generators, and reset. Returns the first observation and info."""
         self._saved.seed(seed)
         self._seed_spaces(seed)
+        if self._has_own_wrappers and getattr(type(self._inner), "np_random", None) is gymnasium.Env.np_random:
+            # A wrapper may draw from this before it passes the seed on, as one does that picks a task.
+            self._inner.np_random = np.random.default_rng([seed, 1])
         self._resets += 1
-        is_watched = self._resets == 1 and any(map(_is_users_own, self._wrappers))
+        is_watched = self._resets == 1 and self._has_own_wrappers
         with self._watching_inner() if is_watched else contextlib.nullcontext():
             started = self.env.reset(seed=seed)
         if not (isinstance(started, tuple) and len(started) == 2):

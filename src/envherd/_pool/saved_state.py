@@ -16,7 +16,6 @@ import io
 import logging
 import operator
 import pathlib
-import pickle
 import random
 import sys
 import types
@@ -168,7 +167,7 @@ def _memory_owner(array: np.ndarray[Any, Any]) -> Any:
     return array if base is None else base.obj if isinstance(base, memoryview) else base
 
 
-def _is_generator(value: Any) -> bool:
+def is_generator(value: Any) -> bool:
     return isinstance(value, np.random.Generator | np.random.RandomState | Space) or type(value) is random.Random
 
 
@@ -210,7 +209,7 @@ def reachable(root: object, without: Iterable[object] = (), with_globals: bool =
         if _is_stateless(value) or _key(value) in found or id(value) in stops:
             continue
         found[_key(value)] = value
-        if isinstance(value, (np.ndarray, dict, *_CONTAINERS, *_CODE)):
+        if issubclass(type(value), (np.ndarray, _Variable, *_CODE)):
             waiting += _children(value, with_globals)
             waiting += value.__mro__ if isinstance(value, type) else ()
         else:
@@ -246,6 +245,13 @@ class _Part(NamedTuple):
     is_same: Callable[[], bool]
     put_back: Callable[[], object] | None = None
     entries: Callable[[], list[Any]] = list
+
+    def try_to_put_back(self) -> bool:
+        if self.put_back is not None:
+            with contextlib.suppress(Exception):  # a container may refuse, as a frozen config does
+                self.put_back()
+                return True
+        return False
 
 
 _UNKNOWN = _Part(lambda: False)
@@ -303,7 +309,7 @@ def _tensor_part(tensor: Any) -> _Part:
 def _pickled(value: Any) -> bytes | None:
     try:
         return pickling.dumps(value)
-    except pickle.PicklingError:
+    except Exception:
         return None
 
 
@@ -326,7 +332,7 @@ class SavedState:
         try:
             for root in roots:
                 self._save(root)
-        except RecursionError:
+        except Exception:  # it is nested too deeply, or is a container of a kind that cannot be listed
             self._parts = [_UNKNOWN]
 
     def _save(self, value: Any) -> bool:
@@ -335,7 +341,7 @@ class SavedState:
         if _is_stateless(value) or key in self._seen or key in self._others:
             return False
         self._seen[key] = value
-        if _is_generator(value):
+        if is_generator(value):
             self._save_generator(value)
             return False
         if isinstance(value, np.ndarray) and not self._is_ours(value):
@@ -418,7 +424,7 @@ class SavedState:
         entries = (each for part in changed for each in part.entries())
         new = [each for each in entries if not _is_stateless(each) and id(each) not in self._seen]
         dropped_handle = bool(new) and SavedState(new, ChainMap(self._seen, self._others), False)._has_handle  # type: ignore[arg-type]
+        is_back = not dropped_handle
         for part in changed:
-            if part.put_back is not None:
-                part.put_back()
-        return not dropped_handle and all(part.put_back is not None for part in changed)
+            is_back &= part.try_to_put_back()
+        return is_back
