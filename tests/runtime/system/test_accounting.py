@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 from marks import linux_only, posix_only
 
 
@@ -18,6 +19,33 @@ def test_reclaimable_slab_and_free_swap_count_as_room(tmp_path, monkeypatch):
     monkeypatch.setattr(linux, "_cgroups", lambda _: [str(tmp_path)])
     monkeypatch.setattr(linux, "_read", lambda *path: "SwapFree: 1 kB" if "meminfo" in path[0] else read(*path))
     assert [limit.room for limit in linux.cgroup_limits("memory")] == [100 + 50 + 400 + 200]
+
+
+@linux_only
+def test_a_cgroup_is_found_under_a_mount_with_odd_characters(tmp_path, monkeypatch):
+    from envherd._runtime.system.posix import linux
+
+    folder = tmp_path / "c groups\N{NO-BREAK SPACE}" / "job"
+    folder.mkdir(parents=True)
+    (folder / "cpu.max").write_text("150000 100000")
+    top = str(folder.parent).replace(" ", r"\040")
+    files = {
+        "/proc/self/cgroup": "0::/machine\\x2da.scope/job\n",  # as systemd writes a dash
+        "/proc/self/mountinfo": f"30 24 0:26 /machine\\134x2da.scope {top} rw shared:4 - cgroup2 cgroup2 rw\n",
+    }
+    read = linux._read
+    monkeypatch.setattr(linux, "_read", lambda *path: files.get(path[0]) or read(*path))
+    assert linux.cpu_quota() == 1.5
+
+
+@linux_only
+@pytest.mark.parametrize("device", ["/dev/nvidia-uvm", "/dev/dxg"])
+def test_an_open_device_shows_that_cuda_has_started(device, monkeypatch):
+    from envherd._runtime.snapshot import runtimes
+    from envherd._runtime.system.posix import linux
+
+    monkeypatch.setattr(linux, "open_files", lambda: {(device, 7)})
+    assert "CUDA" in [runtime.name for runtime in runtimes.started()]
 
 
 @posix_only

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -66,7 +67,7 @@ def set_affinity(pid: int, cores: list[int]) -> None:
 
 def _read(*path: str) -> str:
     try:
-        with open(os.path.join(*path), encoding="utf-8", errors="replace") as file:
+        with open(os.path.join(*path), encoding="utf-8", errors="replace", newline="\n") as file:
             return file.read()
     except OSError:
         return ""
@@ -82,16 +83,22 @@ def _field(folder: str, name: str, key: str) -> int:
     return next((int(row[1]) for row in rows if row[0] == key), 0)
 
 
+def _unescaped(path: str) -> str:
+    """In mountinfo, a path's spaces, tabs, newlines and backslashes are each a backslash and three octal digits."""
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
+
+
 def _cgroups(controller: str) -> Iterator[str]:
     """The folders of this process's cgroup and its ancestors, version 1 and 2."""
     if not AVAILABLE:
         return
-    memberships = [line.split(":", 2)[1:] for line in _read("/proc/self/cgroup").splitlines()]
-    for mount in _read("/proc/self/mountinfo").splitlines():
-        fields = mount.split()
+    # Only at newlines and spaces: a path may hold other characters at which `splitlines` and `split` would cut.
+    memberships = [line.split(":", 2)[1:] for line in _read("/proc/self/cgroup").split("\n") if line]
+    for mount in filter(None, _read("/proc/self/mountinfo").split("\n")):
+        fields = mount.split(" ")
         kind = fields[fields.index("-") + 1]
-        root = fields[3].rstrip("/")
-        top = fields[4]
+        root = _unescaped(fields[3]).rstrip("/")
+        top = _unescaped(fields[4])
         if kind != "cgroup2" and not (kind == "cgroup" and controller in fields[-1].split(",")):
             continue
         for controllers, path in memberships:
