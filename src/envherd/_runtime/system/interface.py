@@ -15,6 +15,8 @@ STDOUT, STDERR, LOG, STACK = range(4)
 WORKER_MODULE = "envherd._runtime.worker.serving"
 # Holds the caller's pid, and the numbers of the signals that it handled when it started the group.
 CALLER_VARIABLE = "ENVHERD_CALLER"
+# Holds a JSON list: the caller's `sys.path`, its stray packages, and where in that path to insert which entries.
+IMPORTS_VARIABLE = "ENVHERD_IMPORT_PATH"
 # For `send`: a program may have set SIGPIPE back to its default, which would end it when a worker dies.
 NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
 # The most seconds to wait for workers to write their stacks.

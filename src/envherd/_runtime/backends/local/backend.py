@@ -28,6 +28,7 @@ from envherd._runtime.ipc.memory import Allocator, Block
 from envherd._runtime.ipc.polling import Poller
 from envherd._runtime.ipc.status import DONE, STEPS
 from envherd._runtime.options import Options
+from envherd._runtime.serialization import importable
 from envherd._runtime.system import limits, openmp
 from envherd._runtime.system.interface import NO_SIGPIPE, Ended, Launcher, OutputSink, StackDump, Startup
 from envherd._runtime.system.interrupts import uninterrupted
@@ -81,6 +82,7 @@ class LocalBackend:
         self._poller = Poller()
         self._group_wakeup: group_wakeup.GroupWakeup | None = None
         self._oom_kills = 0
+        self._checked: set[int] = set()
         self._closed = False
         self.events: deque[Any] = deque()
 
@@ -99,8 +101,17 @@ class LocalBackend:
     def diagnose(self, words: str, out_of_memory: bool, count: int) -> ResourceLimitError | None:
         return limits.diagnose(words, out_of_memory, count)
 
+    @functools.cached_property
+    def imports(self) -> environment.Imports:
+        """Where the workers find their modules. It is fixed when the first one starts."""
+        return environment.Imports(importable.search_path(), importable.stray_packages())
+
     def _variables(self, index: int) -> dict[str, str]:
-        return environment.variables(self._options.threads_per_worker, self._options.variables_for(index))
+        chosen = self._options.variables_for(index)
+        if self._startup.snapshot is not None and index not in self._checked:
+            environment.check_snapshot(chosen, self.imports)
+            self._checked.add(index)  # what the program imports later is not in the snapshot
+        return environment.variables(self._options.threads_per_worker, chosen, self.imports)
 
     def _launch(self, variables: dict[str, str]) -> Launcher:
         with contextlib.ExitStack() as undo:

@@ -9,7 +9,7 @@ import json
 import os
 import sys
 
-VARIABLE = "ENVHERD_IMPORT_PATH"
+_VARIABLE = "ENVHERD_IMPORT_PATH"  # `IMPORTS_VARIABLE`, which cannot be imported yet
 
 
 class _StrayFinder:
@@ -23,6 +23,7 @@ class _StrayFinder:
 
 
 if __name__ == "__main__":
-    sys.path[:], _strays = json.loads(os.environ[VARIABLE])
+    sys.path[:], _strays, _place, _added = json.loads(os.environ[_VARIABLE])
+    sys.path[_place:_place] = _added
     sys.meta_path.insert(0, _StrayFinder(_strays))
     importlib.import_module(sys.argv[1]).main(*sys.argv[2:])

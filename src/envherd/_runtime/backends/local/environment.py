@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import importlib.machinery
 import json
 import os
+import pkgutil
 import signal
 import sys
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from envherd._runtime.backends.local import boot
 from envherd._runtime.serialization import importable
-from envherd._runtime.system.interface import CALLER_VARIABLE
+from envherd._runtime.system.interface import CALLER_VARIABLE, IMPORTS_VARIABLE
 from envherd._runtime.system.omp_runtimes import BINDING_VARIABLES
 
 THREAD_VARIABLES = (
@@ -28,11 +32,55 @@ THREAD_VARIABLES = (
 _FOLLOW_OMP = THREAD_VARIABLES[1:4]
 # A process that inherits these takes itself for a rank of the caller's MPI job.
 _LAUNCHER_PREFIXES = ("OMPI_", "PMI_", "PMIX_")
+# With a random one, each group of workers would go through a set of strings in another order.
+_HASH_SEED = "0"
 
 
-def variables(threads: int, chosen: dict[str, str]) -> dict[str, str]:
-    """The caller's present variables, the user's `chosen` ones, and thread caps where neither has one."""
-    result = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHER_PREFIXES)}
+class Imports(NamedTuple):
+    """Where the caller finds its modules: see `importable.search_path` and `importable.stray_packages`."""
+
+    path: list[str]
+    strays: dict[str, str]
+
+
+def hash_seed() -> str:
+    """The workers' PYTHONHASHSEED, unless `env_vars` has one."""
+    return ("" if sys.flags.ignore_environment else os.environ.get("PYTHONHASHSEED")) or _HASH_SEED
+
+
+def _entries(variables: Mapping[str, str]) -> list[str]:
+    return [os.path.abspath(entry) for entry in variables.get("PYTHONPATH", "").split(os.pathsep) if entry]
+
+
+def _place_of_pythonpath(path: list[str]) -> int:
+    """Python puts its entries after the script's folder, and before the standard library."""
+    library = os.path.dirname(os.path.abspath(os.__file__))
+    later = {*_entries(os.environ), library}
+    return next((place for place, entry in enumerate(path) if entry in later), 0)
+
+
+def check_snapshot(chosen: dict[str, str], imports: Imports) -> None:
+    """Raise if the `chosen` PYTHONPATH would replace a module that a fork of the caller has already imported."""
+    added = _entries(chosen)
+    search = [*imports.path[: _place_of_pythonpath(imports.path)], *added]
+    for module in pkgutil.iter_modules(added):
+        loaded = importable.attribute(sys.modules.get(module.name), "__file__")
+        spec = importlib.machinery.PathFinder.find_spec(module.name, search)
+        if module.name == "__main__" or not isinstance(loaded, str) or spec is None or spec.origin is None:
+            continue
+        if os.path.realpath(spec.origin) != os.path.realpath(loaded):
+            raise ValueError(
+                f"the PYTHONPATH in env_vars leads to {spec.origin}, but the workers are forked from your program, "
+                f"which has imported {loaded}. Start them before that import, or pass inherit='none'."
+            )
+
+
+def variables(threads: int, chosen: dict[str, str], imports: Imports) -> dict[str, str]:
+    """The caller's present variables, the user's `chosen` ones, and our defaults where neither has one."""
+    # Workers are not given the flag -E, for it would also make them ignore their hash seed.
+    dropped = (*_LAUNCHER_PREFIXES, "PYTHON") if sys.flags.ignore_environment else _LAUNCHER_PREFIXES
+    result = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
+    result["PYTHONHASHSEED"] = hash_seed()
     for name in BINDING_VARIABLES:  # each worker would bind itself to the same first core
         result.pop(name, None)
     result.update(chosen)
@@ -40,7 +88,7 @@ def variables(threads: int, chosen: dict[str, str]) -> dict[str, str]:
     for name in THREAD_VARIABLES:
         if not (user_set_omp and name in _FOLLOW_OMP):
             result.setdefault(name, str(threads))
-    result[boot.VARIABLE] = json.dumps([importable.search_path(), importable.stray_packages()])
+    result[IMPORTS_VARIABLE] = json.dumps([*imports, _place_of_pythonpath(imports.path), _entries(chosen)])
     handled = (int(number) for number in signal.valid_signals() if callable(signal.getsignal(number)))
     result[CALLER_VARIABLE] = " ".join(map(str, (os.getpid(), *handled)))
     return result
@@ -52,7 +100,6 @@ def command() -> list[str]:
         "-u": True,  # C code's output, too, must not be lost in a buffer when a worker crashes
         "-" + "O" * sys.flags.optimize: sys.flags.optimize,
         "-B": sys.dont_write_bytecode,
-        "-E": sys.flags.ignore_environment,
         "-s": sys.flags.no_user_site,
         "-Xutf8": sys.flags.utf8_mode,
     }

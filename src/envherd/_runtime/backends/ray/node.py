@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import os
 import pickle
 import threading
@@ -14,8 +13,8 @@ from typing import Any
 
 import ray
 
-from envherd._runtime.backends.local import boot
 from envherd._runtime.backends.local.backend import LocalBackend
+from envherd._runtime.backends.local.environment import Imports
 from envherd._runtime.backends.ray.wire import Batch, Report
 from envherd._runtime.diagnostics.failure import Death
 from envherd._runtime.ipc.channel import DIED, PUSH, READY, REPLY, Payload
@@ -29,12 +28,10 @@ _REFRESH_EVERY = 0.1  # seconds
 
 
 class _Backend(LocalBackend):
-    """Its workers import from the caller's path, and not from the actor's."""
-
-    imports: str
+    """Its workers have no caller on this node."""
 
     def _variables(self, index: int) -> dict[str, str]:
-        return {**super()._variables(index), boot.VARIABLE: self.imports, CALLER_VARIABLE: ""}
+        return {**super()._variables(index), CALLER_VARIABLE: ""}
 
 
 @dataclasses.dataclass(eq=False)
@@ -66,7 +63,7 @@ class Node:
         self._backend = _Backend(
             Options(threads_per_worker=threads, env_vars=chosen), Startup(preload, ring_size), self._keep_output
         )
-        self._backend.imports = json.dumps([path, packages])
+        self._backend.imports = Imports(path, packages)  # the caller's, and not the actor's
         self._copies = copies
         self._processes: dict[int, _Process] = {}
         self._entry_of: dict[object, _Process] = {}

@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from envherd._runtime.backends.local import environment
 from envherd._runtime.serialization import importable
 
 _log = logging.getLogger("envherd")
@@ -95,7 +96,7 @@ def describe(here: bool) -> dict[str, Any]:
         "roots": roots,
         "prefix": sys.prefix,
         "folder": os.getcwd(),
-        "variables": ours if here else _set_by_program(),
+        "variables": {**(ours if here else _set_by_program()), "PYTHONHASHSEED": environment.hash_seed()},
     }
 
 

@@ -16,7 +16,7 @@ import sys
 
 assert sys.platform != "win32"
 
-from envherd._runtime.system.interface import WORKER_MODULE
+from envherd._runtime.system.interface import IMPORTS_VARIABLE, WORKER_MODULE
 from envherd._runtime.system.posix import job_signals, linux
 from envherd._runtime.system.posix.children import Signals
 from envherd._runtime.system.posix.link import Link
@@ -80,9 +80,11 @@ def _become_worker(link: Link, descriptors: list[int], variables: dict[str, str]
     """Returns the descriptors for the worker's ticket."""
     link.socket.close()
     os.setpgid(0, 0)
-    if variables is not None:
+    if variables is not None:  # this is a snapshot, which did not start with them
         os.environ.clear()
         os.environ.update(variables)
+        *_, place, added = json.loads(variables[IMPORTS_VARIABLE])
+        sys.path[place:place] = added
     wakeup, stdout, stderr, log, stack = descriptors
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)
