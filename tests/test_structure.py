@@ -36,7 +36,8 @@ LAYERS = {
         "supervision",
     ],
     "_runtime/worker": [
-        "imports segments cuda_generators",
+        "imports segments",
+        "torch_generators",
         "identity seeding generator_memory registry processes logs",
         "output generators inherit debugger",
         "context",

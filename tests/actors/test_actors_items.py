@@ -87,6 +87,23 @@ def test_tensors_of_every_kind():
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
+def test_an_item_has_its_gradients_and_weights_have_none():
+    torch = pytest.importorskip("torch")
+
+    def act(actor):
+        network = actor.weights()
+        had_none = network.weight.grad is None
+        scale = torch.ones(1, requires_grad=True)
+        (network(torch.tensor([2.0, 3.0])) + 5 * scale).backward()
+        actor.send((had_none, network, torch.zeros(1), scale))
+
+    network = torch.nn.Linear(2, 1)
+    network(torch.ones(2)).backward()
+    with Actors(act, 1, weights=network) as actors:
+        had_none, theirs, _, scale = actors.recv().data
+    assert had_none and theirs.weight.grad.tolist() == [[2, 3]] and scale.grad.tolist() == [5]
+
+
 def test_cuda_tensors_arrive_on_the_cpu():
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
@@ -116,7 +133,7 @@ def test_a_state_dict_works_as_it_is_and_torch_is_seeded():
         actor.send((own(torch.ones(1, 200)), actor.weights()._metadata, torch.initial_seed() == actor.seed))
 
     ours = model()
-    with Actors(act, 1, weights=ours.state_dict()) as actors:
+    with Actors(act, 1, weights=ours.state_dict(), seed=0) as actors:
         result, metadata, seeded = next(actors).data
     torch.testing.assert_close(result, ours(torch.ones(1, 200)))
     assert (metadata, seeded) == (ours.state_dict()._metadata, True)

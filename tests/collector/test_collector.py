@@ -73,7 +73,8 @@ def noisy(weights):
 
 
 def make(env_fns=(cartpole,) * ENVS, policy_fn=noisy, weights=WEIGHTS, **options):
-    return envherd.Collector(env_fns, policy_fn, weights, **{"steps": STEPS, "groups": 4, "num_workers": 2, **options})
+    options = {"steps": STEPS, "seed": 0, "groups": 4, "num_workers": 2, **options}
+    return envherd.Collector(env_fns, policy_fn, weights, **options)
 
 
 def train(collector, updates=range(4)):

@@ -63,7 +63,7 @@ def masked(_):
 
 def opened(count=4, vectors=False, **options):
     options = {"steps": 9, "groups": 2, "num_workers": 0, "infos": KEYS, "policy_infos": ["mask", "cost"], **options}
-    return envherd.Collector([functools.partial(Talkative, vectors)] * count, masked, **options)
+    return envherd.Collector([functools.partial(Talkative, vectors)] * count, masked, **{"seed": 0, **options})
 
 
 def without_lock(info):
@@ -201,7 +201,8 @@ def test_actions_may_be_text():
 def test_stock_minigrid():
     pytest.importorskip("minigrid")
     make = functools.partial(gym.make, "minigrid:MiniGrid-GoToDoor-5x5-v0")
-    with envherd.Collector([make] * 2, lambda _: lambda seen: np.random.randint(7, size=1), steps=20, groups=2) as ours:
+    options = {"steps": 20, "seed": 0, "groups": 2}
+    with envherd.Collector([make] * 2, lambda _: lambda seen: np.random.randint(7, size=1), **options) as ours:
         batch = ours.collect()
     env = make()
     observation, _ = env.reset(seed=1)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import pickle
+import random
 import signal
 
 import gymnasium as gym
@@ -38,13 +39,13 @@ class Recurrent:
 
 
 def anew(weights):
-    """A new policy, with a new memory, for each version."""
+    """A new policy for each version."""
     return Recurrent().load(weights)
 
 
 def opened(policy_fn=None, make=cartpole, weights=0.0, **options):
     options = {"steps": 7, "groups": 2, "num_workers": 0, "recover": "replay", "keep": ["memory"], **options}
-    return envherd.Collector([make] * 4, policy_fn or Recurrent().load, weights, **options)
+    return envherd.Collector([make] * 4, policy_fn or Recurrent().load, weights, **{"seed": 0, **options})
 
 
 def train(collector, updates):
@@ -150,6 +151,19 @@ def test_the_stored_state_of_format_1_opens():
         assert not recurrent.load_state_dict(state).any()
 
 
+@with_numpy_1_26
+@pytest.mark.parametrize("name", ["before the first batch", "after it", "a group for each worker, in the caller"])
+def test_stored_states_of_format_2_go_on_as_they_did(name):
+    def policy_fn(_):
+        return lambda seen: ((np.random.random(len(seen)) + random.random()) > 1).astype(np.int64)
+
+    stored = pickle.loads((ROOT / "tests" / "end_to_end" / "stored" / "collector-2.pickle").read_bytes())[name]
+    env_fns = [cartpole] * len(stored["state"]["envs"]["envs"])
+    with envherd.Collector(env_fns, policy_fn, steps=6, policy_in="caller", num_workers=0, recover="replay") as ours:
+        assert ours.load_state_dict(stored["state"]).all()
+        assert ours.collect().actions.tolist() == stored["next actions"]
+
+
 def test_atari_with_lives_resumes():
     pytest.importorskip("ale_py")
     wrappers = pytest.importorskip("stable_baselines3.common.atari_wrappers")
@@ -164,18 +178,17 @@ def test_atari_with_lives_resumes():
         assert_same(train(collector, range(1)), expected)
 
 
-class Shared(Recurrent):
-    """One object for both groups, which is interrupted in the middle of some of its calls."""
+class Interrupted(Recurrent):
+    """Presses Ctrl-C in the middle of each fifth call."""
 
-    def __init__(self, interrupted):
+    def __init__(self, calls):
         super().__init__()
-        self.calls = 0
-        self.interrupted = interrupted
+        self.calls = calls
 
     def __call__(self, observations):
         result = super().__call__(observations)
         self.calls += 1
-        if self.interrupted and self.calls % 5 == 0:
+        if self.calls % 5 == 0:
             os.kill(os.getpid(), signal.SIGINT)
         return result
 
@@ -183,18 +196,19 @@ class Shared(Recurrent):
 @posix_only
 @pytest.mark.parametrize("workers", [0, 2])
 def test_ctrl_c_inside_a_policy_in_the_caller_changes_no_batch(workers):
-    with opened(Shared(False).load, policy_in="caller") as collector:
+    with opened(anew, policy_in="caller") as collector:
         expected = [vars(collector.collect()) for _ in range(4)]
+    policies = [Interrupted(0), Interrupted(2)]  # one for each group, and not in the same step
     batches = []
     interrupts = 0
-    with opened(Shared(True).load, policy_in="caller", num_workers=workers) as collector:
+    with opened(lambda weights: policies.pop().load(weights), policy_in="caller", num_workers=workers) as collector:
         while len(batches) < 4:
             try:
                 batches.append(vars(collector.collect()))
             except KeyboardInterrupt:
                 interrupts += 1
     assert_same(batches, expected)
-    assert interrupts == 4 * 14 // 5
+    assert interrupts == 28 // 5 + 30 // 5
 
 
 @posix_only
@@ -212,17 +226,6 @@ def test_a_policy_that_cannot_run_in_the_workers_says_so_once(options, said, cap
     with opened(lag=1, **options) as collector:
         train(collector, range(2))
     assert caplog.text.count("lag=1 overlaps nothing") == caplog.text.count("pass num_workers=2") == said
-
-
-@pytest.mark.filterwarnings("error")
-def test_ranks_that_would_collect_the_same_are_warned(monkeypatch):
-    opened().close()
-    monkeypatch.setenv("RANK", "1")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    opened(seed=0).close(), opened(seed=None).close()
-    with pytest.warns(UserWarning, match="every rank") as caught:
-        opened().close()
-    assert caught[0].filename == __file__
 
 
 class InterruptsAReplay(gym.Wrapper):

@@ -174,7 +174,7 @@ def one_row_only(weights):
 @pytest.mark.parametrize(("policy_fn", "count"), [(drawing, 1), (counting, 0), (one_row_only, 0)])
 def test_a_collector_advises_and_its_batches_stay_the_same(policy_fn, count, said):
     def batches(num_workers):
-        with envherd.Collector([Plain] * 2, policy_fn, steps=40, num_workers=num_workers) as collector:
+        with envherd.Collector([Plain] * 2, policy_fn, steps=40, seed=0, num_workers=num_workers) as collector:
             collected = [collector.collect() for _ in range(4)]
         return [(batch.actions.tolist(), batch.observations.tolist()) for batch in collected]
 

@@ -13,11 +13,12 @@ from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import BUSY_NS, STEPS, WAITING
 from envherd._runtime.serialization import pickling
 from envherd._runtime.worker.identity import worker_info
-from envherd._runtime.worker.seeding import derive_seed, seed_globals
+from envherd._runtime.worker.seeding import ProgramSeeds, derive_seed, seed_each
 from envherd._runtime.worker.serving import ChannelClosed, current_session
 
 NO_VERSION = -1
 ACTING = "its actor function"
+_ACTORS = 5  # the first number of the keys for `ProgramSeeds.derive`
 
 
 class Actor:
@@ -25,7 +26,7 @@ class Actor:
 
     Attributes:
         index: this actor's number, from 0.
-        seed: differs for each actor and each restart. `random`, NumPy and torch are already seeded with it.
+        seed: differs for each actor and each restart. `random`, NumPy and torch are already seeded.
     """
 
     def __init__(self, index: int, seed: int, first_weights: bool) -> None:
@@ -34,7 +35,7 @@ class Actor:
         self._session = current_session()
         self._channel = self._session.channel
         self._words = self._channel.status.words
-        self._encode = Encoder("the item").encode
+        self._encode = Encoder("the item", with_grads=True).encode
         self._owner = os.getpid(), get_ident()
         self._sent = 0
         self._weights: Any = None
@@ -103,7 +104,7 @@ def _wrong_thread(method: str) -> RuntimeError:
 class ActorService:
     """Its one request is to run the actor's function, and the answer says that the function has ended."""
 
-    def __init__(self, code: bytes, seed: int, first_weights: bool) -> None:
+    def __init__(self, code: bytes, seed: int | ProgramSeeds, first_weights: bool) -> None:
         self._act: Callable[[Actor], object] = pickling.loads(code)[0]
         self._seed = seed
         self._first_weights = first_weights
@@ -114,9 +115,13 @@ class ActorService:
         status = current_session().channel.status
         assert me is not None
         status.stage = ACTING
-        # 31 bits, which every simulator takes.
-        seed = derive_seed(self._seed, spawn_key=(me.index, me.restarts)) >> 1
-        seed_globals(seed)
+        # The actor's own seed has 31 bits, which every simulator takes.
+        if isinstance(self._seed, ProgramSeeds):
+            python, numpy, torch = self._seed.derive(_ACTORS, me.index, me.restarts)
+            seed = numpy % 2**31
+        else:
+            python = torch = seed = derive_seed(self._seed, spawn_key=(me.index, me.restarts)) >> 1
+        seed_each(python, seed, torch)
         actor = Actor(me.index, seed, self._first_weights)
         try:
             self._act(actor)

@@ -79,15 +79,27 @@ def _reduce_rare_tensor(tensor: Any) -> Any:
     return (tensor.detach() if tensor.is_meta else tensor.detach().cpu()).__reduce_ex__(5)
 
 
+def _set_grad(tensor: Any, grad: Any) -> None:
+    tensor.grad = grad
+
+
+def _reduce_with_grad(tensor: Any) -> Any:
+    is_plain = type(tensor) is sys.modules["torch"].Tensor
+    reduced = _reduce_tensor(tensor) if is_plain else _reduce_rare_tensor(tensor)
+    make, arguments = tensor.__reduce_ex__(5) if reduced is NotImplemented else reduced
+    return make, arguments, tensor.grad, None, None, _set_grad
+
+
 class Encoder(pickle.Pickler):
     """Encodes one value at a time."""
 
-    def __init__(self, what: str) -> None:
-        """`what` names the values in errors."""
+    def __init__(self, what: str, with_grads: bool = False) -> None:
+        """`what` names the values in errors. `with_grads` sends each leaf tensor's `.grad` along."""
         self._chunks: list[bytes] = []
         self._buffers: list[pickle.PickleBuffer] = []
         super().__init__(SimpleNamespace(write=self._chunks.append), 5, buffer_callback=self._buffers.append)
         self._what = what
+        self._with_grads = with_grads
         # By id: the classes whose pickles only refer to them, and so cannot go out of date.
         self._classes: dict[int, tuple[type, Any]] = {}
         self._torch_tensor: type | None = None
@@ -99,7 +111,7 @@ class Encoder(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
-        if kind is self._torch_tensor:
+        if kind is self._torch_tensor and not obj.requires_grad:
             return _reduce_tensor(obj)
         if kind is np.ndarray:
             dtype = _PLAIN_DTYPES.get(obj.dtype)
@@ -113,6 +125,8 @@ class Encoder(pickle.Pickler):
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(obj, torch.Tensor):
             self._torch_tensor = torch.Tensor
+            if self._with_grads and obj.requires_grad and obj.is_leaf and obj.grad is not None:
+                return _reduce_with_grad(obj)
             return _reduce_tensor(obj) if kind is torch.Tensor else _reduce_rare_tensor(obj)
         if isinstance(obj, type):
             return self._classes[id(obj)][1] if id(obj) in self._classes else self._reduce_class(obj)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-import secrets
 import sys
 import threading
 import weakref
@@ -28,6 +27,7 @@ from envherd._runtime.supervision.requests import Request
 from envherd._runtime.supervision.stats import Stats
 from envherd._runtime.system import openmp
 from envherd._runtime.system.interrupts import uninterrupted
+from envherd._runtime.worker.seeding import ProgramSeeds, follow_program, stop_following
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -45,7 +45,7 @@ class Actors(FrontEnd):
         num_actors: how many run it; by default, one for each usable core.
         weights: version 0 of the weights.
         capacity: how many unread items each actor may have before its `send` waits.
-        seed: what each `actor.seed` is derived from; by default, fresh entropy.
+        seed: what each `actor.seed` is derived from; by default, your program's generators.
         **options: the options that all of envherd's classes share.
     """
 
@@ -62,8 +62,11 @@ class Actors(FrontEnd):
         _check_function(act)
         count = None if num_actors is None else check_count("num_actors", num_actors, most=MAX_WORKERS)
         capacity = min(check_count("capacity", capacity), 1 << 62)
-        seed = secrets.randbits(128) if seed is None else check_count("seed", seed, least=0)
         checked = Options.parse(options)
+        if seed is None:
+            source: int | ProgramSeeds = follow_program(self, checked.inherit, "Pass seed=rank.")
+        else:
+            source = check_count("seed", seed, least=0)
         self._encoder = Encoder("the weights")
         first = self._encoder.encode(weights, 0)
         # If the weights need torch, it is imported as part of the start, and in time to be seeded.
@@ -80,7 +83,7 @@ class Actors(FrontEnd):
         given = weights is not None
 
         def spec(*_: object) -> bytes:
-            return service_spec(ActorService, pickled.for_worker(), seed, given)
+            return service_spec(ActorService, pickled.for_worker(), source, given)
 
         self._group = group = WorkerGroup(checked, [pickled], _RING_SIZE, service=ActorService, successor=spec)
         with group.closed_on_error():
@@ -258,6 +261,7 @@ class Actors(FrontEnd):
         """Stop the actors. Items that were not taken are dropped."""
         if os.getpid() != self._owner:
             return
+        stop_following(self)
         self._stop_receiver()
         with self._turn():
             inboxes = self._inboxes

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import pickle
-import secrets
 import sys
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -18,14 +15,17 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from envherd._actors.codec import Encoder, decode
+from envherd._collector import memory
 from envherd._collector import states as stored
 from envherd._collector import worker as remote
 from envherd._collector.batch import Batch
 from envherd._collector.drivers import CallerDriver, Driver, Pending, WorkerDriver
 from envherd._collector.infos import InfoJoiner, blank_like, captured
-from envherd._collector.plan import Group, GroupState, Plan
+from envherd._collector.plan import Group, Plan
 from envherd._collector.policy import structure
 from envherd._collector.rollout import observations_of
+from envherd._collector.seeds import Seeds
+from envherd._runtime.diagnostics.messages import spans
 from envherd._runtime.ipc.channel import Buffer
 from envherd._runtime.options import (
     MAX_ENVS,
@@ -42,7 +42,7 @@ from envherd._runtime.supervision.front_end import single_threaded
 from envherd._runtime.supervision.group import log
 from envherd._runtime.system import limits
 from envherd._runtime.system.interrupts import uninterrupted
-from envherd._runtime.worker.seeding import derive_seed
+from envherd._runtime.worker.seeding import follow_program, stop_following
 from envherd._vector import checks
 from envherd._vector.buffers.infos import Report, as_dicts
 from envherd._vector.buffers.step_buffer import Array
@@ -59,30 +59,17 @@ _LEAST_BYTES = 13
 _FORGETS = "its policy has a `reset`, and so a memory, of which nothing is kept. Name its attributes in keep="
 
 
-class _DefaultSeed(int):
-    """0, in a form that can be told from a 0 which the user passed."""
-
-
-_DEFAULT_SEED = _DefaultSeed(0)
-
-
-def _is_one_of_several_ranks() -> bool:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return bool(distributed.get_world_size() > 1)
-    return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"  # as torchrun sets them
-
-
-def _checked_seed(seed: int | None) -> int:
-    if seed is None:
-        return secrets.randbelow(2**31 - MAX_ENVS)  # so that each env's fits in 31 bits
-    if seed is _DEFAULT_SEED and _is_one_of_several_ranks():
-        warnings.warn(
-            "envherd: this Collector has no seed, so every rank of this job collects the same rollouts. "
-            "Pass seed=rank * num_envs, or seed=None for a random one.",
-            stacklevel=3,
-        )
-    return check_count("seed", seed, least=0)
+def _report_unkept(groups: Iterable[Group]) -> list[Group]:
+    """Of groups whose policies are made again: log, and return, those that go on without some of their state."""
+    found = {}
+    for group in groups:
+        if (policy := group.state.policy) is not None and policy.unkept and not policy.forgets:
+            found[group.index] = group, policy.unkept
+    if found:
+        paths = dict.fromkeys(path for _, unkept in found.values() for path in unkept)
+        subject = f"group{'s' * (len(found) > 1)} {spans(found)}"
+        log.warning("envherd: the policy of %s was not restored, for %s.", subject, memory.advice(paths))
+    return [group for group, _ in found.values()]
 
 
 class _Companion:
@@ -97,6 +84,8 @@ class _Companion:
         return next(group for group in self._collector._groups if env in group.envs)
 
     def features(self, envs: range) -> list[Operation]:
+        if isinstance(self._collector._driver, WorkerDriver):
+            _report_unkept([group for group in self._collector._groups if group.envs.start in envs])
         return self._collector._driver.features(envs)
 
     def obstacle(self, env: int) -> str | None:
@@ -119,10 +108,12 @@ class Collector(EngineFrontEnd):
             tensors. If `act` has a `reset`, it is called with a mask of the envs whose episodes have just ended.
         weights: version 0 of the weights.
         steps: how many each env takes in a batch.
-        seed: env `i` is first reset with `seed + i`. The groups' generators are derived from it too.
+        seed: env `i` is first reset with `seed + i`, or with `seed[i]` of a list. The groups' generators are derived
+            from it too. By default all are derived from your program's generators.
         lag: `collect` returns the batch that it started so many calls ago. With 1, learning and collecting overlap.
         groups: the policy sees the envs in so many groups, each with its own generators and `act`; by default one for
-            each worker. If it is given, batches are the same to the byte for any worker count or back end.
+            each worker, or one in all with `policy_in="caller"`. If it is given, batches are the same to the byte for
+            any worker count or back end.
         policy_in: "caller" runs the policy in your process, as one on a GPU needs. `lag` must then be 0.
         num_workers: as for `VectorEnv`.
         infos: the keys of the steps' infos that each batch is to hold.
@@ -146,7 +137,7 @@ class Collector(EngineFrontEnd):
         policy_fn: Callable[[Any], Callable[..., Any]],
         weights: Any = None,
         steps: int = 128,
-        seed: int | None = _DEFAULT_SEED,
+        seed: int | Sequence[int] | None = None,
         lag: int = 0,
         groups: int | None = None,
         policy_in: Literal["workers", "caller"] = "workers",
@@ -159,7 +150,6 @@ class Collector(EngineFrontEnd):
         self._options = Options.parse(options, VectorArgs)
         self.steps = check_count("steps", steps, most=MAX_STEPS)
         self.lag = check_count("lag", lag, least=0, most=MAX_LAG)
-        self._seed = _checked_seed(seed)
         self._info_keys = check_texts("infos", infos)
         self._policy_info_keys = check_texts("policy_infos", policy_infos)
         if not callable(policy_fn):
@@ -168,9 +158,11 @@ class Collector(EngineFrontEnd):
             raise ValueError(f"policy_in must be 'workers' or 'caller', got {policy_in!r}")
         if policy_in == "caller" and lag:
             raise ValueError("lag must be 0 with policy_in='caller', for the caller cannot collect while it learns")
+        given = follow_program(self, self._options.inherit, "Pass seed=rank * num_envs.") if seed is None else seed
         shares = None
         if isinstance(env_fns, Iterable) and not isinstance(env_fns, str):  # the engine refuses anything else
             env_fns = at_most("env_fns", env_fns, MAX_ENVS)
+            self._seeds = Seeds(given, len(env_fns))
             if groups is not None:
                 shares = split(len(env_fns), check_count("groups", groups, most=max(1, len(env_fns))))
             self._check_room(len(env_fns), self.steps * len(env_fns) * _LEAST_BYTES)
@@ -195,7 +187,7 @@ class Collector(EngineFrontEnd):
         )
 
     def _open(self, shares: Sequence[range] | None, weights: Sequence[Buffer]) -> None:
-        """Start the workers, and reset the envs. `shares` are each group's envs; by default each worker's."""
+        """Start the workers, and reset the envs. `shares` are each group's envs, or None for the default."""
         self._code = None
         if self._policy_in == "workers":
             self._code = inheritance.pack(self._policy_fn, "policy_fn", self._options)
@@ -203,31 +195,37 @@ class Collector(EngineFrontEnd):
             if self._encoder.saw_torch:
                 self._code.code.append(sys.modules["torch"])
         policy = [] if self._code is None else [self._code]
+        together = shares if policy else None  # a policy in the caller does not need a group's envs in one worker
         engine = Engine(
-            self._env_fns, self._wanted_workers, self._options, groups=shares, policy=policy, companion=_Companion(self)
+            self._env_fns,
+            self._wanted_workers,
+            self._options,
+            groups=together,
+            policy=policy,
+            companion=_Companion(self),
         )
         with self._starting(engine):
             self.num_envs = engine.num_envs
             self.num_workers = engine.num_workers
-            shares = shares or engine.shards
+            shares = shares or (engine.shards if policy else [range(self.num_envs)])
             plan = self._attach()
             self._select_infos(shares)
-            envs = range(self.num_envs)
-            engine.submit_reset(envs, [{"seed": self._seed + env} for env in envs])
+            engine.submit_reset(range(self.num_envs), [{"seed": seed} for seed in self._seeds.envs])
             report = engine.collect()
             self._plan = dataclasses.replace(
                 plan, policy_infos=self._blanks(report), keep_required=tuple(engine.unknown_kept_names())
             )
             self._joiner = InfoJoiner(self._info_keys, self.num_envs)
-            self._groups: list[Group] = []
-            for index, share in enumerate(shares):
-                state = GroupState([], {}, np.zeros(len(share)), np.zeros(len(share), np.int64))
-                self._groups.append(Group(index, share, derive_seed(self._seed, spawn_key=(index,)), state))
+            self._groups = self._new_groups(shares)
             self._choose_driver(weights)
             self._begin(report)
 
+    def _new_groups(self, shares: Sequence[range]) -> list[Group]:
+        return [Group.new(index, share, self._seeds.generators(index)) for index, share in enumerate(shares)]
+
     def _attach(self) -> Plan:
         engine = self._engine
+        options = self._options
         self.single_observation_space = checks.single_observation_space(engine.descriptions, "same")
         checks.check_action_spaces(engine.descriptions)
         self.single_action_space = engine.descriptions[0].action_space
@@ -237,7 +235,8 @@ class Collector(EngineFrontEnd):
             self.single_observation_space,
             self.single_action_space,
             infos=self._info_keys,
-            keep=self._options.keep,
+            keep=options.keep,
+            restorable=options.recover == "replay" or options.max_restarts > 0 or options.max_worker_memory is not None,
         )
         self._check_room(self.num_envs, plan.size)
         engine.attach(plan.observed, AutoresetMode.SAME_STEP, reward_space=checks.reward_space(engine.descriptions))
@@ -285,7 +284,8 @@ class Collector(EngineFrontEnd):
                 log.warning(
                     "envherd: the policy runs in your process%s, because each of the %d groups needs its envs in one "
                     "worker, and these %d envs have %d. If they can share a process, pass num_workers=%d. Otherwise "
-                    "pass groups=%d, or policy_in='caller' to keep it so.",
+                    "pass groups=%d for a policy beside each env, or leave groups out and pass policy_in='caller' for "
+                    "one policy on all envs.",
                     f", so lag={self.lag} overlaps nothing" if self.lag else "",
                     *(self.groups, self.num_envs, self.num_workers, self.groups, self.num_envs),
                 )
@@ -427,7 +427,10 @@ class Collector(EngineFrontEnd):
             self.weights_version = loaded.weights_version
             self._begin(report)
         self._is_half_loaded = False
-        return np.array([outcome.exact for outcome in outcomes])
+        restored = np.array([outcome.exact for outcome in outcomes])
+        for group in _report_unkept(loaded.groups):
+            restored[group.envs.start : group.envs.stop] = False
+        return restored
 
     def _check_fits(self, loaded: stored.CollectorState) -> None:
         if self._has_own_groups and [each.envs for each in loaded.groups] != [each.envs for each in self._groups]:
@@ -443,8 +446,7 @@ class Collector(EngineFrontEnd):
     def _drop_episodes_of_forgetful_policies(self, loaded: stored.CollectorState) -> None:
         """A new memory is right only for a new episode."""
         # Format 1 does not say whether the policy had a memory, so the present one is asked.
-        unknown = any(group.state.generators and group.state.policy is None for group in loaded.groups)
-        has_reset = unknown and self._driver.has_reset(self._weights)
+        has_reset = loaded.lacks_policies and self._driver.has_reset(self._weights)
         for group in loaded.groups:
             if has_reset if group.state.policy is None else group.state.policy.forgets:
                 for env in group.envs:
@@ -460,15 +462,13 @@ class Collector(EngineFrontEnd):
             self._open(shares, weights)
             return
         # Until the load is done, a new worker is given these.
-        self._groups[:] = [
-            Group(index, share, 0, GroupState([], {}, np.zeros(len(share)), np.zeros(len(share), np.int64)))
-            for index, share in enumerate(shares)
-        ]
+        self._groups[:] = self._new_groups(shares)
         self._choose_driver(weights)
         self._select_infos(shares)
 
     def close(self) -> None:
         """Close the envs and end their workers. Batches in flight are dropped. May be called twice."""
+        stop_following(self)
         self._engine.close()
         self._pending = []
         vars(self).pop("_driver", None)

@@ -21,7 +21,7 @@ from envherd._runtime.ipc.channel import Buffer
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.supervision.requests import Request
 from envherd._runtime.system.interrupts import HeldInterrupts, uninterrupted
-from envherd._runtime.worker.generators import GeneratorState
+from envherd._runtime.worker.generators import GeneratorState, ProgramGenerators
 from envherd._vector.buffers.infos import as_dicts
 from envherd._vector.buffers.step_buffer import StepBuffer
 from envherd._vector.engine.engine import Engine
@@ -208,7 +208,8 @@ class CallerDriver:
         return [(remote.select_infos, self._plan.info_keys, True)]
 
     def begin(self) -> None:
-        self._policies = [Policy(self._policy_fn(), group, self._plan) for group in self._groups]
+        memories: dict[int, Any] = {}
+        self._policies = [Policy(self._policy_fn(), group, self._plan, memories) for group in self._groups]
 
     def has_reset(self, weights: bytes) -> bool:
         return Policy(self._policy_fn(), self._groups[0], self._plan).has_reset(lambda: self.read(weights))
@@ -220,7 +221,7 @@ class CallerDriver:
     def _as_workers_would(self) -> Iterator[None]:
         torch = sys.modules.get("torch") if self._threads else None
         threads = torch and torch.get_num_threads()
-        programs_generators = GeneratorState()
+        programs_generators = ProgramGenerators()
         try:
             if torch:
                 torch.set_num_threads(self._threads)

@@ -10,8 +10,6 @@ import numpy as np
 from gymnasium import spaces
 
 from envherd._runtime.ipc.memory import Block
-from envherd._runtime.worker import cuda_generators
-from envherd._runtime.worker.seeding import seed_globals, set_generator_states
 from envherd._vector.buffers.leaves import is_array, leaves
 from envherd._vector.buffers.step_buffer import Array, aligned
 
@@ -25,6 +23,7 @@ class Plan:
         policy_infos: for each key that the policy gets, what stands in for it where an info lacks it.
         keep: the names to keep of `act`, where it has them.
         keep_required: those of them that no env has.
+        restorable: a group's policy may have to be made again, after a restart or by a load.
         blocks: they take turns to hold a batch's observations, if memory is shared.
     """
 
@@ -36,6 +35,7 @@ class Plan:
     policy_infos: dict[str, Any] = dataclasses.field(default_factory=dict)
     keep: tuple[str, ...] = ()
     keep_required: tuple[str, ...] = ()
+    restorable: bool = False
     blocks: tuple[Block, ...] = ()
 
     @property
@@ -76,12 +76,14 @@ class PolicyState:
         generators: the group's, just before `policy_fn` made it.
         kept: the pickled dict of its kept attributes; empty if it has none.
         forgets: it has a `reset`, and so a memory, of which nothing is kept.
+        unkept: its attributes and variables that have changed as it acted, and are not kept.
     """
 
     version: int
     generators: dict[str, Any]
     kept: bytes
     forgets: bool
+    unkept: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +94,8 @@ class GroupState:
         observations: for each leaf, `[envs, ...]`.
         infos: for each of the plan's keys, each env's value in the info that came with its observation.
         returns, lengths: of each env's episode so far.
-        generators, policy: None before its first batch.
+        generators: the states of its global generators.
+        policy: None before its first batch.
         begun_anew: the envs whose episodes a load did not bring back, if the policy has yet to hear of that.
     """
 
@@ -100,26 +103,20 @@ class GroupState:
     infos: dict[str, list[Any]]
     returns: Array
     lengths: Array
-    generators: dict[str, Any] | None = None
+    generators: dict[str, Any]
     policy: PolicyState | None = None
     begun_anew: Array | None = None
 
 
 @dataclasses.dataclass
 class Group:
-    """The envs that one `act` sees. `seed` is for its generators, until it has a state of them."""
+    """The envs that one `act` sees."""
 
     index: int
     envs: range
-    seed: int
     state: GroupState
 
-    def enter(self) -> None:
-        """Give the process this group's generators, as they were at the end of its last batch."""
-        generators = self.state.generators
-        if generators is None:
-            seed_globals(self.seed)
-            return
-        set_generator_states(generators)
-        if "cuda" not in generators:  # CUDA had not been started, so the group has not drawn from its seed yet
-            cuda_generators.seed(self.seed)
+    @classmethod
+    def new(cls, index: int, envs: range, generators: dict[str, Any]) -> Group:
+        """One whose envs have yet to be reset."""
+        return cls(index, envs, GroupState([], {}, np.zeros(len(envs)), np.zeros(len(envs), np.int64), generators))

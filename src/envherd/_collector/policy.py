@@ -14,12 +14,12 @@ from gymnasium import spaces
 from numpy import ndarray
 
 from envherd._actors.codec import decode
+from envherd._collector import memory
 from envherd._collector.infos import objects
 from envherd._collector.plan import Group, Plan, PolicyState
 from envherd._runtime.diagnostics.messages import spans
 from envherd._runtime.serialization.arrays import as_numpy
-from envherd._runtime.worker.generators import GeneratorState
-from envherd._runtime.worker.seeding import generator_states, set_generator_states
+from envherd._runtime.worker.generators import GeneratorState, ProgramGenerators, global_states, set_global_states
 from envherd._vector.buffers.leaves import Leaf, is_array, leaves
 from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.replay import kept
@@ -46,7 +46,12 @@ def structure(weights: Any, path: str = "weights") -> Iterator[tuple[str, Any]]:
 class Policy:
     """`failed` says that the last exception came from here, and not from an env."""
 
-    def __init__(self, policy_fn: Callable[[Any], Any], group: Group, plan: Plan) -> None:
+    def __init__(
+        self, policy_fn: Callable[[Any], Any], group: Group, plan: Plan, memories: dict[int, Any] | None = None
+    ) -> None:
+        """The policies of one process share `memories`. By group, it has the object whose `reset` is called."""
+        self._index = group.index
+        self._memories = {} if memories is None else memories
         self._policy_fn = policy_fn
         self._plan = plan
         self._count = len(group.envs)
@@ -61,6 +66,10 @@ class Policy:
         self._predecessor = group.state.policy
         self._version = -1
         self._made_with: dict[str, Any] = {}
+        # What it has been seen to change outside `keep`, and the fingerprints from the start of a watched batch.
+        self._unkept: dict[str, None] = {}
+        self._before: dict[str, object] | None = None
+        self._has_acted = False
         self.failed = False
 
     def name_in(self, error: Exception) -> None:
@@ -77,16 +86,61 @@ class Policy:
             self._take_over(self._predecessor, version, read)
             self._predecessor = None
         if version != self._version:
-            self._made_with = generator_states()
-            self._make(read)
+            self._made_with = global_states()
+            if self._version < 0:
+                self._make(read)
+            else:
+                self._remake(read)
             self._version = version
+        # Unless it may have to be restored, all that matters is where its memory is, and one batch shows that.
+        if self._plan.restorable or (self._reset is not None and not self._has_acted):
+            self._before = memory.fingerprints(self._unkept_values())
         self.failed = False
 
     def _make(self, read: ReadWeights) -> None:
-        self._act = self._policy_fn(decode(read())[0])
+        self._weights = decode(read())[0]
+        self._act = self._policy_fn(self._weights)
         if not callable(self._act):
             raise TypeError(f"policy_fn must return a function from observations to actions, got {self._act!r}")
         self._reset = getattr(self._act, "reset", None)
+        self._claim_memory()
+
+    def _claim_memory(self) -> None:
+        """An `act` is not told which group it is called for, so one memory cannot serve two."""
+        if self._reset is None:
+            return
+        # An `act` may be a new object that only passes calls on, so its `reset` shows where the memory is.
+        owner = self._reset.__self__ if isinstance(self._reset, MethodType) else self._reset
+        if any(other is owner for index, other in self._memories.items() if index != self._index):
+            raise ValueError(
+                "policy_fn gave several groups one `act` with a `reset`, so their envs' memories would be mixed. "
+                "Pass groups=1, or have policy_fn return a new `act` each time and name its memory in keep=."
+            )
+        self._memories[self._index] = owner
+
+    def _remake(self, read: ReadWeights) -> None:
+        """Make the `act` of newer weights. A kept attribute moves to any new object that takes its object's place."""
+        owners = {path: kept.parent(self._holder, path) for path in self._plan.keep}
+        values = kept.pickled(self._kept_values(), {"act": self._holder})
+        earlier = self._holder, self._weights
+        self._make(read)
+        if self._reset is not None and self._holder is not earlier[0]:
+            self._check_nothing_is_lost(*earlier)
+        for path, value in kept.unpickled(values, {"act": self._holder}).items():
+            if kept.parent(self._holder, path) is not owners[path]:
+                kept.write(self._holder, path, value)
+
+    def _check_nothing_is_lost(self, earlier_holder: Any, earlier_weights: Any) -> None:
+        """Its episodes go on, so a new `act` with a `reset` needs all that the earlier one remembered."""
+        if not self._unkept:
+            return
+        before = memory.unkept_values(earlier_holder, self._plan.keep, earlier_weights)
+        now = self._unkept_values()
+        if lost := [path for path in self._unkept if path in before and now.get(path) is not before[path]]:
+            raise ValueError(
+                f"policy_fn made a new `act` for the new weights, so {self._name} would lose its memory in the middle "
+                f"of episodes: {memory.advice(lost)}, or have policy_fn return the same object each time."
+            )
 
     def _take_over(self, state: PolicyState, version: int, read: ReadWeights) -> None:
         """Make the `act` that the group had, in a call of `policy_fn` which an unbroken run does not make.
@@ -98,7 +152,7 @@ class Policy:
             return
         generators = GeneratorState()
         try:
-            set_generator_states(state.generators)
+            set_global_states(state.generators)
             self._make(read)
         finally:
             generators.load()
@@ -109,7 +163,7 @@ class Policy:
 
     def has_reset(self, read: ReadWeights) -> bool:
         """Finds out by a call of `policy_fn` that leaves the generators as they are."""
-        generators = GeneratorState()
+        generators = ProgramGenerators()
         try:
             return hasattr(self._policy_fn(decode(read())[0]), "reset")
         finally:
@@ -129,6 +183,17 @@ class Policy:
                 values[path] = operator.attrgetter(path)(self._holder)
         return values
 
+    def _unkept_values(self) -> dict[str, Any]:
+        return memory.unkept_values(self._holder, self._plan.keep, self._weights)
+
+    def _note_changes(self) -> None:
+        """At the end of a batch."""
+        if (before := self._before) is not None:
+            now = memory.fingerprints(self._unkept_values())
+            self._unkept.update({path: None for path in {**before, **now} if before.get(path) != now.get(path)})
+        self._before = None
+        self._has_acted = True
+
     def _check_keep(self) -> None:
         values = self._kept_values()
         if missing := [path for path in self._plan.keep_required if path not in values]:
@@ -143,8 +208,10 @@ class Policy:
     def state(self) -> PolicyState:
         self.failed = True
         values = kept.pickled(self._kept_values(), {"act": self._holder})
+        self._note_changes()
         self.failed = False
-        return PolicyState(self._version, self._made_with, values, forgets=self._reset is not None and not values)
+        forgets = self._reset is not None and not values
+        return PolicyState(self._version, self._made_with, values, forgets, tuple(self._unkept))
 
     def reset(self, done: Array) -> None:
         if self._reset is not None:

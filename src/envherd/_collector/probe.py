@@ -56,7 +56,7 @@ class PolicyProbe:
 
     def __init__(self, plan: Plan, group: Group, policy_fn: bytes, loaded: Any) -> None:
         """`loaded` is the copy of `policy_fn` that the group uses."""
-        self._plan = dataclasses.replace(plan, steps=_WARM_UP + _STEPS, keep=(), keep_required=())
+        self._plan = dataclasses.replace(plan, steps=_WARM_UP + _STEPS, keep=(), keep_required=(), restorable=False)
         self._group = group
         self._policy_fn = policy_fn
         reached = SharedState().add_factory(loaded)
@@ -81,8 +81,9 @@ class PolicyProbe:
             infos={key: values * rows for key, values in real.infos.items()},
             returns=np.zeros(rows),
             lengths=np.zeros(rows, int),
+            generators=real.generators,
         )
-        group = Group(self._group.index, range(rows), self._group.seed, state)
+        group = Group(self._group.index, range(rows), state)
         envs = _StillEnvs(self._plan, group, shown)
         policy = Policy(pickle.loads(self._policy_fn), group, self._plan)
         envs.rollout = Rollout(self._plan, group, policy, envs, 0, read_weights)

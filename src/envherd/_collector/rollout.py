@@ -17,7 +17,7 @@ from envherd._collector.infos import InfoRows, objects, pickled_info
 from envherd._collector.plan import Group, GroupState, Plan
 from envherd._collector.policy import Policy, ReadWeights
 from envherd._runtime.serialization import pickling
-from envherd._runtime.worker.seeding import generator_states
+from envherd._runtime.worker.generators import global_states, set_global_states
 from envherd._vector.buffers.leaves import is_array, leaves, nest
 from envherd._vector.buffers.rewards import RewardReader
 from envherd._vector.buffers.step_buffer import Array, StepBuffer
@@ -122,7 +122,7 @@ class Rollout:
             self._take(self.envs.receive())
             self._sent = False
         elif not self.step:
-            self._group.enter()
+            set_global_states(self._group.state.generators)
             self._load_policy()
         if self._done is not None:
             self.policy.reset(self._done)
@@ -227,7 +227,7 @@ class Rollout:
             infos={key: self.infos.row(key, plan.steps) for key in plan.info_keys},
             returns=returns,
             lengths=lengths,
-            generators=generator_states(),
+            generators=global_states(),
             policy=self.policy.state(),
         )
         pairs = zip(self._observations, self._shared, strict=True)

@@ -12,7 +12,8 @@ import numpy as np
 
 from envherd._collector.batch import Batch
 from envherd._collector.plan import Group, GroupState, PolicyState
-from envherd._vector.replay import formats, generators
+from envherd._runtime.worker.generators import seeded_states, validate_globals
+from envherd._vector.replay import formats
 from envherd._vector.replay.episodes import Checkpoint
 from envherd._vector.replay.formats import count, field, reading, require
 
@@ -21,13 +22,18 @@ _SEQUENCES = (list, tuple)
 
 @dataclasses.dataclass
 class CollectorState:
-    """A loaded one's groups have neither observations nor infos: those come from the envs."""
+    """A loaded one's groups have neither observations nor infos: those come from the envs.
+
+    Attributes:
+        lacks_policies: it has format 1, which says nothing of the policies that had acted.
+    """
 
     steps: int
     weights_version: int
     envs: Checkpoint
     groups: list[Group]
     batches: list[Batch]
+    lacks_policies: bool = False
 
 
 def _dump_group(group: Group) -> dict[str, Any]:
@@ -39,10 +45,10 @@ def _dump_group(group: Group) -> dict[str, Any]:
             "generators": copy.deepcopy(state.policy.generators),
             "kept": formats.dump_kept(state.policy.kept),
             "forgets": state.policy.forgets,
+            "unkept": list(state.policy.unkept),
         }
     return {
         "size": len(group.envs),
-        "seed": group.seed,
         "generators": copy.deepcopy(state.generators),
         "returns": state.returns.copy(),
         "lengths": state.lengths.copy(),
@@ -66,7 +72,7 @@ def dump(state: CollectorState) -> dict[str, Any]:
 def _load_generators(row: Any, optional: bool) -> Any:
     states = field(row, "generators", Mapping, optional)
     if states is not None:
-        generators.validate_globals(states)
+        validate_globals(states)
     return copy.deepcopy(states)
 
 
@@ -79,13 +85,18 @@ def _load_rows(row: Any, key: str, size: int, kinds: str) -> Any:
 def _load_group_state(row: Any, size: int, version: int) -> GroupState:
     returns = _load_rows(row, "returns", size, "iuf")
     lengths = _load_rows(row, "lengths", size, "iu")
-    state = GroupState([], {}, returns, lengths, _load_generators(row, optional=True))
+    generators = _load_generators(row, optional=version < 3)
+    if generators is None:  # before its first batch, a group had only a seed
+        seed = count(row, "seed")
+        generators = seeded_states(seed, seed, seed)
+    state = GroupState([], {}, returns, lengths, generators)
     if version > 1 and (stored := field(row, "policy", Mapping, optional=True)) is not None:
         policy = PolicyState(
             version=count(stored, "weights_version"),
             generators=_load_generators(stored, optional=False),
             kept=formats.load_kept(stored),
             forgets=field(stored, "forgets", bool),
+            unkept=tuple(map(str, field(stored, "unkept", _SEQUENCES))) if version > 2 else (),
         )
         begun_anew = None if row["begun_anew"] is None else _load_rows(row, "begun_anew", size, "b")
         state = dataclasses.replace(state, policy=policy, begun_anew=begun_anew)
@@ -118,7 +129,8 @@ def load(stored: Any) -> CollectorState:
     for index, (row, (first, stop)) in enumerate(zip(rows, itertools.pairwise(edges), strict=True)):
         with reading(f"the entry of group {index}"):
             state = _load_group_state(row, stop - first, version)
-            groups.append(Group(index, range(first, stop), count(row, "seed"), state))
+            groups.append(Group(index, range(first, stop), state))
     with reading("a batch in flight"):
         batches = [_load_batch(each, steps, len(envs.envs), version) for each in stored_batches]
-    return CollectorState(steps, weights_version, envs, groups, batches)
+    lacks_policies = version == 1 and any(row["generators"] is not None for row in rows)
+    return CollectorState(steps, weights_version, envs, groups, batches, lacks_policies)

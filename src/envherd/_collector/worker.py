@@ -38,13 +38,15 @@ class _LocalGroup:
 
     rows = slice(None)
 
-    def __init__(self, service: EnvService, plan: Plan, group: Group, policy_fn: bytes) -> None:
+    def __init__(
+        self, service: EnvService, plan: Plan, group: Group, policy_fn: bytes, memories: dict[int, Any]
+    ) -> None:
         self._status = service.status
         self._plan = plan
         self._group = group
         self._service = service
         loaded = pickle.loads(policy_fn)
-        self.policy = Policy(loaded, group, plan)
+        self.policy = Policy(loaded, group, plan, memories)
         is_probed = service.sampler is not None and group.index == 0
         self._probe = PolicyProbe(plan, group, policy_fn, loaded) if is_probed else None
         self._envs = LocalEnvs(service, group.envs)
@@ -107,8 +109,9 @@ def install(service: EnvService, plan: Plan, groups: list[Group], policy_fns: li
     """Call it again to move the groups elsewhere, as `load_state_dict` does."""
     service.status.item = None
     service.status.stage = "the loading of its policy"
+    memories: dict[int, Any] = {}
     service.features["collector"] = _Installed(
-        [_LocalGroup(service, plan, *each) for each in zip(groups, policy_fns, strict=True)],
+        [_LocalGroup(service, plan, group, code, memories) for group, code in zip(groups, policy_fns, strict=True)],
         [plan.observations(block.open()) for block in plan.blocks],
     )
 

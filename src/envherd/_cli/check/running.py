@@ -5,18 +5,16 @@ from __future__ import annotations
 import contextlib
 import gc
 import pickle
-import random
-import sys
 from time import perf_counter, process_time, sleep
 from typing import Any
 
-import numpy as np
 import psutil
 
 from envherd._cli.check.contract import Inspector
 from envherd._cli.check.playing import Player, build, close
 from envherd._cli.finding import Finding, counted
 from envherd._cli.target import Target
+from envherd._runtime.worker.generators import global_states
 from envherd._runtime.worker.seeding import seed_globals
 
 _MB = 1 << 20
@@ -30,10 +28,9 @@ _SLOW_STEP = 0.0005
 
 
 def _generator_states() -> dict[str, bytes]:
-    states = {"random": pickle.dumps(random.getstate()), "np.random": pickle.dumps(np.random.get_state())}
-    if "torch" in sys.modules:
-        states["torch"] = sys.modules["torch"].get_rng_state().numpy().tobytes()
-    return states
+    states = global_states()
+    names = {"random": "random", "numpy": "np.random", "torch": "torch"}
+    return {name: pickle.dumps(states[key]) for key, name in names.items() if key in states}
 
 
 def _generators() -> Finding:

@@ -18,9 +18,8 @@ from envherd._runtime.ipc.memory import Block, LocalBlock
 from envherd._runtime.serialization import pickling, sharing
 from envherd._runtime.serialization.exceptions import Raised
 from envherd._runtime.system import limits
-from envherd._runtime.worker import context, identity, imports, serving
-from envherd._runtime.worker.generators import GeneratorState
-from envherd._runtime.worker.seeding import seed_torch
+from envherd._runtime.worker import context, identity, serving
+from envherd._runtime.worker.generators import GeneratorState, ProgramGenerators
 
 
 class _Broadcast:
@@ -70,7 +69,7 @@ class _Process:
         self.me = identity.Identity(identity.WorkerInfo(0, 0), self.status)
         self._queue: deque[tuple[int, int, channel.Payload]] = deque()
         self._generators = GeneratorState()
-        self._callers_generators = GeneratorState()
+        self._callers_generators = ProgramGenerators()
         self._last_error = 0
 
     def send(self, kind: int, request_id: int, payload: channel.Payload) -> None:
@@ -134,9 +133,6 @@ class _Process:
     def _set_up(self, setup: serving.Setup) -> None:
         self.pid = os.getpid()
         context.use_seeds(pickle.loads(setup.context), setup.worker, 0)
-        # As in a worker, torch gets its seed even if the service is the first to import it.
-        imports.install_for("torch")
-        imports.when_imported("torch", seed_torch)
         initializer, arguments = pickle.loads(setup.initializer)
         if initializer is not None:
             self.status.stage = "the initializer"

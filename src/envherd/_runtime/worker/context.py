@@ -14,7 +14,7 @@ from envherd._runtime.worker.inherit.applying.carrier import Carrier
 from envherd._runtime.worker.inherit.settings import Listener, Settings
 from envherd._runtime.worker.inherit.sources import Sources
 from envherd._runtime.worker.logs import LogSetup
-from envherd._runtime.worker.seeding import ProgramSeeds, seed_torch
+from envherd._runtime.worker.seeding import ProgramSeeds
 
 _prepared: Common | None = None
 _carrier: Carrier | None = None
@@ -98,7 +98,6 @@ class Context:
         processes.become_worker(index, self.authkey)
         imports.install()
         imports.listeners.append(late_classes.note_size)
-        imports.when_imported("torch", seed_torch)
         logs.send_to(log_descriptor)
         common = _prepared or Common.take_on(self.common)
         if number and common.sources is not None:

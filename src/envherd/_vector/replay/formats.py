@@ -14,7 +14,7 @@ from envherd._runtime.serialization import pickling
 from envherd._vector.replay import generators
 from envherd._vector.replay.episodes import Checkpoint, Digests, EnvState, Episode, Setting, Snapshot
 
-FORMAT = 2
+FORMAT = 3
 _SETTING_KINDS = ("set_attr", "configure", "reset_options")
 _SEQUENCES = (list, tuple)
 

@@ -1,26 +1,21 @@
-"""The random generators that an env holds, as plain data."""
+"""Finds the random generators that an env holds, to save them and to put them back."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import gc
-import importlib
 import operator
 import pickle
-import random
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium
-import numpy as np
 
-from envherd._runtime.worker.seeding import generator_states, set_generator_states
+from envherd._runtime.worker import generators
+from envherd._runtime.worker.generators import kind_of, state_of
 from envherd._vector.worker.layers import attribute, attribute_values, existing_dict, layers
 
-_KINDS = {np.random.Generator: "Generator", np.random.RandomState: "RandomState", random.Random: "Random"}
-_TORCH = "torch.Generator"
 # Among so many entries of one attribute's containers, the outermost first, generators are looked for.
 _MAX_ENTRIES = 256
 # Gymnasium's interface is the property, and its own classes keep the generator and its seed behind it.
@@ -34,16 +29,11 @@ _USUAL_PROPERTIES: Any = (gymnasium.Env.np_random, gymnasium.Wrapper.np_random, 
 Path = str | tuple[Any, ...]
 
 
-def _kind(value: Any) -> str | None:
-    is_torchs = type(value) is getattr(sys.modules.get("torch"), "Generator", None)
-    return _TORCH if is_torchs else _KINDS.get(type(value))
-
-
 def _keys_to_generators(attribute_value: Any) -> Iterator[tuple[Any, ...]]:
     """The ways through containers and spaces to each generator, and to each space, which may come to have one."""
     entries: list[tuple[tuple[Any, ...], Any]] = [((), attribute_value)]
     for keys, value in entries:  # it grows
-        if _kind(value) is not None or isinstance(value, gymnasium.Space):
+        if kind_of(value) is not None or isinstance(value, gymnasium.Space):
             yield keys
         parts = value.spaces if isinstance(value, gymnasium.spaces.Dict | gymnasium.spaces.Tuple) else value
         if isinstance(parts, dict | list | tuple) and len(entries) + len(parts) <= _MAX_ENTRIES:
@@ -74,64 +64,20 @@ def _paths(holder: Any, others: set[int]) -> list[Path]:
     if any(next(_keys_to_generators(value), None) is not None for value in values):
         for name, value in getattr(holder, "__dict__", {}).items():
             if name != _USUAL and id(value) not in others:
-                paths += [name] if _kind(value) else [(name, *keys) for keys in _keys_to_generators(value)]
+                paths += [name] if kind_of(value) else [(name, *keys) for keys in _keys_to_generators(value)]
     if _has_own_property(holder):
         paths.append(_PROPERTY)
     return paths
 
 
-def _state_of(generator: Any, kind: str) -> Any:
-    if kind == "Generator":
-        return generator.bit_generator.state
-    if kind == "RandomState":
-        return generator.get_state(legacy=False)
-    if kind == "Random":
-        return generator.getstate()
-    return {"device": str(generator.device), "state": generator.get_state().numpy()}
-
-
-def _new_generator(kind: str, state: Any) -> Any:
-    if kind == _TORCH:
-        return importlib.import_module("torch").Generator(state["device"])
-    if kind == "Random":
-        return random.Random()
-    return getattr(np.random, kind)(getattr(np.random, state["bit_generator"])())
-
-
-def _set_state(generator: Any, kind: str, state: Any) -> None:
-    if kind == "Random":
-        version, words, gauss = state
-        generator.setstate((version, tuple(words), gauss))
-    elif kind == "Generator":
-        generator.bit_generator.state = state
-    elif kind == _TORCH:
-        generator.set_state(sys.modules["torch"].from_numpy(np.array(state["state"], np.uint8)))
-    else:
-        generator.set_state(state)
-
-
-def validate_globals(states: Mapping[str, Any]) -> None:
-    """Raise unless the global generators would take these states. It changes none of them."""
-    _set_state(random.Random(), "Random", states["random"])
-    _set_state(_new_generator("RandomState", states["numpy"]), "RandomState", states["numpy"])
-    if "torch" in states:
-        data = np.array(states["torch"], np.uint8)
-        if (torch := sys.modules.get("torch")) is not None:
-            torch.Generator().set_state(torch.from_numpy(data))
-
-
 def validate(states: Mapping[str, Any]) -> None:
     """Raise unless `states` has the form that `Generators.capture` gives."""
     for place, name, kind, state in states["own"]:
-        if not (isinstance(place, int) and isinstance(name, str | tuple) and kind in (*_KINDS.values(), _TORCH)):
+        if not (isinstance(place, int) and isinstance(name, str | tuple) and kind in generators.KINDS):
             raise ValueError(f"{(place, name, kind)} names no generator")
-        if kind == _TORCH:
-            if not (isinstance(state["device"], str) and np.asarray(state["state"]).dtype == np.uint8):
-                raise ValueError(f"{(place, name, kind)} has no state of one of torch's generators")
-        elif kind == "Random" or hasattr(np.random, state["bit_generator"]):  # other packages have bit generators too
-            _set_state(_new_generator(kind, state), kind, state)
+        generators.validate(kind, state)
     if "global" in states:
-        validate_globals(states["global"])
+        generators.validate_globals(states["global"])
 
 
 def _put_back(holder: Any, path: Path, kind: str, state: Any, done: dict[int, Any]) -> None:
@@ -143,14 +89,13 @@ def _put_back(holder: Any, path: Path, kind: str, state: Any, done: dict[int, An
     if isinstance(found, gymnasium.Space):
         _put_back(found, _USUAL, kind, state, done)
         return
-    if _kind(found) == kind and (id(found) not in done or path == _PROPERTY):
-        _set_state(found, kind, state)
+    if kind_of(found) == kind and (id(found) not in done or path == _PROPERTY):
+        generators.set_state(found, kind, state)
         done[id(found)] = found
         return
-    generator = _new_generator(kind, state)
-    _set_state(generator, kind, state)
+    generator = generators.with_state(kind, state)
     # A new env may have one generator in two places, where the saved env had come to have two.
-    if _kind(found) == kind and pickle.dumps(_state_of(found, kind)) == pickle.dumps(_state_of(generator, kind)):
+    if kind_of(found) == kind and pickle.dumps(state_of(found, kind)) == pickle.dumps(state_of(generator, kind)):
         return
     if isinstance(path, str):
         object.__setattr__(holder, path, generator)
@@ -197,13 +142,13 @@ class Generators:
             generator = _found_at(self._holders[place], path)
             if isinstance(generator, gymnasium.Space):
                 generator = attribute(generator, _USUAL)
-            if (kind := _kind(generator)) is not None:
-                own.append((place, path, kind, _state_of(generator, kind)))
+            if (kind := kind_of(generator)) is not None:
+                own.append((place, path, kind, state_of(generator, kind)))
         states: dict[str, Any] = {"own": own}
         if (seed := attribute(self._base, SEED)) is not None:
             states["seed"] = seed
         if self.with_globals:
-            states["global"] = generator_states()
+            states["global"] = generators.global_states()
         if self._emulator is not None:  # sticky actions have a generator of their own, inside it
             states["emulator"] = self._emulator.cloneState(include_rng=True).__getstate__()
         return states
@@ -216,7 +161,7 @@ class Generators:
         if "seed" in states:
             object.__setattr__(self._base, SEED, states["seed"])
         if "global" in states:
-            set_generator_states(states["global"])
+            generators.set_global_states(states["global"])
         if "emulator" in states and self._emulator is not None:
             kind_of_state: Any = type(self._emulator.cloneState())
             saved = kind_of_state.__new__(kind_of_state)

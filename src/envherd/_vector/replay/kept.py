@@ -52,23 +52,23 @@ def has(holder: Any, path: str) -> bool:
     return read(holder, path) is not _ABSENT
 
 
-def _parent(holder: Any, path: str) -> Any:
+def parent(holder: Any, path: str) -> Any:
     """What has the last name of a path, or None. A torch module gives its parts only through `__getattr__`."""
     return functools.reduce(lambda found, name: getattr(found, name, None), path.split(".")[:-1], holder)
 
 
 def write(holder: Any, path: str, value: Any) -> None:
     first, *_ = path.split(".")
-    if (parent := _parent(holder, path)) is None:
+    if (owner := parent(holder, path)) is None:
         raise ValueError(
             f"keep names {path!r}, but a new {type(holder).__name__} has nowhere to put it back yet. "
             f"Name {first!r} instead."
         )
-    setattr(parent, path.rpartition(".")[2], value)
+    setattr(owner, path.rpartition(".")[2], value)
 
 
 def is_read_only(holder: Any, path: str) -> bool:
-    found = inspect.getattr_static(type(_parent(holder, path)), path.rpartition(".")[2], None)
+    found = inspect.getattr_static(type(parent(holder, path)), path.rpartition(".")[2], None)
     return isinstance(found, property) and found.fset is None
 
 

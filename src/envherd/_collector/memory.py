@@ -1,0 +1,76 @@
+"""Finds what a policy remembers outside `keep`: its attributes and variables that change as it acts."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Collection, Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+from envherd._runtime.serialization import pickling
+
+
+@functools.cache
+def _torch_bookkeeping() -> set[str]:
+    return set(vars(sys.modules["torch"].nn.Module()))
+
+
+def _is_torch_module(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def _members(holder: Any) -> dict[str, Any]:
+    """A torch module's parameters are left out, for they come from the weights."""
+    members = dict(getattr(holder, "__dict__", {}))
+    if _is_torch_module(holder):
+        members = {name: value for name, value in members.items() if name not in _torch_bookkeeping()}
+        members.update(holder.named_buffers(recurse=False))
+        members.update(holder.named_children())
+    elif isinstance(holder, FunctionType):
+        with contextlib.suppress(ValueError):  # one of its variables has no value yet
+            variables = inspect.getclosurevars(holder)
+            members.update({**variables.globals, **variables.nonlocals})
+    elif isinstance(holder, functools.partial):
+        members.update({f"args[{place}]": value for place, value in enumerate(holder.args)}, **holder.keywords)
+    return members
+
+
+def unkept_values(holder: Any, keep: Collection[str], weights: Any) -> dict[str, Any]:
+    """By dotted path, the data of a policy that is neither kept nor its weights."""
+    seen = {id(holder)}
+
+    def below(owner: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, value in _members(owner).items():
+            path = prefix + name
+            if path in keep or id(value) in seen or (value is weights and value is not None):
+                continue
+            if _is_torch_module(value) or any(each.startswith(f"{path}.") for each in keep):
+                seen.add(id(value))
+                yield from below(value, f"{path}.")
+            elif not (inspect.isroutine(value) or isinstance(value, type | ModuleType)):
+                yield path, value
+
+    return dict(below(holder, ""))
+
+
+def fingerprints(values: dict[str, Any]) -> dict[str, object]:
+    """Each is equal to a later one unless its value has changed."""
+    return {path: _fingerprint(value) for path, value in values.items()}
+
+
+def _fingerprint(value: Any) -> object:
+    if value is None or type(value) in (bool, int, float, str):
+        return repr(value)
+    digest = pickling.digest(value)
+    # What has no pickle, such as a lock or an inference session, could not be kept either.
+    return digest if isinstance(digest, bytes) else id(value)
+
+
+def advice(paths: Collection[str]) -> str:
+    return (
+        f"it changes {', '.join(paths)} as it acts. Make that an attribute of `act` if it is none, and add "
+        f"{list(paths)!r} to keep="
+    )
