@@ -226,6 +226,11 @@ def test_the_rule_names_the_object(wrapper, name):
     assert name in Judge().obstacle(wrapper(gym.make("CartPole-v1")), wrapper)
 
 
+def test_a_list_in_a_known_envs_class_counts_only_under_wrappers_from_elsewhere():
+    assert is_packable(gym.make("Acrobot-v1"))
+    assert "AcrobotEnv.AVAIL_TORQUE" in Judge().obstacle(Scaling(gym.make("Acrobot-v1")))
+
+
 def test_only_envs_that_hold_no_code_from_elsewhere_skip_the_swap():
     def pendulum():
         return gym.make("Pendulum-v1")

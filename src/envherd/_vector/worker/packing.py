@@ -13,7 +13,7 @@ import numpy as np
 from envherd._runtime.serialization.pickling import ATOMS
 from envherd._vector.worker.layers import attribute_values, layers
 from envherd._vector.worker.packages import NEVER_DRAW, PACKABLE_ENVS, comes_from, package_of
-from envherd._vector.worker.shared_state import SharedState, is_users_class
+from envherd._vector.worker.shared_state import SharedState, class_members, is_users_class
 
 _BASES = NEVER_DRAW | {"builtins", "typing", "abc"}
 
@@ -58,6 +58,14 @@ def is_stock(env: Any) -> bool:
     )
 
 
+def _class_containers(cls: type) -> list[str]:
+    """A known env only reads these, such as Acrobot's list of torques. A wrapper may write to them through the env."""
+    members = ((base, *member) for base in cls.__mro__ for member in class_members(base))
+    return [
+        f"{base.__name__}.{key}" for base, key, value in members if isinstance(value, list | dict | set | np.ndarray)
+    ]
+
+
 class Judge:
     """Applies the rule for a known env's wrappers: they pack if they can reach nothing shared that can change."""
 
@@ -70,6 +78,8 @@ class Judge:
             return "it is not known to share a process safely"
         if env.metadata.get("envherd_pack") or is_stock(env):
             return None
+        if shared := _class_containers(type(env.unwrapped)):
+            return f"its wrappers can reach {shared[0]}, which can change"
         reached = SharedState().add_env(env)
         from_factory = SharedState().add_factory(factory)
         if reached.changeable:
