@@ -1,5 +1,6 @@
 """A policy's memory: it is each env's own, and is never lost in silence."""
 
+import contextlib
 import functools
 import threading
 
@@ -161,16 +162,38 @@ def with_a_generator(weights):
     return lambda observations: rng.integers(2, size=len(observations))
 
 
-@pytest.mark.parametrize(("policy_fn", "keep", "name"), [(Decaying, ["age"], "calls"), (with_a_generator, [], "rng")])
-def test_a_policy_that_changes_what_is_not_kept_is_not_called_restored(policy_fn, keep, name, caplog):
+def decorated(weights):
+    draw = np.random.default_rng(0).integers
+    calls = 0
+
+    def count():
+        nonlocal calls
+        calls += 1
+
+    @contextlib.contextmanager
+    def quietly():
+        yield
+
+    @quietly()
+    def act(observations):
+        return count() or draw(2, size=len(observations))
+
+    return act
+
+
+@pytest.mark.parametrize(
+    ("policy_fn", "keep", "names"),
+    [(Decaying, ["age"], ["calls"]), (with_a_generator, [], ["rng"]), (decorated, [], ["count.calls", "draw"])],
+)
+def test_a_policy_that_changes_what_is_not_kept_is_not_called_restored(policy_fn, keep, names, caplog):
     with opened(policy_fn, keep=keep, recover="replay", num_workers=1, max_restarts=1) as collector:
         collector.collect()
         assert not collector.load_state_dict(collector.state_dict()).any()
-        assert caplog.text.count(f"add ['{name}'] to keep=") == 1
+        assert caplog.text.count(f"add {names} to keep=") == 1
         collector.collect()
         kill(collector.stats()[0].pid)
         collector.collect()
-        assert caplog.text.count(f"add ['{name}'] to keep=") == 2
+        assert caplog.text.count(f"add {names} to keep=") == 2
 
 
 def test_with_all_of_it_kept_it_is_restored(caplog):

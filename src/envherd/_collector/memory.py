@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Collection, Iterator
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from envherd._runtime.serialization import pickling
@@ -22,6 +22,10 @@ def _is_torch_module(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
+def _is_closure(value: Any) -> bool:
+    return isinstance(value, FunctionType) and "<locals>" in inspect.unwrap(value).__qualname__
+
+
 def _members(holder: Any) -> dict[str, Any]:
     """A torch module's parameters are left out, for they come from the weights."""
     members = dict(getattr(holder, "__dict__", {}))
@@ -30,12 +34,14 @@ def _members(holder: Any) -> dict[str, Any]:
         members.update(holder.named_buffers(recurse=False))
         members.update(holder.named_children())
     elif isinstance(holder, FunctionType):
+        members.pop("__wrapped__", None)
         with contextlib.suppress(ValueError):  # one of its variables has no value yet
-            variables = inspect.getclosurevars(holder)
+            variables = inspect.getclosurevars(inspect.unwrap(holder))  # such as by `torch.no_grad`
             members.update({**variables.globals, **variables.nonlocals})
     elif isinstance(holder, functools.partial):
         members.update({f"args[{place}]": value for place, value in enumerate(holder.args)}, **holder.keywords)
-    return members
+        members["func"] = holder.func
+    return {name: value.__self__ if isinstance(value, MethodType) else value for name, value in members.items()}
 
 
 def unkept_values(holder: Any, keep: Collection[str], weights: Any) -> dict[str, Any]:
@@ -47,7 +53,7 @@ def unkept_values(holder: Any, keep: Collection[str], weights: Any) -> dict[str,
             path = prefix + name
             if path in keep or id(value) in seen or (value is weights and value is not None):
                 continue
-            if _is_torch_module(value) or any(each.startswith(f"{path}.") for each in keep):
+            if _is_torch_module(value) or _is_closure(value) or any(each.startswith(f"{path}.") for each in keep):
                 seen.add(id(value))
                 yield from below(value, f"{path}.")
             elif not (inspect.isroutine(value) or isinstance(value, type | ModuleType)):
@@ -70,7 +76,8 @@ def _fingerprint(value: Any) -> object:
 
 
 def advice(paths: Collection[str]) -> str:
+    paths = sorted(paths)
     return (
         f"it changes {', '.join(paths)} as it acts. Make that an attribute of `act` if it is none, and add "
-        f"{list(paths)!r} to keep="
+        f"{paths!r} to keep="
     )
