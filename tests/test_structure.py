@@ -14,7 +14,7 @@ SOURCE = Path(__file__).parents[1] / "src" / "envherd"
 # For each folder that has others in it: its parts, lowest first. A part may import from itself and from lower layers.
 LAYERS = {
     "": [
-        "errors _extras",
+        "errors _extras _program",
         "_runtime",
         "_vector _actors _async",
         "_pool",
@@ -31,7 +31,7 @@ LAYERS = {
         "ipc",
         "diagnostics",
         "worker",
-        "snapshot",
+        "inheriting snapshot",
         "backends",
         "supervision",
     ],
@@ -39,24 +39,29 @@ LAYERS = {
         "imports segments",
         "torch_generators",
         "identity seeding generator_memory registry processes logs",
-        "output generators inherit debugger",
+        "inherit",
+        "output generators debugger",
         "context",
         "serving",
     ],
     "_runtime/worker/inherit": [
-        "instructions reach rules",
         "nodes sources",
-        "accessors script",
+        "script",
         "settings",
         "libraries",
-        "evidence applying",
-        "describing",
-        "capture",
-        "stored",
+        "inspection",
+        "applying",
+    ],
+    "_program": [
+        "__init__ code installed program_thread rules",
+        "walk",
+        "modules accessors",
+        "description reach",
+        "evidence",
     ],
     "_runtime/backends": ["interface", "local in_process", "ray", "choice"],
     "_runtime/system": [
-        "interface interrupts signals memfd keyboard omp_runtimes program_thread own_core",
+        "interface interrupts signals memfd keyboard omp_runtimes own_core",
         "streams inspection",
         "posix windows",
         "__init__",
@@ -167,7 +172,9 @@ def test_only_the_runtime_touches_processes_and_only_its_system_part_the_platfor
     for path, parts in files():
         modules = {name.partition(".")[0] for name in imports(path)}
         # These two run other people's programs, and no worker: a Unity player, and `mpirun --version`.
-        if parts[0] != "_runtime" and parts not in (("_unity", "player"), ("_cli", "doctor", "mpi")):
+        # The reader of programs must know `ctypes` when it sees it.
+        exempt = ("_unity", "player"), ("_cli", "doctor", "mpi"), ("_program", "evidence", "known_calls")
+        if parts[0] != "_runtime" and parts not in exempt:
             assert not modules & {"subprocess", "signal", "selectors", "ctypes", "resource"}, path
         if parts[:2] != ("_runtime", "system"):
             assert not re.search(r"sys\.platform *[=!]=|os\.name\b", path.read_text(encoding="utf-8")), path

@@ -372,19 +372,21 @@ def test_an_edit_is_no_setting(flag, program):
     )
 
 
-def test_a_setting_that_cannot_be_carried_is_named_once(program):
+@pytest.mark.parametrize(("reads", "count"), [("sim.guard", 1), ("sim.other", 0)])
+def test_a_handle_that_cannot_be_carried_is_named_once_if_the_workers_can_read_it(reads, count, program, monkeypatch):
+    monkeypatch.setenv("ENVHERD_PORTABLE", "1")
     done = program(
-        """
-        import threading, sim
+        f"""
+        import sim
         warnings.simplefilter("default")
-        sim.guard = threading.Lock()
-        in_workers(lambda: __import__("si" + "m").__name__)
+        sim.lock_up()
+        in_workers(lambda: str({reads}))
         """,
-        sim="guard = 5",
+        sim="import threading\nguard, other = 5, 6\ndef lock_up():\n    exec('guard = threading.Lock()', globals())",
         quiet=False,
     )
-    assert done.stderr.count("sim.guard is a _thread.lock in your program, but 5 in its workers") == 1
-    assert "inherit='all'" in done.stderr
+    assert done.stderr.count("sim.guard is a lock in your program, but 5 in its workers") == count
+    assert done.stderr.count("initializer=") == count
 
 
 def test_the_other_front_ends_inherit_too(program):
@@ -777,7 +779,8 @@ def test_a_set_whose_members_were_exchanged_for_others_of_their_type_is_carried(
     )
 
 
-def test_a_number_that_workers_choose_otherwise_than_the_program_is_named(program):
+def test_a_number_that_workers_choose_otherwise_than_the_program_is_named(program, monkeypatch):
+    monkeypatch.setenv("ENVHERD_PORTABLE", "1")
     done = program(
         """
         import sim
@@ -802,11 +805,12 @@ def test_a_number_that_workers_choose_otherwise_than_the_program_is_named(progra
                 return super().reset(**options)
         """,
     )
-    assert "sim.level is 5 in your program, but 1 in its workers" in done.stderr
+    assert "sim.level was made on demand, and the workers have made other data" in done.stderr
 
 
 @pytest.mark.parametrize(("call", "is_named"), [("Engine(**options)", False), ("Engine()", True)])
-def test_a_singleton_that_cannot_travel_is_named_only_if_workers_make_another(call, is_named, program):
+def test_a_singleton_that_cannot_travel_is_named_only_if_workers_make_another(call, is_named, program, monkeypatch):
+    monkeypatch.setenv("ENVHERD_PORTABLE", "1")
     done = program(
         """
         import sim
@@ -831,7 +835,7 @@ def test_a_singleton_that_cannot_travel_is_named_only_if_workers_make_another(ca
                 return super().reset(**others)
         """,
     )
-    assert ("Single.made[...] is a sim.Engine" in done.stderr) == is_named
+    assert ("Single.made[the class Engine] was made on demand" in done.stderr) == is_named
 
 
 def test_torchs_switches_and_default_device_are_carried_in_any_combination(program):

@@ -127,9 +127,9 @@ class Manager(SupervisingThread):
         from envherd._async.calls import CallCodec
         from envherd._async.service import AsyncEnvService
         from envherd._async.slots import Slots
+        from envherd._program import program_thread
         from envherd._runtime.supervision import inheritance
         from envherd._runtime.supervision.group import WorkerGroup, service_spec
-        from envherd._runtime.system import program_thread
 
         def spec(index: int) -> bytes:
             return service_spec(AsyncEnvService, code.for_worker(), index)

@@ -24,10 +24,10 @@ from envherd._collector.collector import Collector
 from envherd._pettingzoo.joint_env import PETTINGZOO
 from envherd._pool.evaluator import Evaluator
 from envherd._runtime.diagnostics import records
+from envherd._runtime.inheriting import stored as stored_settings
 from envherd._runtime.ipc import status
 from envherd._runtime.serialization.exceptions import is_ours
 from envherd._runtime.worker import identity, imports
-from envherd._runtime.worker.inherit import stored as stored_settings
 from envherd._sb3.operations import SB3
 from envherd._tianshou.operations import TIANSHOU
 from envherd._vector.buffers.layout import Layout

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from envherd._program.code import uses
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.pickling import ATOMS
-from envherd._runtime.serialization.unpicklable import globals_read
 
 _MAX_KEPT = 64
 _MAX_LOADED = 16
@@ -48,7 +48,7 @@ class _Contents:
             return True
         self._functions[value] = value.__code__, value.__defaults__
         names = value.__globals__
-        bindings = [(names, name, names.get(name, _UNBOUND)) for name in set(globals_read(value.__code__))]
+        bindings = [(names, name, names.get(name, _UNBOUND)) for name in uses(value.__code__).globals]
         self._bindings += bindings
         return self.add(value.__defaults__) and all(each is _UNBOUND or self.add(each) for _, _, each in bindings)
 

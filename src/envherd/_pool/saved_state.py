@@ -26,10 +26,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
+from envherd._program.code import uses
+from envherd._program.installed import is_installed
+from envherd._program.modules import is_users
 from envherd._runtime.serialization import pickling, sharing
-from envherd._runtime.serialization.importable import is_users
-from envherd._runtime.serialization.installed import is_installed
-from envherd._runtime.serialization.unpicklable import globals_read
 from envherd._runtime.worker.seeding import derive_seed, seed_sequence
 from envherd._vector.worker.layers import attribute_values
 
@@ -45,7 +45,6 @@ _CODE = (type, types.FunctionType, staticmethod, classmethod, property, functool
 # NumPy gives an unseeded generator 128 bits of entropy.
 _LARGEST_SEED = 2**64
 _MISSING: Any = object()
-_globals_read = functools.lru_cache(4096)(globals_read)
 
 
 class _Variable(NamedTuple):
@@ -113,7 +112,7 @@ def _set_class_attributes(kind: type, attributes: dict[str, Any]) -> None:
 def _variables(function: types.FunctionType, with_globals: bool) -> list[_Variable]:
     found = [_attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
     if with_globals and _is_users_function(function):
-        found += [_global(function.__globals__, name) for name in _globals_read(function.__code__)]
+        found += [_global(function.__globals__, name) for name in uses(function.__code__).globals]
         modules = [each for each in map(_Variable.value, found) if type(each) is types.ModuleType and is_users(each)]
         names = function.__code__.co_names
         found += [_global(vars(module), name) for module in modules for name in names if name in vars(module)]

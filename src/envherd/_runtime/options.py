@@ -38,6 +38,7 @@ class OptionArgs(TypedDict, total=False):
     initializer: Callable[[], object] | None
     env_vars: EnvVars | None
     inherit: Literal["auto", "none", "all"]
+    per_process: Iterable[str]
     backend: Literal["local", "ray"]
     ray_options: Mapping[str, Any] | None
     on_restart: Callable[[Any], object] | None
@@ -70,6 +71,7 @@ class Options:
     initargs: tuple[Any, ...] = ()
     env_vars: EnvVars | None = None
     inherit: Literal["auto", "none", "all"] = "auto"
+    per_process: tuple[str, ...] = ()
     backend: Literal["local", "ray"] = "local"
     ray_options: Mapping[str, Any] | None = None
     on_restart: Callable[[Any], object] | None = None
@@ -111,6 +113,7 @@ class Options:
             )
         if self.recover not in ("truncate", "replay"):
             raise ValueError(f"recover must be 'truncate' or 'replay', got {self.recover!r}")
+        object.__setattr__(self, "per_process", check_texts("per_process", self.per_process))
         object.__setattr__(self, "keep", check_texts("keep", self.keep))
         if not all(part.isidentifier() for name in self.keep for part in name.split(".")):
             raise ValueError(f"keep must be a list of attribute names, such as ['level'], got {list(self.keep)}")

@@ -8,10 +8,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from envherd._program import installed
 from envherd._runtime import system
 from envherd._runtime.diagnostics.messages import spans
 from envherd._runtime.ipc.channel import Payload
-from envherd._runtime.serialization import installed, pickling
+from envherd._runtime.serialization import pickling
 from envherd._runtime.worker import generator_memory, identity, imports
 from envherd._runtime.worker.context import program_seeds
 from envherd._runtime.worker.serving import current_status

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 from support import assert_same
 
-from envherd._runtime.serialization import importable, pickling, preload
+from envherd._program import modules
+from envherd._runtime.serialization import pickling, preload
 from envherd._runtime.serialization.sharing import Sharing
 
 
@@ -57,7 +58,7 @@ def test_a_small_array_can_be_written_to_and_stays_one_object():
 
 def test_code_that_can_be_imported_goes_by_name_and_other_code_by_value(loose_module):
     assert copy_of(assert_same) is assert_same
-    assert not importable.is_importable(loose_module)
+    assert not modules.is_importable(loose_module)
     data = pickling.dumps(loose_module.scaled)
     loose_module.RATE = 100
     scaled = pickling.loads(data)
@@ -130,7 +131,7 @@ def closure_over(holder):
         (threading.Lock(), "it is a lock"),
         ([1, threading.Lock()], "item 1 is a lock"),
         ([Forwarding(guard=threading.Lock())], "item 0 -> the attribute 'values' -> the key 'guard' is a lock"),
-        ([SlottedForwarding(threading.Lock())], "item 0 is a SlottedForwarding"),
+        ([SlottedForwarding(threading.Lock())], "item 0 -> the attribute '_SlottedForwarding__inner' is a lock"),
         (closure_over(Holder()), "the variable 'holder' -> the attribute 'parts' -> the key 'guard' is a lock"),
         (functools.partial(print, file=threading.Lock()), "the argument 'file' is a lock"),
         (lambda guard=threading.Lock(): guard, "the default of 'guard' is a lock"),  # noqa: B008

@@ -10,8 +10,8 @@ from envherd._runtime.options import Options
 from envherd._runtime.system.interface import Startup
 
 
-def open_backend(options: Options, startup: Startup) -> Backend:
-    """A back end with no workers yet."""
+def open_backend(options: Options, startup: Startup, is_quiet: bool = False) -> Backend:
+    """A back end with no workers yet. If it is local and `is_quiet`, what they print and log is dropped."""
     if options.in_process:
         return InProcessBackend()
     if options.backend == "ray":
@@ -19,4 +19,4 @@ def open_backend(options: Options, startup: Startup) -> Backend:
             from envherd._runtime.backends.ray.backend import RayBackend
 
         return RayBackend(options, startup)
-    return LocalBackend(options, startup)
+    return LocalBackend(options, startup, (lambda *_: None) if is_quiet else None)

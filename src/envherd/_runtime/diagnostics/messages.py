@@ -149,13 +149,18 @@ def as_error(failure: Failure, others: Sequence[Failure] = (), remark: str = "")
     elif error is None:
         error = RemoteError(f"{what(failure)}\n{where}")
     else:
-        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), where]
+        add_note(error, where)
     if error.__traceback__ is not None:  # it was raised in this process
         return error
     cause = RemoteTraceback(f"{where}\n{failure.raised.traceback}")
     vars(cause)["_failure"] = failure
     BaseException.__setattr__(error, "__cause__", cause)
     return error
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """As `error.add_note`, which Python 3.10 lacks, and which a frozen exception refuses."""
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
 
 
 def carried(labels: Sequence[str]) -> str:

@@ -11,7 +11,7 @@ import sys
 from types import MemberDescriptorType, ModuleType
 from typing import Any
 
-from envherd._runtime.serialization.importable import is_importable, is_users
+from envherd._program.modules import is_importable, is_users
 
 
 def reduce_config(obj: Any) -> Any:

@@ -20,15 +20,13 @@ from typing import Any, NamedTuple, Protocol
 import cloudpickle
 import numpy as np
 
+from envherd._program.modules import is_importable
+from envherd._program.walk import ATOMS as ATOMS
 from envherd._runtime.serialization import classes, instances, kept_globals, late_classes, sharing, standalone
-from envherd._runtime.serialization.importable import is_importable
 from envherd._runtime.serialization.sharing import Call, Sharing, TooLarge
 from envherd._runtime.serialization.unpicklable import ADVICE, find_unpicklable, without_frames
 
 loads = pickle.loads
-
-# Values of these types cannot change, and need no code to be shipped.
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 _OWN_MODULES = (
     __name__,

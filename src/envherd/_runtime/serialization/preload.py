@@ -7,8 +7,9 @@ import sys
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
 
+from envherd._program.installed import is_installed
+from envherd._program.modules import home_of
 from envherd._runtime.serialization import standalone
-from envherd._runtime.serialization.installed import is_installed
 from envherd._runtime.serialization.pickling import PickledCode
 
 # Only packages known to keep nothing from import time that workers must not share. Any other module
@@ -33,13 +34,6 @@ def mentioned_envs(pickled: PickledCode) -> list[str]:
     # In a pickle the bytes around a string may be letters too, so look for ids inside each word.
     words = " ".join(_ENV_ID.findall(re.sub(r"[\w./-]{200,}", " ", text, flags=re.ASCII)))
     return [name for name in list(sys.modules["gymnasium"].registry) if name in words]
-
-
-def home_of(item: object) -> str:
-    if issubclass(type(item), ModuleType):
-        return str(object.__getattribute__(item, "__dict__").get("__name__"))
-    owner = item if issubclass(type(item), type | FunctionType) else type(item)
-    return str(getattr(owner, "__module__", ""))
 
 
 def _needs(item: object) -> Iterable[str]:

@@ -1,59 +1,71 @@
-"""Finds the variable that keeps a value from being pickled."""
+"""Names the part of a value that keeps it from being sent, by the variables that lead there."""
 
 from __future__ import annotations
 
-import contextlib
-import dis
-import functools
+import collections
+import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType
+from typing import Any
+
+from envherd._program import walk
+from envherd._program.code import uses
+from envherd._program.modules import home_of, is_users
+from envherd._program.reach import Reach
+from envherd._program.walk import Form
 
 _MAX_TRIES = 2000
 ADVICE = "Such an object cannot leave its process: make it where it is used, or leave it out."
+_WORDS = {
+    Form.ATTRIBUTE: "the attribute {!r}",
+    Form.KEY: "the key {!r}",
+    Form.POSITION: "item {}",
+    Form.VARIABLE: "the variable {!r}",
+    Form.DEFAULT: "the default of {!r}",
+    Form.ARGUMENT: "the argument {!r}",
+    Form.RESULT: "the result for {!r}",
+}
+# Python's own attributes of a class are not pickled.
+_NOT_PICKLED = ("__dict__", "__weakref__", "__builtins__", "_abc_impl")
 
 
-@functools.lru_cache(maxsize=4096)
-def globals_read(code: CodeType) -> tuple[str, ...]:
-    """The global names that some code uses, that of its inner functions included."""
-    names = [each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "LOAD_NAME"))]
-    return *names, *(name for inner in code.co_consts if isinstance(inner, CodeType) for name in globals_read(inner))
-
-
-def _parts(value: object) -> Iterator[tuple[str, object]]:
+def _parts(value: Any) -> Iterator[tuple[str, object]]:
     """Each thing that is pickled along with `value`, and what a user would call it."""
-    if isinstance(value, FunctionType):
-        code = value.__code__
-        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # an empty cell
-                yield f"the variable {name!r}", cell.cell_contents
-        for name in globals_read(code):
-            if name in value.__globals__:
-                yield f"the global {name!r}", value.__globals__[name]
-        defaults = zip(code.co_varnames[: code.co_argcount][::-1], (value.__defaults__ or ())[::-1], strict=False)
-        for name, default in (*defaults, *(value.__kwdefaults__ or {}).items()):
-            yield f"the default of {name!r}", default
-    elif isinstance(value, functools.partial):
-        yield "the function", value.func
-        yield from ((f"argument {index}", item) for index, item in enumerate(value.args))
-        yield from ((f"the argument {name!r}", item) for name, item in value.keywords.items())
-    elif isinstance(value, MethodType):
-        yield "self", value.__self__
-    elif isinstance(value, dict):
-        yield from ((f"the key {key!r}", item) for key, item in value.items())
-    elif isinstance(value, list | tuple | set | frozenset):
-        yield from ((f"item {index}", item) for index, item in enumerate(value))
+    for form, key, part in walk.parts(value):
+        if form is Form.ARGUMENT and type(key) is int:
+            yield f"argument {key}", part
+        elif form is not Form.ATTRIBUTE or key not in _NOT_PICKLED:
+            yield _WORDS[form].format(key), part
+    if type(value) is FunctionType:
+        names = (name for name in uses(value.__code__).globals if name in value.__globals__)
+        yield from ((f"the global {name!r}", value.__globals__[name]) for name in names)
     else:
-        # Not by `getattr`: a `__getattr__` may raise anything, or add the name to a config.
-        try:
-            attributes = object.__getattribute__(value, "__dict__")
-        except AttributeError:
-            attributes = {}
-        for name, item in attributes.items():
-            if name not in ("__dict__", "__weakref__", "__builtins__", "_abc_impl"):
-                yield f"the attribute {name!r}", item
-        if isinstance(value, type):
-            yield from ((f"the base {base.__name__}", base) for base in value.__bases__)
+        yield from (
+            (f"the base {base.__name__}", base) for base in (walk.mro(value)[1:] if walk.is_a(value, type) else ())
+        )
         yield f"the class {type(value).__name__}", type(value)
+
+
+def name_within(roots: list[Any], reach: Reach, target: object) -> str:
+    """What the user calls the outermost object of a library in which `target` lies. `reach` is that of `roots`."""
+    named = [(str(each), walk.namespace(sys.modules.get(each.module)).get(each.name)) for each in reach.globals]
+    queue = collections.deque(("", name, value) for name, value in (*(("an argument", root) for root in roots), *named))
+    seen = set()
+    while queue:
+        outer, name, value = queue.popleft()
+        if id(value) in seen or id(value) not in reach.objects:
+            continue
+        seen.add(id(value))
+        home = home_of(type(value))
+        if not outer and (
+            value is target
+            or not (home in ("builtins", "functools") or home.startswith("envherd.") or is_users(sys.modules.get(home)))
+        ):
+            outer = f"{name}, a {type(value).__qualname__},"
+        if value is target:
+            return outer
+        queue += ((outer, name, part) for name, part in _parts(value))
+    return f"a {type(target).__qualname__}"
 
 
 def without_frames(error: Exception) -> Exception:

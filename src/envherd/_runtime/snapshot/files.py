@@ -9,12 +9,16 @@ import os
 import socket
 import stat
 import sys
+import threading
 from collections.abc import Iterator
 from multiprocessing import connection
+from types import FrameType, FunctionType
 from typing import Any
 
-from envherd._runtime.serialization.importable import is_installed
-from envherd._runtime.snapshot.reachable import Reachable
+from envherd._program import walk
+from envherd._program.installed import is_installed
+from envherd._program.modules import is_users
+from envherd._program.reach import Reach
 from envherd._runtime.system.interface import OpenFile
 
 _OWNERS = (io.FileIO, socket.socket, connection.Connection)
@@ -39,10 +43,10 @@ class Files:
         pipes = list(self._bare_pipes())
         if not pipes and not self._owners:
             return []
-        reachable = Reachable(roots)
-        numbers = [each for each in pipes if each not in reachable.numbers]
+        reach = Reach.whole(roots)
+        numbers = [each for each in pipes if each not in reach.numbers]
         if self._owners:
-            reached = reachable.through_modules()
+            reached = _through_modules(reach)
             numbers += [number for number, owners in self._owners.items() if reached.isdisjoint(map(id, owners))]
         found = []
         for number in numbers:
@@ -61,6 +65,24 @@ class Files:
         """The objects that buffer what is written to the other descriptors."""
         numbers = set(self._writers).difference(each.number for each in without)
         return [writer for number in numbers for writer in self._writers[number]]
+
+
+def _through_modules(reach: Reach) -> set[int]:
+    """The ids of all that is in reach, and that an installed module, or one of the user's in reach, leads to.
+
+    That leaves out what only the script's own variables, its running functions and its other threads hold.
+    It follows nearly every object in the process, so it takes a whole level in each call of the garbage collector.
+    """
+    script = sys.modules.get("__main__")
+    seen = {id(sys.modules), id(script), id(walk.namespace(script)), *map(id, threading.enumerate())}
+    level: list[Any] = [each for each in list(sys.modules.values()) if not is_users(each)]
+    level += reach.modules.values()
+    level += [each.__globals__ for each in reach.objects.values() if type(each) is FunctionType]
+    while level:
+        fresh = {id(each): each for each in level if id(each) not in seen and type(each) is not FrameType}
+        seen.update(fresh)
+        level = list(filter(gc.is_tracked, gc.get_referents(*fresh.values())))
+    return seen.union(reach.objects)
 
 
 def flush(writers: list[Any]) -> None:

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+from envherd._program.reach import Reach
 from envherd._runtime import system
-from envherd._runtime.snapshot.reachable import Reachable
 
 
 class Runtime(NamedTuple):
@@ -16,7 +16,7 @@ class Runtime(NamedTuple):
 
     name: str
     has_started: Callable[[], bool]
-    is_used: Callable[[Reachable], bool]
+    is_used: Callable[[Reach], bool]
 
 
 def _jax_has_started() -> bool:
@@ -33,11 +33,11 @@ def _cuda_has_started() -> bool:
     return any(map(system.machine.has_open, ("/dev/nvidia-uvm", "/dev/dxg")))
 
 
-def _uses_cuda(code: Reachable) -> bool:
+def _uses_cuda(code: Reach) -> bool:
     """Most workers use torch on the CPU alone, so look for its name of the device, and for what lies there."""
     if any(name.partition(":")[0] == "cuda" for name in code.names):
         return True
-    if not code.packages.isdisjoint(("cupy", "pycuda", "warp")):
+    if not code.packages().isdisjoint(("cupy", "pycuda", "warp")):
         return True
     torch = sys.modules.get("torch")
     if torch is None:
@@ -56,9 +56,9 @@ def _grpc_has_started() -> bool:
 
 
 _RUNTIMES = (
-    Runtime("JAX", _jax_has_started, lambda code: not code.packages.isdisjoint(("jax", "jaxlib"))),
+    Runtime("JAX", _jax_has_started, lambda code: not code.packages().isdisjoint(("jax", "jaxlib"))),
     Runtime("CUDA", _cuda_has_started, _uses_cuda),
-    Runtime("gRPC", _grpc_has_started, lambda code: "grpc" in code.packages),
+    Runtime("gRPC", _grpc_has_started, lambda code: "grpc" in code.packages()),
 )
 
 

@@ -14,7 +14,7 @@ from types import MethodType
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from envherd._runtime.backends.choice import open_backend
-from envherd._runtime.backends.interface import CLOSE_GRACE, CLOSE_PATIENCE
+from envherd._runtime.backends.interface import CLOSE_GRACE, CLOSE_PATIENCE, Backend
 from envherd._runtime.diagnostics import messages
 from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.ipc.broadcast import Contents
@@ -26,6 +26,7 @@ from envherd._runtime.options import Options, check_wait
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.sharing import Sharing
 from envherd._runtime.serialization.unpicklable import ADVICE
+from envherd._runtime.supervision.arrival import Arrival
 from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._runtime.supervision.inheritance import Inheritance
 from envherd._runtime.supervision.memory_limit import MemoryLimit
@@ -33,7 +34,7 @@ from envherd._runtime.supervision.requests import Request, WaitTimedOut
 from envherd._runtime.supervision.restarts import RestartPolicy
 from envherd._runtime.supervision.supervisor import Supervisor
 from envherd._runtime.system.interrupts import uninterrupted
-from envherd._runtime.worker.serving import Setup
+from envherd._runtime.worker.serving import INSPECTION, Idle, Setup
 from envherd.errors import WorkerError
 
 log = logging.getLogger("envherd")
@@ -88,27 +89,33 @@ class WorkerGroup(Supervisor):
         successor: Successor | None = None,
         annotate: Annotate | None = None,
         repeats: Callable[[Failure], bool] = lambda _: False,
+        probing: Inheritance | None = None,
     ) -> None:
         """`code` is what the workers start with, from `inheritance.pack`. `likely` is what they may be sent later.
 
         The module of `service` is imported once, before the workers are forked. Without a `successor`, `wait`
         restarts nothing. `repeats` says that the last successor has only led back into the failure before it: the two
         then count as one restart. The group does not keep alive the object of a bound method among these three.
+        `probing` is for a group that only looks at what another group's workers would get.
         """
-        self._inheritance = Inheritance(options, code, ring_size, likely, service)
-        super().__init__(open_backend(options, self._inheritance.startup), options)
-        self.shares_memory, self.cores = self._backend.shares_memory, self._backend.cores
-        self.share_cores = self._backend.share_cores
+        self._inheritance = probing or Inheritance(options, code, ring_size, likely, service)
+        self._grace = min(CLOSE_GRACE, max(CLOSE_PATIENCE, options.timeout or CLOSE_GRACE))
+        super().__init__(open_backend(options, self._inheritance.startup, is_quiet=probing is not None), options)
         self.policy = RestartPolicy(options)
         self._successor = None if successor is None else _weakly(successor)
         self._annotate = None if annotate is None else _weakly(annotate)
         self._repeats = _weakly(repeats)
         self._constructing = 0
-        limit = options.max_worker_memory
-        self.memory_limit = None if limit is None else MemoryLimit(self._backend, limit, self.workers)
         self._workers_per_core = 1.0
-        self._grace = min(CLOSE_GRACE, max(CLOSE_PATIENCE, options.timeout or CLOSE_GRACE))
-        self._finalizer = weakref.finalize(self, self._backend.close, self._grace)
+
+    def _use(self, backend: Backend) -> None:
+        super()._use(backend)
+        self.shares_memory = backend.shares_memory
+        self.cores = backend.cores
+        self.share_cores = backend.share_cores
+        limit = self.options.max_worker_memory
+        self.memory_limit = None if limit is None else MemoryLimit(backend, limit, self.workers)
+        self._finalizer = weakref.finalize(self, backend.close, self._grace)
 
     def share(self, size: int) -> tuple[Block, mmap.mmap]:
         """A zeroed block of memory that every worker can open, and the caller's map of it."""
@@ -155,6 +162,29 @@ class WorkerGroup(Supervisor):
         In a thread that Ctrl-C does not reach, `given_up()` can end the wait. If the start is `paced`, it leaves
         room on the cores for the program's other threads: see `wait_for_a_core`.
         """
+        add = functools.partial(self._add, specs, labels, given_up=given_up, paced=paced)
+        arrival = self._inheritance.arrival
+        try:
+            with self.closed_on_error():
+                added = add(remark) if arrival is None or arrival.is_done else self._add_first(add, remark, arrival)
+        except (OSError, RuntimeError) as error:
+            ours = type(error) in (OSError, BlockingIOError, RuntimeError) and error.__cause__ is None
+            if ours and (limit := self._backend.diagnose(str(error), False, len(specs))):
+                raise limit from error
+            raise
+        self._inheritance.started()
+        for worker in added:
+            worker.created = monotonic()
+        return added
+
+    def _add(
+        self,
+        specs: Sequence[bytes],
+        labels: Sequence[str],
+        remark: str,
+        given_up: Callable[[], bool] | None,
+        paced: bool,
+    ) -> list[WorkerHandle]:
         added: list[WorkerHandle] = []
         recent: list[WorkerHandle] = []
 
@@ -165,29 +195,70 @@ class WorkerGroup(Supervisor):
                 self._raise([Request(worker, 0, b"") for worker in added], None, remark)
             return [worker for worker in added if not worker.ready] or None
 
-        try:
-            with self.closed_on_error():
-                self._backend.admit(len(specs), self.workers[0].process if self.workers else None)
-                self._workers_per_core = (len(self.workers) + len(specs)) / self.cores()
-                for spec, label in zip(specs, labels or [""] * len(specs), strict=True):
-                    with uninterrupted():
-                        added.append(WorkerHandle(len(self.workers), label, spec))
-                        self._spawn(added[-1], None)
-                        self.workers.append(added[-1])
-                    if paced:
-                        recent.append(added[-1])
-                        self.wait_for_a_core(recent, _START_PACE)
-                        starting()  # raises if it is no use going on
-                self.wait_until(starting, poll=False)
-                self._backend.refresh()  # the last pid
-        except (OSError, RuntimeError) as error:
-            ours = type(error) in (OSError, BlockingIOError, RuntimeError) and error.__cause__ is None
-            if ours and (limit := self._backend.diagnose(str(error), False, len(specs))):
-                raise limit from error
-            raise
-        for worker in added:
-            worker.created = monotonic()
+        self._backend.admit(len(specs), self.workers[0].process if self.workers else None)
+        self._workers_per_core = (len(self.workers) + len(specs)) / self.cores()
+        for spec, label in zip(specs, labels or [""] * len(specs), strict=True):
+            with uninterrupted():
+                added.append(WorkerHandle(len(self.workers), label, spec))
+                self._spawn(added[-1], None)
+                self.workers.append(added[-1])
+            if paced:
+                recent.append(added[-1])
+                self.wait_for_a_core(recent, _START_PACE)
+                starting()  # raises if it is no use going on
+        self.wait_until(starting, poll=False)
+        self._backend.refresh()  # the last pid
         return added
+
+    def _add_first(self, add: Callable[[str], list[WorkerHandle]], remark: str, arrival: Arrival) -> list[WorkerHandle]:
+        """Add the first workers. If they lack something of the program's, they start again from a snapshot."""
+        control = functools.partial(self._probe, None)
+        try:
+            added = add(remark)
+        except Exception as error:
+            failure = messages.failure_of(error)
+            if failure is None or failure.raised is None:
+                raise
+            # That worker is gone, so another interpreter stands in for it.
+            self._backend.close(1.0)
+            fall_back = arrival.compare([], functools.partial(self._probe, self.options.variables_for(0)), control)
+            if fall_back is None:
+                if arrival.remark():
+                    messages.add_note(error, arrival.remark())
+                raise
+        else:
+            first = added[:1]
+            (classes,) = self._inspect(first, "classes")
+            fall_back = arrival.compare(classes, lambda *given: self._inspect(first, "report", *given)[0], control)
+            if fall_back is None:
+                arrival.report(functools.partial(self._inspect, added, "watch"))
+                return added
+        self._finalizer()
+        self.workers.clear()
+        self._carried.clear()
+        self._inheritance.fall_back(*fall_back)
+        self._use(open_backend(self.options, self._inheritance.startup))
+        return add(remark)
+
+    def _inspect(self, workers: list[WorkerHandle], method: str, *arguments: object) -> list[Any]:
+        """Call a method of each worker's `Inspection`, as part of its start."""
+        requests = self.submit_calls(workers, INSPECTION + method, [arguments] * len(workers))
+        for request in requests:
+            request.worker.start_request = request.id
+        self.wait(requests)
+        return [pickling.loads(request.answer or b"") for request in requests]
+
+    def _probe(self, variables: dict[str, str] | None, *arguments: object) -> Any:
+        """What `Inspection.report` gives in a new interpreter on this machine. None if that fails."""
+        options = Options(start_timeout=self.options.start_timeout, warn_after=None, env_vars=variables)
+        with contextlib.suppress(Exception):
+            probe = WorkerGroup(options, [], probing=self._inheritance.for_probe())
+            probe.is_quiet = True
+            try:
+                return probe._inspect(probe.start([service_spec(Idle)]), "report", *arguments)[0]
+            finally:
+                probe.close(1.0)
+        return None
 
     def _spawn(self, worker: WorkerHandle, after: Any) -> None:
         worker.process = self._backend.spawn(worker.index, after, self.policy.pause(worker))
@@ -219,8 +290,7 @@ class WorkerGroup(Supervisor):
 
     def pack(self, value: object, what: str) -> pickling.PickledCode:
         """Pickle something for running workers. What is shared stays shared, or the error names it. Any thread may."""
-        if (snapshot := self._inheritance.startup.snapshot) is not None:
-            snapshot.check_sent(value, what)
+        self._inheritance.check_sent(value, what)
         rules = Sharing(self.options.backend == "local", self._inheritance.inherited)
         advice = f"{ADVICE} Workers can inherit such an object only as they start, from a factory or `initializer`."
         return pickling.pack(value, what, rules).check(advice)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import logging
 import multiprocessing
 import pickle
 import sys
@@ -11,21 +13,24 @@ from typing import Any
 
 import numpy as np
 
+from envherd._program.reach import Reach
 from envherd._runtime import system
+from envherd._runtime.inheriting.capture import Capture
 from envherd._runtime.options import Options
 from envherd._runtime.serialization import pickling, preload, sharing
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.serialization.sharing import Call, InheritOnly, Sharing
 from envherd._runtime.serialization.unpicklable import ADVICE
-from envherd._runtime.supervision.snapshots import prepare_snapshot
+from envherd._runtime.snapshot.preparing import prepare_snapshot
+from envherd._runtime.supervision.arrival import Arrival
 from envherd._runtime.system.interface import Startup
 from envherd._runtime.worker import context, output
-from envherd._runtime.worker.inherit.capture import Capture
-from envherd._runtime.worker.inherit.reach import Reach
 from envherd._runtime.worker.inherit.settings import Settings
 from envherd._runtime.worker.inherit.sources import Sources
 from envherd._runtime.worker.logs import LogSetup
 from envherd._runtime.worker.seeding import ProgramSeeds
+
+log = logging.getLogger("envherd")
 
 _ALWAYS_IMPORTED = "gymnasium", "setproctitle", "envherd._runtime.worker.registry"
 
@@ -41,6 +46,7 @@ class Inheritance:
     Attributes:
         context: the pickled `Context`.
         inherited: by id, the objects that the workers of a snapshot have as well.
+        arrival: for workers that start clean with the program's settings, the check that these have arrived.
     """
 
     def __init__(
@@ -49,15 +55,20 @@ class Inheritance:
         """`code` is what the workers load as they start, and `likely` what they may be sent later."""
         self._options, self._local = options, options.backend == "local"
         self.initializer = pack((options.initializer, options.initargs), "the initializer", options)
-        self._code = [*code, self.initializer]
+        self._own_code = [*code, self.initializer]
+        self._code = list(self._own_code)
         self.inherited: dict[int, Any] = {}
         self.settings: bytes | None = None
+        self.arrival: Arrival | None = None
+        self._likely = likely
         if options.in_process:
             self._lend()
             self.startup, self.context = Startup(None, ring_size), pickle.dumps(ProgramSeeds.capture())
             return
+        self._seeds = ProgramSeeds.fresh() if options.inherit == "none" else ProgramSeeds.capture()
+        roots = list(self._roots())
         settings, sources, snapshot = None, Sources.capture(), options.inherit == "all"
-        reach = Reach([*likely, *self._roots()] if options.inherit != "none" else ())
+        reach = Reach([*likely, *roots] if options.inherit != "none" else ())
         only_inherited = [each for each in reach.objects.values() if likely and self._is_inherit_only(each)]
         possible = system.machine.CAN_SNAPSHOT and self._local
         if snapshot and not possible:
@@ -65,20 +76,26 @@ class Inheritance:
             raise ValueError(
                 f"inherit='all' needs local workers on Linux, and so cannot be had {where}. Use initializer=."
             )
+        reason = "inherit='all' asks for one"
         if options.inherit == "auto":
-            snapshot = possible and bool(only_inherited or any(each.problem for each in self._code))
+            reasons = [f"{each.what} cannot be pickled" for each in self._code if each.problem]
+            reasons += [f"a {type(each).__qualname__} can only be inherited" for each in only_inherited]
+            snapshot = possible and bool(reasons)
+            reason = ", and ".join(reasons[:2])
         if options.inherit == "auto" and not snapshot:
             capture = Capture(reach, self._local, sources.edited)
             settings = capture.settings
             inherit_only = capture.describer.inherit_only
             snapshot = possible and bool(inherit_only)
+            reason = f"{inherit_only} cannot be sent"
             self._code += [] if snapshot else capture.describer.packed
             if inherit_only and not snapshot:
                 raise pickle.PicklingError(f"{inherit_only} cannot be sent to workers. {self._advice()}")
+            if not snapshot:
+                self.arrival = Arrival(options, roots, likely, sources.edited, capture.lost)
         if snapshot:
             self.inherited = {id(each): each for each in only_inherited}
-            self.startup = Startup([], ring_size, prepare_snapshot(self._code, self.inherited, options, likely))
-            self.context = self._context(pickle.dumps(self._common(None, None)))
+            self._use_snapshot(ring_size, reason)
             return
         for each in self._code:
             each.check(self._advice())
@@ -90,9 +107,42 @@ class Inheritance:
         self.context = self._context(self._store(self._common(settings, sources), modules))
         self.startup = Startup(modules, ring_size)
 
+    def _use_snapshot(self, ring_size: int, reason: str, unseeded: Sequence[Any] | None = None) -> None:
+        log.info("envherd starts its workers from a snapshot of your program: %s", reason)
+        snapshot = prepare_snapshot(self._own_code, self.inherited, self._options, self._likely, unseeded)
+        self.startup = Startup([], ring_size, snapshot)
+        self.context = self._context(pickle.dumps(self._common(None, None)))
+
+    def fall_back(self, reason: str, unseeded: Sequence[Any]) -> None:
+        """From now on workers start from a snapshot."""
+        self.arrival = None
+        self._use_snapshot(self.startup.ring_size, reason, unseeded)
+
+    def for_probe(self) -> Inheritance:
+        """For a new interpreter that gets the same settings, and runs no initializer."""
+        other = copy.copy(self)
+        other._code = []
+        other._own_code = []
+        other.arrival = None
+        other.initializer = pack((None, ()), "the initializer", self._options)
+        other.startup = Startup(None, self.startup.ring_size)
+        return other
+
+    def check_sent(self, value: object, what: str) -> None:
+        """Raise if something that is sent to running workers needs what they lack."""
+        if self.startup.snapshot is not None:
+            self.startup.snapshot.check_sent(value, what)
+        elif self.arrival is not None:
+            self.arrival.check_sent(value)
+
+    def started(self) -> None:
+        """Let go of the script's variables, now that the first workers are there."""
+        self._likely = ()
+
     def release(self) -> None:
         """Let go of what was stored for workers, now that there will be no more."""
         self._code.clear()
+        self._own_code.clear()
         vars(self).pop("_stored", None)
 
     def _lend(self) -> None:
@@ -144,7 +194,7 @@ class Inheritance:
             argv=list(getattr(sys, "argv", [""])),
             error_filters=output.error_filters() if carried else [],
             authkey=bytes(multiprocessing.current_process().authkey),
-            seeds=ProgramSeeds.capture() if carried else ProgramSeeds.fresh(),
+            seeds=self._seeds,
             common=common,
         )
         return pickle.dumps(whole)

@@ -31,17 +31,17 @@ class Supervisor:
 
     Attributes:
         revision: grows whenever a worker may have become ready or been lost. Until then, there is no need to look.
+        is_quiet: the workers' warnings are dropped.
     """
 
     def __init__(self, backend: Backend, options: Options) -> None:
         self.options = options
         self.workers: list[WorkerHandle] = []
         self.revision = 0
-        self._backend, self._events = backend, backend.events
-        self._watchdog = Watchdog(backend, options)
+        self.is_quiet = False
+        self._use(backend)
         self.requests = PendingRequests(self.workers)
         self.notices = RestartNotices(options.on_restart)
-        self._console = DebugConsole(backend)
         self._debugged_at: float | None = None
         self._pinned = False
         self._next_look = self._paused = 0.0
@@ -51,6 +51,12 @@ class Supervisor:
         self._said: set[str] = set()
         self._owner = os.getpid()
         self._closed_at: float | None = None
+
+    def _use(self, backend: Backend) -> None:
+        self._backend = backend
+        self._events = backend.events
+        self._watchdog = Watchdog(backend, self.options)
+        self._console = DebugConsole(backend)
 
     def wait_until(
         self, awaited: Callable[[], Sequence[WorkerHandle] | None], deadline: float | None = None, poll: bool = True
@@ -140,7 +146,8 @@ class Supervisor:
             process, kind, body = self._events[0]
             if kind == WARNING and not isinstance(body, Death):
                 self._events.popleft()
-                output.rewarn(body, self._warned, self._said)
+                if not self.is_quiet:
+                    output.rewarn(body, self._warned, self._said)
                 continue
             with uninterrupted():
                 self._events.popleft()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import pickle
 import sys
-import warnings
 from typing import Any
 
 from envherd._runtime.serialization import kept_globals, late_classes, pickling
@@ -17,7 +16,6 @@ from envherd._runtime.worker.logs import LogSetup
 from envherd._runtime.worker.seeding import ProgramSeeds
 
 _prepared: Common | None = None
-_carrier: Carrier | None = None
 _seeds: ProgramSeeds | None = None
 
 
@@ -25,16 +23,6 @@ def prepare(reference: str) -> None:
     """In a fork server: take on the `Common` part, so that its workers share the pages that this writes."""
     global _prepared
     _prepared = Common.take_on(bytes.fromhex(reference))
-
-
-def check_leftovers(warm: bool) -> bool:
-    """Warn of the settings that this worker lacks. Returns whether some wait until it is `warm`, by having worked."""
-    if _carrier is None:
-        return False
-    if text := _carrier.leftovers.check(warm):
-        # Past this process's filters: whether it is an error is for the caller's to say.
-        warnings.showwarning(output.LeftBehindWarning(text), output.LeftBehindWarning, "envherd", 0)
-    return bool(_carrier.leftovers)
 
 
 def use_seeds(seeds: ProgramSeeds, index: int, number: int) -> None:
@@ -92,7 +80,6 @@ class Context:
 
     def apply(self, index: int, number: int, log_descriptor: int, initializer: bytes, listener: Listener) -> None:
         """Take on the caller's state, and run the initializer. `number` counts this worker's earlier processes."""
-        global _carrier
         pickling.become_worker()
         sys.argv[:] = self.argv
         processes.become_worker(index, self.authkey)
@@ -109,8 +96,7 @@ class Context:
             registry.allow_repeats()
         use_seeds(self.seeds, index, number)
         if common.settings is not None:
-            _carrier = Carrier(common.settings, listener)
-            _carrier.install()
+            Carrier(common.settings, listener).install()
         if self.error_filters:
             output.raise_on(self.error_filters)
         kept_globals.run_initializer(initializer, pickling.digest)

@@ -11,11 +11,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
+from envherd._program import program_thread
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.exceptions import is_ours
-from envherd._runtime.system import program_thread
 from envherd._runtime.system.interface import LOG, STDERR, STDOUT
 from envherd._runtime.worker import imports, logs
+from envherd._runtime.worker.inherit.inspection import LeftBehindWarning
 
 # Compiled as `filterwarnings` does, so that a fork server's workers find it in the cache of `re`.
 _FORK_WITH_THREADS = re.compile("This process .* is multi-threaded", re.IGNORECASE)
@@ -24,10 +25,6 @@ _importing: list[object] = []
 
 class SharedStateWarning(RuntimeWarning):
     """Envs in one process share something that has changed. It is shown once, however many workers find it."""
-
-
-class LeftBehindWarning(RuntimeWarning):
-    """A setting has not reached the workers. It is shown once too."""
 
 
 def _lines(descriptor: int) -> TextIO:

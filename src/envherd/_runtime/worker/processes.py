@@ -10,12 +10,15 @@ import multiprocessing.process
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from envherd._runtime.worker import imports, segments
 
 _process: Any = multiprocessing.process
 _kept: list[object] = []  # from being collected, which would run what was to be forgotten
+# In a snapshot: what each worker does first.
+at_start: list[Callable[[], object]] = []
 
 
 def become_worker(index: int, authkey: bytes) -> None:
@@ -27,6 +30,8 @@ def become_worker(index: int, authkey: bytes) -> None:
     me._identity = (index + 1,)
     if util := sys.modules.get("multiprocessing.util"):
         util._run_after_forkers()  # inherited queues and locks start afresh
+    for action in at_start:
+        action()
     if not _has_callers_tracker():
         imports.when_imported("multiprocessing.shared_memory", segments.track_only_own)
 

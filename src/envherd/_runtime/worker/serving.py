@@ -60,7 +60,11 @@ from envherd._runtime.ipc.status import (
 from envherd._runtime.serialization import classes, pickling
 from envherd._runtime.serialization.exceptions import Raised
 from envherd._runtime.worker import debugger, identity, output, processes
-from envherd._runtime.worker.context import Context, check_leftovers
+from envherd._runtime.worker.context import Context
+from envherd._runtime.worker.inherit.inspection import Inspection
+
+# A call whose name begins so goes to an `Inspection` of the worker, and not to its service.
+INSPECTION = "inspection."
 
 
 class Service(Protocol):
@@ -74,6 +78,13 @@ class Service(Protocol):
 
     def closers(self) -> list[Callable[[], object]]:
         """What to call when the worker ends. Each gets its turn, even if another raises or hangs."""
+
+
+class Idle:
+    """The service of a worker that is only inspected."""
+
+    def closers(self) -> list[Callable[[], object]]:
+        return []
 
 
 class Setup(NamedTuple):
@@ -119,7 +130,8 @@ class Session:
         self._in_user_code = self._warned = False
         self._beat = 1.0
         self._pushes = 0
-        self._has_leftovers = False
+        # It is here while it has places to look at again.
+        self._watching: Inspection | None = None
         self._ready = False
 
     def never_poll(self) -> None:
@@ -160,8 +172,8 @@ class Session:
     def push(self, parts: Sequence[Buffer]) -> None:
         """Send a message unasked. Once this returns it will arrive, whatever becomes of this process."""
         self._pushes += 1
-        if self._has_leftovers:
-            self._check_leftovers(warm=True)
+        if self._watching is not None:
+            self._look_again()
         if sum(map(len, parts)) < SMALL:
             self.channel.send(PUSH, -self._pushes, b"".join(parts))
         else:
@@ -192,14 +204,17 @@ class Session:
             self.channel.send(CARRIED, 0, pickle.dumps(labels))
             self.wait_until(lambda: not self.channel.backlog)
 
-    def on_leftovers(self) -> None:
-        self._has_leftovers = True
+    def watch(self, inspection: Inspection) -> None:
+        self._watching = inspection
         self._warned = True  # so that the next answer leaves the quick path, which does not look
 
-    def _check_leftovers(self, warm: bool) -> None:
+    def _look_again(self) -> None:
+        assert self._watching is not None
+        inspection = self._watching
+        self._watching = None
         in_user_code = self._in_user_code
         self._in_user_code = True  # only then is a warning sent
-        self._has_leftovers = check_leftovers(warm)
+        inspection.look_again()
         self._in_user_code = in_user_code
 
     def _ask_caller(self, payload: bytes, answered: bool) -> Any:
@@ -233,8 +248,8 @@ class Session:
             leaving = (each for each in (error, error.__context__) if isinstance(each, SystemExit))
             code = next((each.code or 0 for each in leaving), 1)
             _exit(code if isinstance(code, int) else 1)
-        if self._has_leftovers:  # what was left behind may be why
-            self._check_leftovers(warm=True)
+        if self._watching is not None:  # what was left behind may be why
+            self._look_again()
         self.send(kind, request_id, pickle.dumps(Raised.capture(error, self.channel.status.place())))
         self.channel.status.words[NO_RESTART] = 0
 
@@ -365,9 +380,9 @@ class Session:
                     if not unheard:
                         channel.wake()
                     continue
-                if self._has_leftovers:
-                    self._check_leftovers(warm=kind == RAW and channel.status.stage != "reset")
-                self._warned = self._has_leftovers  # only a reply makes the caller look into the channel
+                if self._watching is not None and kind == RAW and channel.status.stage != "reset":
+                    self._look_again()
+                self._warned = self._watching is not None  # only a reply makes the caller look into the channel
                 self.send(REPLY, request_id, reply)
             now = perf_counter_ns()
             words[DONE] = request_id
@@ -432,7 +447,8 @@ def current_status() -> Status:
 
 def call(service: Service, request: Payload) -> bytes:
     method, arguments = pickling.loads(request)
-    return pickling.dumps(getattr(service, method)(*arguments), "the result")
+    target = Inspection(service, current_session().watch) if method.startswith(INSPECTION) else service
+    return pickling.dumps(getattr(target, method.removeprefix(INSPECTION))(*arguments), "the result")
 
 
 def _exit(code: int = 0) -> NoReturn:

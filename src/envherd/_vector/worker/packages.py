@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
+from envherd._program.modules import home_of
 from envherd._runtime.serialization.pickling import ATOMS
-from envherd._runtime.serialization.preload import home_of
 
 
 def _names(text: str) -> frozenset[str]:

@@ -23,11 +23,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from envherd._program.code import Uses, uses
+from envherd._program.modules import home_of, is_users
 from envherd._runtime.serialization import kept_globals, sharing
-from envherd._runtime.serialization.importable import is_users
 from envherd._runtime.serialization.pickling import ATOMS
-from envherd._runtime.serialization.preload import home_of
-from envherd._vector.worker.bytecode import Uses, uses
 from envherd._vector.worker.layers import attribute, attribute_values, layers
 from envherd._vector.worker.packages import KNOWN, STATELESS, WRAPPERS, package_of, stateful_use
 

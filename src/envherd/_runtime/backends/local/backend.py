@@ -16,6 +16,7 @@ from typing import Any
 
 import psutil
 
+from envherd._program import modules
 from envherd._runtime import system
 from envherd._runtime.backends.local import environment
 from envherd._runtime.backends.local.closing import await_closing
@@ -28,7 +29,6 @@ from envherd._runtime.ipc.memory import Allocator, Block
 from envherd._runtime.ipc.polling import Poller
 from envherd._runtime.ipc.status import DONE, STEPS
 from envherd._runtime.options import Options
-from envherd._runtime.serialization import importable
 from envherd._runtime.system import limits, openmp
 from envherd._runtime.system.interface import NO_SIGPIPE, Ended, Launcher, OutputSink, StackDump, Startup
 from envherd._runtime.system.interrupts import uninterrupted
@@ -104,7 +104,7 @@ class LocalBackend:
     @functools.cached_property
     def imports(self) -> environment.Imports:
         """Where the workers find their modules. It is fixed when the first one starts."""
-        return environment.Imports(importable.search_path(), importable.stray_packages())
+        return environment.Imports(modules.search_path(), modules.stray_packages())
 
     def _variables(self, index: int) -> dict[str, str]:
         chosen = self._options.variables_for(index)

@@ -11,8 +11,8 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from envherd._program import modules
 from envherd._runtime.backends.local import boot
-from envherd._runtime.serialization import importable
 from envherd._runtime.system.interface import CALLER_VARIABLE, IMPORTS_VARIABLE
 from envherd._runtime.system.omp_runtimes import BINDING_VARIABLES
 
@@ -37,7 +37,7 @@ _HASH_SEED = "0"
 
 
 class Imports(NamedTuple):
-    """Where the caller finds its modules: see `importable.search_path` and `importable.stray_packages`."""
+    """Where the caller finds its modules: see `modules.search_path` and `modules.stray_packages`."""
 
     path: list[str]
     strays: dict[str, str]
@@ -64,7 +64,7 @@ def check_snapshot(chosen: dict[str, str], imports: Imports) -> None:
     added = _entries(chosen)
     search = [*imports.path[: _place_of_pythonpath(imports.path)], *added]
     for module in pkgutil.iter_modules(added):
-        loaded = importable.attribute(sys.modules.get(module.name), "__file__")
+        loaded = modules.attribute(sys.modules.get(module.name), "__file__")
         spec = importlib.machinery.PathFinder.find_spec(module.name, search)
         if module.name == "__main__" or not isinstance(loaded, str) or spec is None or spec.origin is None:
             continue

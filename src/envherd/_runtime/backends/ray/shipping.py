@@ -12,8 +12,8 @@ from typing import Any
 
 import psutil
 
+from envherd._program import modules
 from envherd._runtime.backends.local import environment
-from envherd._runtime.serialization import importable
 
 _log = logging.getLogger("envherd")
 _MAX_DATA = 50 << 20
@@ -82,8 +82,8 @@ def _set_by_program() -> dict[str, str]:
 
 def describe(here: bool) -> dict[str, Any]:
     """The caller's surroundings, in plain types, for a node that is this machine or another."""
-    path = importable.search_path()
-    packages = {name: file for name, file in importable.stray_packages().items() if not _is_installed(file)}
+    path = modules.search_path()
+    packages = {name: file for name, file in modules.stray_packages().items() if not _is_installed(file)}
     packages["envherd"] = str(Path(__file__).absolute().parents[3] / "__init__.py")
     roots = {entry: _listing(_importable_from(entry)) for entry in path if not _is_installed(entry)}
     for file in packages.values():

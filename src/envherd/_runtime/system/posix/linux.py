@@ -194,6 +194,11 @@ def mappings(pid: int | str = "self") -> Iterator[tuple[range, bool, int, int]]:
         yield range(int(start, 16), int(end, 16)), modes[1::2] == "ws", int(offset, 16), int(inode)
 
 
+def mapped_files() -> set[str]:
+    lines = _read("/proc/self/maps").splitlines() if AVAILABLE else ()
+    return {line[line.index("/") :] for line in lines if "/" in line}
+
+
 def handled_signals(pid: int) -> list[int] | None:
     """The signals that a process catches or ignores; None if that is unknown."""
     rows = (line.split() for line in _read(f"/proc/{pid}/status").splitlines() if AVAILABLE)

@@ -38,6 +38,11 @@ def shared_addresses() -> list[range]:
     return [addresses for addresses, shared, _, _ in linux.mappings() if shared]
 
 
+def mapped_files() -> set[str]:
+    """The libraries and other files that this process has mapped, as far as the system says."""
+    return linux.mapped_files()
+
+
 def has_open(path: str) -> bool:
     """Whether this process has a descriptor for that file, as far as the system says."""
     return linux.AVAILABLE and any(target == path for target, _ in linux.open_files())

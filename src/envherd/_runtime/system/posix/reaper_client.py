@@ -18,7 +18,8 @@ import uuid
 
 assert sys.platform != "win32"
 
-from envherd._runtime.system import program_thread, streams
+from envherd._program import program_thread
+from envherd._runtime.system import streams
 from envherd._runtime.system.interface import Ended, OutputSink, StackDump, Started, Startup
 from envherd._runtime.system.posix import linux
 from envherd._runtime.system.posix.link import Link

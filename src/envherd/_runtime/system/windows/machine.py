@@ -33,6 +33,10 @@ def shared_addresses() -> list[range]:
     return []
 
 
+def mapped_files() -> set[str]:
+    return set()
+
+
 def has_open(path: str) -> bool:
     return False
 

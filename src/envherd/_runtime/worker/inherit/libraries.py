@@ -14,11 +14,11 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
+from envherd._program import program_thread
+from envherd._program.installed import is_installed
+from envherd._program.modules import is_importable, is_users
 from envherd._runtime.serialization import pickling
-from envherd._runtime.serialization.importable import is_importable
-from envherd._runtime.serialization.installed import is_installed
 from envherd._runtime.serialization.sharing import Call, Sharing
-from envherd._runtime.system import program_thread
 from envherd._runtime.worker import logs
 from envherd._runtime.worker.inherit.nodes import Payload
 from envherd._runtime.worker.inherit.settings import Step
@@ -27,6 +27,12 @@ from envherd._runtime.worker.inherit.settings import Step
 ADAPTED_WHOLLY = frozenset({"absl", "gin", "loguru"})
 # The packages whose functions go unread, since an adapter knows what they store.
 PACKAGES = ADAPTED_WHOLLY | {"numpy", "torch", "jax", "matplotlib", "omegaconf", "hydra"}
+
+# A worker sets these up for itself, since it stands on them.
+RUNTIME = frozenset(
+    """envherd sys os posix nt importlib logging warnings threading multiprocessing signal selectors pickle
+    cloudpickle gc atexit faulthandler site ray""".split()  # noqa: SIM905
+)
 
 # In a worker: whether this thread is running a module that the caller has run too.
 is_repeating: Callable[[], bool] = bool
@@ -39,6 +45,13 @@ class Setting(NamedTuple):
     after: str
     call: tuple[Any, ...]
     variable: str = ""
+
+
+def is_opaque(module: str) -> bool:
+    """Whether an installed module's functions go unread: an adapter knows what they store, or the runtime does."""
+    package = module.partition(".")[0]
+    is_known = package in sys.stdlib_module_names or package in RUNTIME or package in PACKAGES
+    return is_known and not is_users(sys.modules.get(package))
 
 
 def steps() -> tuple[dict[str, list[Step]], list[str]]:
@@ -227,7 +240,7 @@ def _set_jax_option(name: str, value: object) -> None:
 def _mujoco(mujoco: Any) -> Iterator[Setting]:
     """The callbacks, such as `mjcb_control`, which MuJoCo keeps for the whole process."""
     for getter in vars(mujoco).copy():
-        if getter.startswith(("get_mjcb_", "get_mju_user_warning")) and callable(callback := getattr(mujoco, getter)()):
+        if getter.startswith("get_mjcb_") and callable(callback := getattr(mujoco, getter)()):
             name = getter.removeprefix("get_")
             yield Setting(f"MuJoCo's {name}", "mujoco", (_call, "mujoco", f"set_{name}", callback))
 

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import enum
-import functools
 import io
-import random
-import reprlib
 import sys
 import threading
 import types
@@ -17,40 +13,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from envherd._program import description, walk
+from envherd._program.description import CODE_TYPES
+from envherd._program.modules import home_of
+from envherd._program.walk import MAX_PARTS, is_plain
 from envherd._runtime.serialization import standalone
 from envherd._runtime.serialization.pickling import ATOMS, PickledCode, goes_by_value
-from envherd._runtime.serialization.preload import home_of
-from envherd._runtime.worker.inherit.reach import parts_of
 
 # PLAIN is atoms in built-in containers, and CODE is named by its signature. OBJECT is compared by its parts, and VALUE
 # as a whole. A RESOURCE belongs to its process. DELETED stands for an attribute that the program may have deleted.
 PLAIN, CONTAINER, OBJECT, CODE, VALUE, GENERATOR, RESOURCE, DELETED = range(8)
-MISSING: Any = type("Missing", (), {"__repr__": lambda _: "not set"})()
-MAX_PARTS = 2000
 CONTAINERS = {kind.__name__: kind for kind in (dict, list, tuple, set, frozenset)}
-CODE_TYPES = (
-    types.FunctionType,
-    types.BuiltinFunctionType,
-    type,
-    types.ModuleType,
-    classmethod,
-    staticmethod,
-    property,
-)
-GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
-# Values from these modules are no settings: they are type hints, or they are carried in another way.
-_IGNORED = frozenset({"typing", "typing_extensions", "__future__", "logging", "weakref", "_weakrefset", "_abc", "abc"})
+# The settings of these libraries are carried by their adapters.
 _IGNORED_LIBRARIES = ("absl.", "loguru.", "gin.")
-_IGNORED_TYPES = (
-    *(
-        types.GenericAlias,
-        types.UnionType,
-        types.MemberDescriptorType,
-        types.GetSetDescriptorType,
-        functools.cached_property,
-    ),
-    *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType),
-)
 
 
 class Payload(NamedTuple):
@@ -75,7 +50,7 @@ class Node(NamedTuple):
             its signature is its `ObjectKey`.
         payload: what rebuilds it whole, if that can be done.
         identity: its id in the caller, so that what is one object there is one in a worker.
-        too_large: if only its size keeps it from having a payload, its `extent`.
+        too_large: only stored records have this.
     """
 
     kind: int
@@ -91,55 +66,8 @@ def type_name(value: object) -> str:
     return f"{getattr(type(value), '__module__', '')}.{type(value).__qualname__}"
 
 
-def extent(value: Any) -> str:
-    """As much as can be told of a large value at no cost."""
-    if isinstance(value, np.ndarray):
-        return f"of shape {value.shape}"
-    return f"of length {len(value):,}" if type(value) in CONTAINERS.values() else "of some size"
-
-
-def is_plain(value: Any, is_address: Callable[[object], bool] | None = None, depth: int = 5) -> bool:
-    """Whether it is atoms in built-in containers. A number that points into this process's memory is not."""
-    kind = type(value)
-    if kind in ATOMS:
-        return kind is not int or is_address is None or not is_address(value)
-    if not depth or CONTAINERS.get(kind.__name__) is not kind or len(value) > MAX_PARTS:
-        return False
-    parts = (*value, *value.values()) if kind is dict else value
-    return all(is_plain(part, is_address, depth - 1) for part in parts)
-
-
-def holds_resource(value: Any) -> bool:
-    """Whether its class declares that it has something to give back, by a finalizer or by `close`."""
-    cls = type(value)
-    return not issubclass(cls, type) and any(callable(getattr(cls, name, None)) for name in ("__del__", "close"))
-
-
 def is_ignored(value: Any) -> bool:
-    home = str(getattr(type(value), "__module__", ""))
-    return home in _IGNORED or home.startswith(_IGNORED_LIBRARIES) or issubclass(type(value), _IGNORED_TYPES)
-
-
-def own_attribute(holder: Any, name: str) -> Any:
-    """One attribute of a module, class or instance, read without running any of its code; or MISSING."""
-    if issubclass(type(holder), type | types.ModuleType | types.FunctionType):
-        return vars(holder).get(name, MISSING)
-    return (own_attributes(holder) or {}).get(name, MISSING)
-
-
-def own_attributes(value: Any) -> dict[str, Any] | None:
-    """An instance's attributes, read without running any of its code."""
-    try:
-        found = dict(object.__getattribute__(value, "__dict__"))
-    except (AttributeError, TypeError):
-        found = None
-    for kind in type(value).__mro__:
-        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
-            if isinstance(slot, types.MemberDescriptorType):
-                found = {} if found is None else found
-                with contextlib.suppress(AttributeError):
-                    found[name] = slot.__get__(value)
-    return found
+    return description.is_ignored(value) or home_of(type(value)).startswith(_IGNORED_LIBRARIES)
 
 
 def kind_of(value: Any, is_address: Callable[[object], bool] | None = None) -> int:
@@ -150,7 +78,7 @@ def kind_of(value: Any, is_address: Callable[[object], bool] | None = None) -> i
         return CONTAINER if len(value) <= MAX_PARTS else VALUE
     if issubclass(kind, CODE_TYPES):
         return CODE
-    if issubclass(kind, GENERATORS) or type_name(value) == "torch._C.Generator":
+    if description.is_generator(value):
         return GENERATOR
     if kind is int or issubclass(kind, io.IOBase | threading.local | threading.Thread):
         return RESOURCE
@@ -159,7 +87,7 @@ def kind_of(value: Any, is_address: Callable[[object], bool] | None = None) -> i
         return OBJECT
     if custom or hasattr(kind, "__setstate__") or issubclass(kind, enum.Enum | tuple | list | set | int | float | str):
         return OBJECT if dataclasses.is_dataclass(kind) else VALUE
-    return VALUE if own_attributes(value) is None else OBJECT
+    return OBJECT if kind.__dictoffset__ or any("__slots__" in vars(base) for base in kind.__mro__) else VALUE
 
 
 def code_signature(value: Any, depth: int = 3) -> Any:
@@ -168,11 +96,13 @@ def code_signature(value: Any, depth: int = 3) -> Any:
         return object.__getattribute__(value, "__dict__").get("__name__")
     if type(value) is types.FunctionType and depth:
         code = value.__code__
-        cells = list(parts_of(value))[: len(value.__closure__ or ())]
+        cells = [part.value for part in walk.parts(value) if part.form is walk.Form.VARIABLE]
         held = [repr(each) if type(each) in ATOMS else code_signature(each, depth - 1) for each in cells]
         return value.__globals__.get("__name__"), code.co_name, code.co_firstlineno, *held
     if issubclass(type(value), classmethod | staticmethod | property) and depth:
-        return type(value).__name__, *(code_signature(part, depth - 1) for part in parts_of(value))
+        return type(value).__name__, *(
+            code_signature(part, depth - 1) for part in walk.values(value)[:2] if callable(part)
+        )
     if issubclass(type(value), type | types.BuiltinFunctionType):
         return str(getattr(value, "__module__", None)), value.__qualname__
     return None
@@ -190,12 +120,3 @@ def equal(ours: Any, theirs: Any) -> bool:
         return bool(ours == theirs or (type(ours) is float and repr(ours) == repr(theirs)))
     except Exception:
         return False
-
-
-def sketch(node: Node) -> str:
-    """A few words for a value."""
-    if node.kind == PLAIN:
-        return reprlib.repr(node.signature)
-    if node.kind == CODE:
-        return "code"
-    return f"a {node.signature.removeprefix('builtins.')} {node.too_large}".rstrip()

@@ -6,10 +6,11 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from envherd._program import walk
+from envherd._program.reach import Reach
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.sharing import Sharing
 from envherd._runtime.worker.inherit import nodes
-from envherd._runtime.worker.inherit.reach import Reach
 
 _MAX_SIZE = 1 << 18
 # Each name's pickle, or the reason that it has none.
@@ -22,7 +23,7 @@ def capture(reach: Reach, local: bool, packed: list[pickling.PickledCode]) -> Na
     for name, value in list(getattr(sys.modules.get("__main__"), "__dict__", {}).items()):
         asked = "__main__" in reach.names and name in reach.names
         is_code = callable(value) and (nodes.kind_of(value) == nodes.CODE or hasattr(type(value), "cache_info"))
-        if name[:2] == "__" or not (asked or is_code or (name[0] != "_" and name != "In" and nodes.is_plain(value))):
+        if name[:2] == "__" or not (asked or is_code or (name[0] != "_" and name != "In" and walk.is_plain(value))):
             continue
         rules = Sharing(local, max_size=None if asked else _MAX_SIZE)
         each = pickling.pack(value, name, rules)

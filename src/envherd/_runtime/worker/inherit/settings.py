@@ -9,9 +9,9 @@ import zlib
 from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
+from envherd._program.rules import Path, Rule
 from envherd._runtime.worker.inherit import script
 from envherd._runtime.worker.inherit.nodes import Node, Payload
-from envherd._runtime.worker.inherit.rules import Path, Rule
 
 
 class Step(NamedTuple):
@@ -34,9 +34,6 @@ class Listener(Protocol):
     def on_carry(self, labels: list[str]) -> None:
         """These settings are about to be made."""
 
-    def on_leftovers(self) -> None:
-        """Something has been left behind, and is to be checked."""
-
 
 @dataclasses.dataclass
 class Settings:
@@ -50,7 +47,6 @@ class Settings:
         carried_whole: those in which a difference is carried unless a rule says otherwise.
         written: for a module, the places in others that its import writes.
         variables: the caller's environment variables, as hashes.
-        lost: a sentence for each setting of a library that could not be read or pickled.
     """
 
     modules: dict[str, bytes]
@@ -61,7 +57,6 @@ class Settings:
     carried_whole: Collection[str]
     written: dict[str, list[tuple[str, Path]]]
     variables: dict[str, int | None]
-    lost: list[str]
 
     def description(self, name: str, module: Any) -> tuple[dict[str, Node], dict[Path, Rule]]:
         """What the caller has in a module, of which `module` is this process's."""

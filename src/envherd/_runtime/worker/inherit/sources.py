@@ -15,8 +15,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from envherd._runtime.serialization.importable import attribute, is_users
-from envherd._runtime.worker.inherit.reach import functions_in, nested
+from envherd._program.code import nested
+from envherd._program.modules import attribute, is_users
+from envherd._program.reach import functions_in
 
 _MAX_KEPT = 8 << 20
 Stamp = tuple[int, int]

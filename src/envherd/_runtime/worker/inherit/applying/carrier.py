@@ -9,7 +9,6 @@ caller did not have by then. So nothing here ever meets a module that is half do
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import importlib
 import sys
 import threading
@@ -17,16 +16,16 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
+from envherd._program import rules, walk
+from envherd._program.modules import attribute, is_users
+from envherd._program.rules import ANY, Path, Rule
 from envherd._runtime.serialization import pickling, standalone
-from envherd._runtime.serialization.importable import attribute, is_users
 from envherd._runtime.worker import imports
-from envherd._runtime.worker.inherit import libraries, nodes, rules, script
+from envherd._runtime.worker.inherit import inspection, libraries, script
 from envherd._runtime.worker.inherit.applying.changes import Change, Comparison
-from envherd._runtime.worker.inherit.applying.leftovers import Leftover, Leftovers
 from envherd._runtime.worker.inherit.applying.repeats import Repeat
 from envherd._runtime.worker.inherit.applying.slots import Contents, Hidden, Order
 from envherd._runtime.worker.inherit.nodes import Node
-from envherd._runtime.worker.inherit.rules import ANY, Path, Rule
 from envherd._runtime.worker.inherit.settings import Listener, Settings, Step, variable_hash
 
 
@@ -52,8 +51,6 @@ class Carrier:
         self._made: list[Change] = []
         self._left: list[Change] = []
         self._threads = threading.active_count()
-        self.leftovers = Leftovers()
-        self.leftovers.lost += settings.lost
 
     def install(self) -> None:
         script.install(self._settings.script)
@@ -77,17 +74,7 @@ class Carrier:
             self._importing.repeats.pop()
             repeat.restore([*self._pending, *self._left])
         self._settle(name, module)
-        self._name_values_that_are_gone(name)
         return module
-
-    def _name_values_that_are_gone(self, reader: str) -> None:
-        for change in (*self._made, *self._pending):
-            if reader in change.rule.read_between:
-                self.leftovers.lost.append(
-                    f"{reader} reads {change.label} as it is imported, and your program changed that afterwards. "
-                    f"In its workers, {reader} has not seen the earlier value."
-                )
-                self._listener.on_leftovers()
 
     def _hold_back(self, repeat: Repeat, modules: Iterable[str]) -> None:
         """Show a module that is about to run what it saw in the caller."""
@@ -158,8 +145,6 @@ class Carrier:
                 self._steps.remove(step)
                 self._run(step)
         self._make_due()
-        if self.leftovers:
-            self._listener.on_leftovers()
 
     def _take_on(self, name: str) -> None:
         module = self._arrived.pop(name, None)
@@ -177,47 +162,33 @@ class Carrier:
 
     def _differences(self, name: str, module: Any, theirs: dict[str, Node]) -> Iterator[Change]:
         for key, node in theirs.items():
-            try:
+            with contextlib.suppress(Exception):  # the caller's comparison finds what this leaves behind
                 yield from self._comparison.in_module(name, module, {key: node})
-            except Exception as error:
-                self.leftovers.lost.append(f"{name}.{key} could not be compared ({error!r}).")
 
     def _sort(self, changes: list[Change], own_rules: dict[Path, Rule], default: Rule) -> None:
         """Sort one module's differences into those to be made, and those to be left."""
         unmade: set[object] = set()
         for change in changes:
             rule = change.rule = _rule_of(change, own_rules, default)
-            if any(variable_hash(name) != self._settings.variables.get(name) for name in rule.variables):
+            has_other_variables = any(
+                variable_hash(name) != self._settings.variables.get(name) for name in rule.variables
+            )
+            if has_other_variables or change.in_doubt:
                 self._left.append(change)
-            elif change.in_doubt:
-                self._leave(change, "it cannot be pickled, or is too large", _is_doubt_worth_naming(change))
-            elif not rule.carry:
+            elif not rule.carry or None in self._comparison.payloads(change):
                 unmade |= rule.guards
-                self._leave(change, "it may belong to one process", rule.named, rule.chosen)
-            elif None in self._comparison.payloads(change):
-                unmade |= rule.guards
-                is_named = rule.named or change.module in self._settings.users
-                reason = "it cannot be pickled, is too large or belongs to one process"
-                self._leave(change, reason, is_named, if_remade=rule.chosen and bool(rule.guards))
+                self._left.append(change)
             else:
                 self._pending[change] = True
         for change in changes:
             # A flag that says "this has been made" would keep the worker from making the part that it lacks.
             is_flag = change.node is not None and type(change.node.signature) is bool
             if is_flag and change.rule.guards & unmade and self._pending.pop(change, False):
-                self._leave(change, "what was set with it is not here", if_untouched=False)
-
-    def _leave(self, change: Change, reason: str, if_untouched: bool, if_remade: bool = False) -> None:
-        self._left.append(change)
-        # Two processes' handles differ as a matter of course.
-        is_number = change.node is None or type(change.node.signature) is int
-        if_remade &= not is_number or change.rule.named or change.rule.is_argument
-        if (if_untouched or if_remade) and type(change.slot) is not Order:
-            self.leftovers.waiting.append(Leftover(change, reason, if_untouched, if_remade))
+                self._left.append(change)
 
     def _make_due(self) -> None:
         # Additions to containers come last, when the imports that the other values need have added what they will.
-        while due := sorted(filter(self._is_due, list(self._pending)), key=lambda each: each.fresh is nodes.MISSING):
+        while due := sorted(filter(self._is_due, list(self._pending)), key=lambda each: each.fresh is walk.MISSING):
             self._listener.on_carry([each.label for each in due if type(each.slot) is not Order])
             for change in due:
                 if change in self._pending:
@@ -232,13 +203,8 @@ class Carrier:
                     each.rule = change.rule
                     self._comparison.make(each)
                     self._made.append(each)
-        except Exception as error:
-            self._leave(change, f"it could not be set ({error!r})", if_untouched=True)
-            return
-        if change.rule.guards and change.rule.chosen and type(change.slot) is not Order:
-            # The guarded code may run again here, without the program's arguments.
-            change = dataclasses.replace(change, fresh=change.slot.get())
-            self.leftovers.waiting.append(Leftover(change, "the workers have set it again", False, True))
+        except Exception:
+            self._left.append(change)
 
     def _run(self, step: Step) -> None:
         self._listener.on_carry([step.label] if step.label else [])
@@ -249,7 +215,7 @@ class Carrier:
             function, *arguments = pickling.loads_outdated(step.payload.data)
             function(*arguments)
         except Exception as error:
-            self.leftovers.lost.append(f"{step.label or 'A setting'} could not be set ({error!r}).")
+            inspection.warn(f"envherd: {step.label or 'a setting'} could not be set in the workers ({error!r}).")
 
 
 def _is_within(name: str, package: str) -> bool:
@@ -267,14 +233,4 @@ def _rule_of(change: Change, own_rules: dict[Path, Rule], default: Rule) -> Rule
         inner = own_rules.get((*change.path, ANY))
         if inner is not None and not inner.carry and not own_rules.get(change.path, rules.LEAVE).chosen:
             return inner
-    if change.in_doubt and change.node is not None and not change.node.too_large:
-        return rules.rule_for(own_rules, change.path, default)  # to use a lock or a file is not to set it
     return rules.rule_for_whole(own_rules, change.path, default)
-
-
-def _is_doubt_worth_naming(change: Change) -> bool:
-    """Each process has its own locks and files. Only the program's choice of one, or other data, is a loss."""
-    assert change.node is not None
-    if change.node.too_large:
-        return change.rule.carry and (change.rule.named or change.node.too_large != nodes.extent(change.fresh))
-    return change.rule.carry and change.rule.chosen and change.node.kind != nodes.GENERATOR

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import reprlib
 from collections.abc import Iterator
 from typing import Any
 
+from envherd._program import accessors, walk
+from envherd._program.rules import LEAVE, Path, Rule
+from envherd._program.walk import MISSING
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.sharing import LARGE, Sharing
-from envherd._runtime.worker.inherit import accessors, nodes
+from envherd._runtime.worker.inherit import nodes
 from envherd._runtime.worker.inherit.applying.slots import Contents, Element, Hidden, Item, Order, Slot
-from envherd._runtime.worker.inherit.nodes import MISSING, Node
-from envherd._runtime.worker.inherit.rules import LEAVE, Path, Rule
+from envherd._runtime.worker.inherit.nodes import Node
 
 # The configs of these libraries pickle in ways of their own, and keep all their state in their `__dict__`.
 _CONFIG_LIBRARIES = ("omegaconf.", "ml_collections.", "pydantic", "yacs.")
@@ -43,20 +44,6 @@ class Change:
 
     def within(self, step: Any, label: str, slot: Slot, fresh: Any, node: Node | None) -> Change:
         return Change(self.module, self.label + label, (*self.path, step), slot, fresh, node)
-
-    def present_value(self) -> Any:
-        """What the worker has there now. A key that has not been rebuilt is looked for by its pickle."""
-        if self.key is None or self.key.payload is None or type(self.slot) is not Item:
-            return self.slot.get()
-        items = ((key, value) for key, value in dict.items(self.slot.holder) if not nodes.is_plain(key))
-        return next((value for key, value in items if _pickled(key) == self.key.payload.data), MISSING)
-
-    def describe(self, ours: Any) -> str:
-        theirs = "not set" if self.node is None else nodes.sketch(self.node)
-        # An address would make each worker's warning another one.
-        has_repr = any("__repr__" in vars(kind) for kind in type(ours).__mro__[:-1])
-        shown = reprlib.repr(ours) if has_repr else f"their own {nodes.type_name(ours)}"
-        return f"{self.label} is {theirs} in your program, but {shown} in its workers"
 
 
 class Comparison:
@@ -156,18 +143,13 @@ class Comparison:
                 yield dataclasses.replace(change, node=None)
 
     def _behind(self, accessor: Change, node: Node) -> Iterator[Change]:
-        try:
-            fresh, write = accessors.locate(accessor.fresh)
-        except Exception:  # the getter cannot run yet, or only the caller has it
-            lost = node._replace(kind=nodes.RESOURCE, payload=None, identity=0)
-            yield accessor.within(accessors.BEHIND, "", Hidden(None), None, lost)
-        else:
-            yield from self._compare(accessor.within(accessors.BEHIND, "", Hidden(None, write=write), fresh, node))
+        fresh, write = accessors.locate(accessor.fresh)
+        yield from self._compare(accessor.within(accessors.BEHIND, "", Hidden(None, write=write), fresh, node))
 
     def _in_dict(self, whole: Change, items: list[tuple[Any, Node]]) -> Iterator[Change]:
         ours = whole.fresh
-        by_pickle = {_pickled(key): key for key in dict.keys(ours) if not nodes.is_plain(key)}
-        unseen = dict.fromkeys(key for key in dict.keys(ours) if nodes.is_plain(key))
+        by_pickle = {_pickled(key): key for key in dict.keys(ours) if not walk.is_plain(key)}
+        unseen = dict.fromkeys(key for key in dict.keys(ours) if walk.is_plain(key))
         for key, node in items:
             if not isinstance(key, Node):
                 unseen.pop(key, None)
@@ -181,7 +163,7 @@ class Comparison:
         for key in unseen:
             yield whole.within(key, f"[{key!r}]", Item(ours, key), dict.get(ours, key), None)
         keys = [key for key, _ in items if not isinstance(key, Node)]
-        kept = [key for key in Order(ours).get() if nodes.is_plain(key) and key not in unseen]
+        kept = [key for key in Order(ours).get() if walk.is_plain(key) and key not in unseen]
         if len(keys) == len(items) and keys != kept:
             yield dataclasses.replace(whole, slot=Order(ours), fresh=kept, node=Node(nodes.PLAIN, keys))
 

@@ -10,11 +10,11 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-from envherd._runtime.worker.inherit import nodes
+from envherd._program import walk
+from envherd._program.rules import ANY, Path
+from envherd._program.walk import MISSING
 from envherd._runtime.worker.inherit.applying.changes import Change
 from envherd._runtime.worker.inherit.applying.slots import Contents, Element, Hidden, Item, Order, Slot
-from envherd._runtime.worker.inherit.nodes import MISSING
-from envherd._runtime.worker.inherit.rules import ANY, Path
 
 
 class Repeat:
@@ -71,7 +71,7 @@ class _Keys(Order):
 
     def drop_all_but(self, keys: set[Any]) -> None:
         for key in self.get():
-            if key not in keys and nodes.is_plain(key):
+            if key not in keys and walk.is_plain(key):
                 Item(self.holder, key).set(MISSING)
 
 
@@ -80,5 +80,5 @@ def _slot(holder: Any, step: Any) -> Slot:
         return Hidden(None)
     if type(holder) in (list, tuple):
         return Element(holder, step)
-    is_attribute = type(step) is str and nodes.own_attribute(holder, step) is not MISSING
+    is_attribute = type(step) is str and walk.attribute(holder, step) is not MISSING
     return Item(holder, step) if isinstance(holder, dict) and not is_attribute else Slot(holder, step)

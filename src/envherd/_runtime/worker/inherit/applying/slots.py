@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from envherd._runtime.worker.inherit import nodes
-from envherd._runtime.worker.inherit.nodes import MISSING
-from envherd._runtime.worker.inherit.rules import ANY
+from envherd._program import walk
+from envherd._program.rules import ANY
+from envherd._program.walk import MISSING
 
 _NOT_IN_VARS = ("__defaults__", "__kwdefaults__", "__bases__")
 
@@ -23,7 +23,7 @@ class Slot:
     def get(self) -> Any:
         if self.key in _NOT_IN_VARS:
             return getattr(self.holder, self.key)
-        return nodes.own_attribute(self.holder, self.key)
+        return walk.attribute(self.holder, self.key)
 
     def set(self, value: Any) -> None:
         base: Any = type if isinstance(self.holder, type) else object

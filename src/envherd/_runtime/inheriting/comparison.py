@@ -1,0 +1,210 @@
+"""Compares the values that the workers' code can read with the program's, whatever the reader has made of them.
+
+A worker that has built its env is described first. Most differences are then plainly no settings. For the others
+there is a control: a new interpreter, with the program's environment variables, that has only imported the modules.
+
+    the control has what the program has    an import has made the value, or one of the workers' variables has
+    the control has what the worker has     the program has set it, or has made it on demand
+    the control has something else          it is each process's own, or the worker has changed it
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Collection
+from typing import Any
+
+from envherd._program import walk
+from envherd._program.description import GENERATOR, TABLE, UNKNOWN, Description, Node, agree, differences
+from envherd._program.modules import home_of, is_users, packages_used
+from envherd._program.reach import Global, Reach
+from envherd._runtime.inheriting.places import Place, Program, is_nothing
+from envherd._runtime.inheriting.writers import Writers
+from envherd._runtime.serialization.pickling import goes_by_value
+from envherd._runtime.worker.inherit import inspection
+from envherd._runtime.worker.inherit.inspection import Report, Watched
+from envherd._runtime.worker.inherit.libraries import is_opaque, own_objects
+from envherd._runtime.worker.seeding import seed_sequence
+
+# Has a process import some modules and describe some globals. None if it has failed.
+Ask = Callable[[list[str], list[Global]], Report | None]
+
+# What a place holds before it is filled on demand.
+_UNFILLED = ("None", "{}", "0", "-1", "''", "False")
+# NumPy gives an unseeded generator 128 bits of entropy.
+_LARGEST_SEED = 1 << 64
+
+
+@dataclasses.dataclass
+class Findings:
+    """What has not arrived. Each place has a sentence for the user.
+
+    Attributes:
+        settings: the workers cannot come by these, and the program would be wrong without them.
+        unsure: the same, where the value is a handle or could not be compared.
+        on_demand: the workers' code can make these, but may make something else.
+        description: the program's, of the places in `on_demand`.
+        handle: a place at which the program has made a handle on demand. A snapshot would share it.
+        from_variables: a place that a worker computes from `env_vars`, as one from a snapshot would not.
+        unseeded: the program's generators that each worker has unseeded.
+    """
+
+    settings: list[Watched] = dataclasses.field(default_factory=list)
+    unsure: list[Watched] = dataclasses.field(default_factory=list)
+    on_demand: list[Watched] = dataclasses.field(default_factory=list)
+    description: Description | None = None
+    handle: str = ""
+    from_variables: str = ""
+    unseeded: list[Any] = dataclasses.field(default_factory=list)
+
+
+def follows(module: str) -> bool:
+    """Of which installed modules the code is followed, and the values are compared."""
+    return not is_opaque(module)
+
+
+class Comparison:
+    """One look at what a group's workers have."""
+
+    def __init__(self, reach: Reach, initializer: Any, accepted: Collection[str], edited: Collection[str]) -> None:
+        """`accepted` is `per_process`. In an `edited` module a difference may be the edit."""
+        self._reach = reach
+        self._initializer = None if initializer is None else Writers(Reach([initializer], follows))
+        self._accepted = accepted
+        self._edited = edited
+        self._findings = Findings()
+
+    def run(self, worker: Ask, control: Ask) -> Findings:
+        findings = self._findings
+        imports = [name for name in list(sys.modules) if name in self._reach.imports and self._may_import(name)]
+        # `__name__` shows which module `sys.modules` has under a name.
+        names = [*(Global(name, "__name__") for name in imports), *self._compared_globals()]
+        if (theirs := worker(imports, names)) is None:
+            return findings
+        self._note_failed_imports(theirs.failed)
+        loaded = set(theirs.modules)
+        names = [each for each in names if each.module in loaded]
+        program = Program(inspection.describe(names), self._reach)
+        places = (Place(each, program) for each in differences(program.description, theirs.description, names))
+        if suspects := [place for place in places if not self._settle_without_control(place)]:
+            fresh = control(self._imports_of_control(loaded, suspects), list({each.root for each in suspects}))
+            for place in suspects:
+                self._settle(place, place.theirs if fresh is None else fresh.description.at(place.root, place.path))
+        findings.description = inspection.describe({each.root for each in findings.on_demand}).description
+        return findings
+
+    # What is compared
+
+    def _may_import(self, name: str) -> bool:
+        """The libraries with an adapter are large, and have nothing that needs their import to be compared."""
+        is_known = is_opaque(name) and name.partition(".")[0] not in sys.stdlib_module_names
+        return not is_known and name not in ("__main__", "__mp_main__") and name not in self._edited
+
+    def _compared_globals(self) -> list[Global]:
+        carried_otherwise = set(map(id, own_objects()))
+
+        @functools.cache
+        def is_compared(name: str) -> bool:
+            module = sys.modules.get(name)
+            if name in self._edited or name.partition(".")[0] in ("sys", "envherd") or home_of(module) != name:
+                return False
+            return module is not None and not goes_by_value(module)
+
+        found = (each for each in self._reach.globals if each.name[:2] != "__" and is_compared(each.module))
+        return sorted(
+            each for each in found if id(walk.attribute(sys.modules[each.module], each.name)) not in carried_otherwise
+        )
+
+    def _imports_of_control(self, loaded: set[str], suspects: list[Place]) -> list[str]:
+        """The worker's modules, and the program's installed ones that may have added to a place as they loaded."""
+        hosts = {each.root.module.partition(".")[0] for each in suspects if not each.is_writable}
+        hosts = {each for each in hosts if not is_opaque(each) and not is_users(sys.modules.get(each))}
+
+        def is_wanted(name: str, module: Any) -> bool:
+            if name in loaded or not hosts or is_users(module):
+                return name in loaded
+            return name.partition(".")[0] in hosts or not hosts.isdisjoint(packages_used(module))
+
+        modules = [(name, module) for name, module in list(sys.modules.items()) if self._may_import(name)]
+        return [
+            *(name for name, module in modules if is_wanted(name, module)),
+            *(each.root.module for each in suspects),
+        ]
+
+    # What a difference means
+
+    def _is_accepted(self, name: str) -> bool:
+        return any(name == each or name.startswith((f"{each}.", f"{each}[", f"{each}(")) for each in self._accepted)
+
+    def _note_failed_imports(self, failed: dict[str, str]) -> None:
+        for name, error in failed.items():
+            if not self._is_accepted(name) and name.rpartition(".")[0] not in failed:
+                sentence = f"Your program has imported {name}, and its workers cannot: {error}."
+                self._findings.settings.append(Watched(Global(name, "__name__"), (), sentence, must_change=True))
+
+    def _settle_without_control(self, place: Place) -> bool:
+        """False if only the control can tell."""
+        if self._is_accepted(place.label) or place.is_bookkeeping or place.is_another_packages_patch:
+            return True
+        if not place.can_be_read or (self._initializer is not None and place.writers(among=self._initializer)):
+            return True
+        if is_nothing(place.ours):  # the worker has made it on demand, unless the program has taken it away
+            return place.is_writable
+        if is_nothing(place.theirs) and place.is_writable:
+            self._note_on_demand(place, must_change=False)
+            return True
+        return False
+
+    def _settle(self, place: Place, fresh: Node | None) -> None:
+        """`fresh` is what the control has there."""
+        findings = self._findings
+        if any(each is not None and each.kind == UNKNOWN for each in (place.ours, place.theirs)):
+            sentence = f"{place.label} could not be compared, for it is too large or keeps its state in C."
+            findings.unsure.append(Watched(place.root, place.path, sentence, must_change=True))
+        elif agree(fresh, place.ours):
+            findings.from_variables = findings.from_variables or ("" if place.is_writable else place.label)
+        elif agree(fresh, place.theirs):
+            self._note_difference(place)
+        elif is_nothing(fresh) or (fresh is not None and fresh.text == "{}"):
+            # Both have made it on demand, and have made something else.
+            if not place.is_in_a_handle and place.lies_in_something_writable:
+                self._note_on_demand(place, must_change=False)
+        elif place.ours is not None and place.ours.kind == GENERATOR:
+            if _entropy(place.value) < _LARGEST_SEED:  # the program has seeded what each process has unseeded
+                self._note_on_demand(place, must_change=True)
+            else:
+                findings.unseeded.append(place.value)
+
+    def _note_difference(self, place: Place) -> None:
+        """For a place at which the worker has what a fresh import gives."""
+        if not place.is_writable:
+            is_handle = place.is_in_a_handle or place.holds_a_handle
+            findings = self._findings.unsure if is_handle else self._findings.settings
+            findings.append(Watched(place.root, place.path, place.sentence, must_change=True))
+            return
+        is_tested = place.is_tested_by_its_writer
+        # Such a flag says "this has been done here", and the worker will do it for itself.
+        is_done_flag = is_tested and type(place.value) is bool
+        if not is_done_flag and not place.is_in_a_handle:
+            theirs = place.theirs
+            is_filled = theirs is not None and theirs.kind != TABLE and theirs.text not in _UNFILLED
+            self._note_on_demand(place, must_change=is_filled or not is_tested)
+
+    def _note_on_demand(self, place: Place, must_change: bool) -> None:
+        findings = self._findings
+        findings.unseeded += (each for each in place.generators if _entropy(each) >= _LARGEST_SEED)
+        if place.holds_a_handle:
+            findings.handle = findings.handle or place.label
+        elif place.holds_data or must_change:
+            made = f"{place.label} was made on demand, and the workers have made other data than your program has."
+            sentence = place.sentence if must_change else made
+            file = inspection.file_behind(place.value)
+            findings.on_demand.append(Watched(place.root, place.path, sentence, must_change, file))
+
+
+def _entropy(generator: Any) -> float:
+    """Of a NumPy generator. Any other does not show whether it was seeded, and gives NaN."""
+    entropy = getattr(seed_sequence(getattr(generator, "bit_generator", None)), "entropy", None)
+    return entropy if isinstance(entropy, int) else float("nan")
