@@ -48,7 +48,7 @@ def test_workers_have_the_hash_seed_and_the_pythonpath_of_local_ones(tmp_path):
     (tmp_path / "vendored.py").write_text("VERSION = 2")
     seen = []
     for backend in ("local", "ray"):
-        with envherd.Pool(1, backend=backend, env_vars={"PYTHONPATH": tmp_path}) as pool:
+        with envherd.Pool(1, backend=backend, env_vars={"PYTHONPATH": tmp_path}, inherit="none") as pool:
             seen.append(pool.submit(lambda: (hash("word"), __import__("vendored").VERSION)).result())
     assert seen[0] == seen[1]
 

@@ -23,7 +23,7 @@ def test_its_entries_come_before_installed_modules(way, script, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     chosen = {"PYTHONPATH": os.pathsep.join(["first", str(tmp_path / "second")])}
     env_vars = (lambda _: chosen) if way == "a function" else chosen
-    with envherd.Pool(1, env_vars=env_vars, inherit="all" if way == "a snapshot" else "auto") as pool:
+    with envherd.Pool(1, env_vars=env_vars, inherit="all" if way == "a snapshot" else "none") as pool:
         assert pool.submit(origins).result() == ["first", "second"]
     assert "second_entry" not in sys.modules
 

@@ -171,7 +171,7 @@ def hash_under(seed):
 )
 def test_workers_have_one_hash_seed_unless_the_user_chose_another(variable, env_vars, seed, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", variable)
-    with envherd.Pool(1, env_vars=env_vars) as pool:
+    with envherd.Pool(1, env_vars=env_vars, inherit="none") as pool:  # a snapshot has the program's own
         assert pool.submit(hash, "word").result() == hash_under(seed)
 
 

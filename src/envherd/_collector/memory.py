@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from envherd._program import walk
 from envherd._runtime.serialization import pickling
 
 
@@ -28,19 +29,18 @@ def _is_closure(value: Any) -> bool:
 
 def _members(holder: Any) -> dict[str, Any]:
     """A torch module's parameters are left out, for they come from the weights."""
-    members = dict(getattr(holder, "__dict__", {}))
+    members = {str(part.key): part.value for part in walk.parts(holder)}
     if _is_torch_module(holder):
         members = {name: value for name, value in members.items() if name not in _torch_bookkeeping()}
         members.update(holder.named_buffers(recurse=False))
         members.update(holder.named_children())
     elif isinstance(holder, FunctionType):
-        members.pop("__wrapped__", None)
-        with contextlib.suppress(ValueError):  # one of its variables has no value yet
-            variables = inspect.getclosurevars(inspect.unwrap(holder))  # such as by `torch.no_grad`
-            members.update({**variables.globals, **variables.nonlocals})
-    elif isinstance(holder, functools.partial):
-        members.update({f"args[{place}]": value for place, value in enumerate(holder.args)}, **holder.keywords)
-        members["func"] = holder.func
+        if "__wrapped__" in members:  # the variables of a decorator, such as `torch.no_grad`, are not the policy's
+            members = {**_members(members["__wrapped__"]), **walk.attributes(holder)}
+            del members["__wrapped__"]
+        else:
+            with contextlib.suppress(ValueError):  # one of its variables has no value yet
+                members = {**inspect.getclosurevars(holder).globals, **members}
     return {name: value.__self__ if isinstance(value, MethodType) else value for name, value in members.items()}
 
 
