@@ -49,6 +49,7 @@ LAYERS = {
         "script",
         "settings",
         "libraries",
+        "scope",
         "inspection",
         "applying",
     ],

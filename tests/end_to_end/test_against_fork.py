@@ -1,26 +1,49 @@
-"""Workers see what a forked child would, or a warning names what differs. `ENVHERD_PROGRAMS` sets the count."""
+"""Workers see what a forked child would. Where there can be no snapshot, an error or a warning may name what differs.
+
+`ENVHERD_PROGRAMS` sets how many programs each test makes up.
+"""
 
 import json
 import os
 
+import generated_programs
+import generated_settings
 import pytest
-from generated_programs import generate
 from marks import posix_only
 
-# The later ones are rare: plugins that overwrite each other, and an import between two changes of what it reads.
-SEEDS = sorted({*range(int(os.environ.get("ENVHERD_PROGRAMS", 14))), 31, 33, 56, 128})
+from envherd._runtime import system
+
+pytestmark = posix_only
+COUNT = int(os.environ.get("ENVHERD_PROGRAMS", 0))
 
 
-@posix_only
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_generated_program_sees_what_it_would_under_fork(seed, run, tmp_path):
-    program = generate(seed)
-    path = [str(program.write(tmp_path)), *filter(None, [os.environ.get("PYTHONPATH")])]
-    result = json.loads(run(program.script, env={**os.environ, "PYTHONPATH": os.pathsep.join(path)}).stdout)
-    warned = "\n".join(result["warnings"])
-    differing = {place for place, value in result["fork"].items() if result["worker"][place] != value}
-    for place in differing:
-        module, name = place.split(".")
-        named = f"{module} reads" if name == "SEEN" else place
-        assert named in warned, (place, result["worker"][place], result["fork"][place])
-    assert differing or not warned or " reads " in warned, warned
+@pytest.fixture
+def result_of(run, tmp_path):
+    def run_program(program, **variables):
+        path = [str(program.write(tmp_path)), *filter(None, [os.environ.get("PYTHONPATH")])]
+        variables = {**os.environ, **variables, "PYTHONPATH": os.pathsep.join(path)}
+        return json.loads(run(program.script, env=variables).stdout)
+
+    return run_program
+
+
+# The later seeds are rare: plugins that overwrite each other, and an import between two changes of what it reads.
+@pytest.mark.skipif(not system.machine.CAN_SNAPSHOT, reason="needs snapshots")
+@pytest.mark.parametrize("seed", sorted({*range(COUNT or 14), 31, 33, 56, 128}))
+def test_a_program_with_plugins_and_handles_sees_what_it_would_under_fork(seed, result_of):
+    result = result_of(generated_programs.generate(seed))
+    assert (result["worker"], result["warnings"]) == (result["fork"], [])
+
+
+@pytest.mark.parametrize("portable", [False, True], ids=["native", "portable"])
+@pytest.mark.parametrize("seed", range(COUNT or len(generated_settings.HOLDERS)))
+def test_a_setting_arrives_or_is_named_wherever_it_is_held(seed, portable, result_of):
+    program, words = generated_settings.generate(seed)
+    result = result_of(program, **({"ENVHERD_PORTABLE": "1"} if portable else {}))
+    if result["workers"] == [result["fork"]] * 2:
+        assert result["said"] == [], words
+    else:
+        assert portable or not system.machine.CAN_SNAPSHOT, (words, result)
+        (said,) = result["said"]
+        assert "library." in said or "facade." in said, words
+        assert "initializer=" in said and "per_process=" in said, words

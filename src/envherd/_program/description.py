@@ -186,9 +186,14 @@ class Describer:
         objects: the object that each node stands for.
     """
 
-    def __init__(self, is_closed: Callable[[str], bool] = lambda module: False) -> None:
-        """Code from a module that `is_closed` is told by its name alone, unless it is a root."""
+    def __init__(
+        self,
+        is_closed: Callable[[str], bool] = lambda module: False,
+        skips: Callable[[str], bool] = lambda module: False,
+    ) -> None:
+        """Code from a module that `is_closed` is told by its name alone, and an object from one that it `skips`."""
         self._is_closed = is_closed
+        self._skips = skips
         self.description = Description({}, [])
         self.objects: list[Any] = []
         self._numbers: dict[int, int] = {}
@@ -223,7 +228,7 @@ class Describer:
             number = self._numbers[id(value)] = self._append(value)
             node = self.description.nodes[number]
             is_shut = node.kind == CODE and (is_a(value, types.ModuleType) or self._is_closed(node.home))
-            if node.kind in (HOLDER, HANDLE, CODE) and not is_shut:
+            if node.kind in (HOLDER, HANDLE, CODE) and not is_shut and not self._skips(node.home):
                 self._open.append(number)
         return self._numbers[id(value)]
 
@@ -301,7 +306,7 @@ def _kind_and_text(value: Any) -> tuple[int, str]:
     name = f"a {walk.qualified_name(kind)}"
     if issubclass(kind, (dict, *walk.SEQUENCES, *walk.SETS)):
         return _container(value, name)
-    if is_ignored(value):
+    if is_ignored(value) or home_of(kind) == "ctypes":
         return NATIVE, name
     if issubclass(kind, np.ndarray):
         plain = np.ndarray.view(value, np.ndarray)

@@ -52,14 +52,23 @@ class Reach:
         modules: the user's modules that were found, other than the script.
         globals: the names that the code can read from modules.
         imports: the modules that a process imports to load and run the code.
+        imported_late: those among them that a function of the user's imports as it runs.
         is_dynamic: the user's code may read attributes by names that it computes.
     """
 
     def __init__(
-        self, roots: Iterable[Any], follows: Callable[[str], bool] = lambda module: False, limit: float = LIMIT
+        self,
+        roots: Iterable[Any],
+        follows: Callable[[str], bool] = lambda module: False,
+        skips: Callable[[str], bool] = lambda module: False,
+        limit: float = LIMIT,
     ) -> None:
-        """The user's code is always followed. `follows` says of which installed modules the code is followed too."""
+        """The user's code is always followed. `follows` says of which installed modules the code is followed too.
+
+        An object whose class is from a module that it `skips` leads nowhere.
+        """
         self._follows = functools.cache(follows)
+        self._skips = skips
         self._walk = walk.Walk(self._leads_to, limit)
         self.objects = self._walk.objects
         self.functions: list[FunctionType] = []
@@ -69,6 +78,7 @@ class Reach:
         self.modules: dict[str, ModuleType] = {}
         self.globals: set[Global] = set()
         self.imports: set[str] = set()
+        self.imported_late: set[str] = set()
         self.is_dynamic = False
         self._namespaces = {id(walk.namespace(each)) for each in list(sys.modules.values()) if is_a(each, ModuleType)}
         # The modules whose globals are taken as the user's code names them.
@@ -118,7 +128,8 @@ class Reach:
 
     def _note_imports(self, values: list[Any]) -> None:
         """Code that goes by its name is imported where it arrives."""
-        self.imports.update(home_of(each) for each in values if is_a(each, FunctionType | type | ModuleType))
+        functions = (each for each in values if type(each) is FunctionType and "<" not in each.__qualname__)
+        self.imports.update(map(home_of, (*functions, *(each for each in values if is_a(each, type | ModuleType)))))
 
     def _named(self) -> Iterator[Any]:
         """What the names so far stand for: members, globals, registered envs and entry points."""
@@ -156,6 +167,8 @@ class Reach:
         # A worker has its own loggers and standard streams, and these would lead to the whole program.
         is_the_processes = issubclass(kind, logging.Logger) or value is sys.stdout or value is sys.stderr
         if kind is FrameType or value is sys.modules or id(value) in self._namespaces or is_the_processes:
+            return ()
+        if self._skips(home_of(kind)):
             return ()
         found = walk.referents(value)
         self._note_names([*found, *dict.keys(value)] if kind is dict and len(value) <= _MAX_NAMES else found)
@@ -235,6 +248,7 @@ class Reach:
         # A package imports others for features that are seldom used, as Gymnasium does pygame to render.
         package = str(function.__globals__.get("__name__")).partition(".")[0]
         self.imports.update(name for name in loaded if names or name.partition(".")[0] == package)
+        self.imported_late.update(loaded if names else ())
         return [sys.modules[name] for name in loaded]
 
 

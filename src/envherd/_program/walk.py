@@ -253,3 +253,15 @@ class Walk:
             self.objects[id(value)] = value
             queue.extend(self._leads_to(value))
         return self
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """For a look that makes many objects. Once torch is loaded, each full collection takes a tenth of a second."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -13,6 +13,7 @@ import pytest
 from support import assert_same
 
 from envherd._program import modules
+from envherd._program.reach import Reach
 from envherd._runtime.serialization import pickling, preload
 from envherd._runtime.serialization.sharing import Sharing
 
@@ -169,7 +170,7 @@ def test_only_known_packages_are_imported_before_the_fork():
     import gymnasium
 
     factories = [functools.partial(gymnasium.make, "CartPole-v1"), pytest.approx]
-    modules = preload.modules_for([pickling.pack(factories, "it", Sharing(local=True))])
+    modules = preload.modules_for([pickling.pack(factories, "it", Sharing(local=True))], Reach(()))
     assert "gymnasium.envs.classic_control.cartpole" in modules
     assert not [name for name in modules if "pytest" in name]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import sys
@@ -26,6 +27,7 @@ _MAX_INSTALLED_DEPTH = 3
 _MAX_OBJECTS = 5000
 _MAX_INSTALLED_OBJECTS = 200
 _FUNCTIONS = (FunctionType, classmethod, staticmethod, property)
+_METHODS = frozenset(map(id, _FUNCTIONS[1:]))
 # A class statement calls these, without naming them.
 _CLASS_HOOKS = ("__init_subclass__", "__new__")
 _SET_BY_IMPORT = frozenset({"__builtins__", "__loader__", "__spec__"})
@@ -57,6 +59,7 @@ class Evidence:
         self._program = Program(reach, modules, order, is_opaque)
         self._reader = self._program.reader
         self._packages = frozenset(self._program.packages)
+        self._searched = self._packages & _packages_of_workers(reach, modules, is_opaque)
         self._users = {name for name, module in modules.items() if is_users(module)} | {SCRIPT}
         self._order = order
         self._plugins = self._find_plugins()
@@ -103,7 +106,7 @@ class Evidence:
         """The places in a module about which the code says something."""
         self._module = name
         self._by_user = is_users(self._modules[name])
-        self._deep = self._by_user or (name.partition(".")[0] in self._packages and not self._is_opaque(name))
+        self._deep = self._by_user or name.partition(".")[0] in self._searched
         self._rules: dict[Path, Rule] = {}
         module = self._modules[name]
         if self._deep or self._may_hold_the_programs(module):
@@ -113,17 +116,19 @@ class Evidence:
     def _may_hold_the_programs(self, module: ModuleType) -> bool:
         """A quick look, since a program may have loaded thousands of modules that it has never touched."""
         values = list(vars(module).values())
-        classes = [each for each in values if issubclass(type(each), type)]
-        if not self._users.isdisjoint(map(home_of, classes)):
-            return True
-        for cls in classes:
-            if home_of(cls) == self._module:
-                values += vars(cls).values()
+        for cls in [each for each in values if issubclass(type(each), type)]:
+            members = vars(cls)
+            home = members.get("__module__")
+            if type(home) is str and home in self._users:
+                return True
+            if home == self._module:
+                values += members.values()
         if id(module) in self._written or not self._written.isdisjoint(map(id, values)):
             return True
-        methods = [each.__func__ for each in values if type(each) in (classmethod, staticmethod)]
-        methods += [each.fget for each in values if type(each) is property]
-        files = {each.__code__.co_filename for each in (*values, *methods) if type(each) is FunctionType}
+        values += [
+            each.fget if type(each) is property else each.__func__ for each in values if id(type(each)) in _METHODS
+        ]
+        files = {each.__code__.co_filename for each in values if type(each) is FunctionType}
         return not all(map(is_installed, files - {"<string>"}))
 
     def _visit(self, holder: Any, path: Path, seen: set[int]) -> None:
@@ -354,6 +359,24 @@ class Evidence:
         if is_flag or any(_may_be_a_handle(each, value) for each in guarded):
             return Rule(carry=False, named=True, chosen=bool(given), guards=guards)
         return self._set_outright(run, occasions)._replace(named=True, assigned=False, guards=guards)
+
+
+def _packages_of_workers(reach: Reach, modules: dict[str, ModuleType], is_opaque: Callable[[str], bool]) -> set[str]:
+    """Those that the workers are seen to import. Only these are worth searching for objects that the program has set.
+
+    Should they import another, the comparison finds what they lack.
+    """
+    by_package = collections.defaultdict(list)
+    for name, module in modules.items():
+        by_package[name.partition(".")[0]].append(module)
+    named = (*reach.imports, *reach.names, *map(home_of, reach.objects.values()))
+    queue = list({name.partition(":")[0].partition(".")[0] for name in named})
+    found = set()
+    for package in queue:
+        if package in by_package and package not in found and not is_opaque(package):
+            found.add(package)
+            queue += {each for module in by_package[package] for each in _packages_used(module)}
+    return found
 
 
 def _step(key: Any) -> Any:

@@ -46,7 +46,7 @@ class Capture:
         users = {name for name, each in modules.items() if is_users(each)}
         steps, self.lost = libraries.steps()
         self.settings = Settings({}, steps, {}, order, users, users - set(edited), {}, variable_hashes())
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), walk.without_collection():
             warnings.simplefilter("ignore")  # looking at a deprecated thing is no use of it
             self._evidence = Evidence(reach, modules, order, libraries.is_opaque)
             self._look_at(modules)

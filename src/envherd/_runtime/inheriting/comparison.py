@@ -22,14 +22,16 @@ from envherd._program.modules import home_of, is_users, packages_used
 from envherd._program.reach import Global, Reach
 from envherd._runtime.inheriting.places import Place, Program, is_nothing
 from envherd._runtime.inheriting.writers import Writers
+from envherd._runtime.serialization import standalone
 from envherd._runtime.serialization.pickling import goes_by_value
 from envherd._runtime.worker.inherit import inspection
 from envherd._runtime.worker.inherit.inspection import Report, Watched
 from envherd._runtime.worker.inherit.libraries import is_opaque, own_objects
+from envherd._runtime.worker.inherit.scope import Scope
 from envherd._runtime.worker.seeding import seed_sequence
 
 # Has a process import some modules and describe some globals. None if it has failed.
-Ask = Callable[[list[str], list[Global]], Report | None]
+Ask = Callable[[list[str], list[Global], Scope], Report | None]
 
 # What a place holds before it is filled on demand.
 _UNFILLED = ("None", "{}", "0", "-1", "''", "False")
@@ -60,18 +62,16 @@ class Findings:
     unseeded: list[Any] = dataclasses.field(default_factory=list)
 
 
-def follows(module: str) -> bool:
-    """Of which installed modules the code is followed, and the values are compared."""
-    return not is_opaque(module)
-
-
 class Comparison:
     """One look at what a group's workers have."""
 
-    def __init__(self, reach: Reach, initializer: Any, accepted: Collection[str], edited: Collection[str]) -> None:
+    def __init__(
+        self, reach: Reach, scope: Scope, initializer: Any, accepted: Collection[str], edited: Collection[str]
+    ) -> None:
         """`accepted` is `per_process`. In an `edited` module a difference may be the edit."""
         self._reach = reach
-        self._initializer = None if initializer is None else Writers(Reach([initializer], follows))
+        self._initializer = None if initializer is None else Writers(scope.reach([initializer]))
+        self._scope = scope
         self._accepted = accepted
         self._edited = edited
         self._findings = Findings()
@@ -81,18 +81,20 @@ class Comparison:
         imports = [name for name in list(sys.modules) if name in self._reach.imports and self._may_import(name)]
         # `__name__` shows which module `sys.modules` has under a name.
         names = [*(Global(name, "__name__") for name in imports), *self._compared_globals()]
-        if (theirs := worker(imports, names)) is None:
+        if (theirs := worker(imports, names, self._scope)) is None:
             return findings
         self._note_failed_imports(theirs.failed)
         loaded = set(theirs.modules)
         names = [each for each in names if each.module in loaded]
-        program = Program(inspection.describe(names), self._reach)
+        program = Program(inspection.describe(names, self._scope), self._reach, self._scope)
         places = (Place(each, program) for each in differences(program.description, theirs.description, names))
         if suspects := [place for place in places if not self._settle_without_control(place)]:
-            fresh = control(self._imports_of_control(loaded, suspects), list({each.root for each in suspects}))
+            fresh = control(
+                self._imports_of_control(loaded, suspects), list({each.root for each in suspects}), self._scope
+            )
             for place in suspects:
                 self._settle(place, place.theirs if fresh is None else fresh.description.at(place.root, place.path))
-        findings.description = inspection.describe({each.root for each in findings.on_demand}).description
+        findings.description = inspection.describe({each.root for each in findings.on_demand}, self._scope).description
         return findings
 
     # What is compared
@@ -100,7 +102,12 @@ class Comparison:
     def _may_import(self, name: str) -> bool:
         """The libraries with an adapter are large, and have nothing that needs their import to be compared."""
         is_known = is_opaque(name) and name.partition(".")[0] not in sys.stdlib_module_names
-        return not is_known and name not in ("__main__", "__mp_main__") and name not in self._edited
+        return (
+            not is_known
+            and name not in standalone.MODULES
+            and name not in ("__main__", "__mp_main__")
+            and name not in self._edited
+        )
 
     def _compared_globals(self) -> list[Global]:
         carried_otherwise = set(map(id, own_objects()))
@@ -149,6 +156,9 @@ class Comparison:
         if self._is_accepted(place.label) or place.is_bookkeeping or place.is_another_packages_patch:
             return True
         if not place.can_be_read or (self._initializer is not None and place.writers(among=self._initializer)):
+            return True
+        if place.ours is not None and place.ours.kind == GENERATOR and _entropy(place.value) >= _LARGEST_SEED:
+            self._findings.unseeded.append(place.value)
             return True
         if is_nothing(place.ours):  # the worker has made it on demand, unless the program has taken it away
             return place.is_writable
@@ -206,5 +216,6 @@ class Comparison:
 
 def _entropy(generator: Any) -> float:
     """Of a NumPy generator. Any other does not show whether it was seeded, and gives NaN."""
-    entropy = getattr(seed_sequence(getattr(generator, "bit_generator", None)), "entropy", None)
+    bits = getattr(generator, "bit_generator", None) or getattr(generator, "_bit_generator", generator)
+    entropy = getattr(seed_sequence(bits), "entropy", None)
     return entropy if isinstance(entropy, int) else float("nan")

@@ -29,6 +29,7 @@ from envherd._program.reach import Global, Reach
 from envherd._runtime import system
 from envherd._runtime.inheriting.writers import Writers, last_name, name_in
 from envherd._runtime.worker.inherit.libraries import ADAPTED_WHOLLY, is_opaque
+from envherd._runtime.worker.inherit.scope import Scope
 
 # A smaller number is as likely to be a setting as an address.
 LEAST_ADDRESS = 1 << 32
@@ -48,18 +49,25 @@ def is_nothing(node: Node | None) -> bool:
 class Program:
     """The program's side of a comparison: its description, and the code that its workers can reach."""
 
-    def __init__(self, describer: Describer, reach: Reach) -> None:
+    def __init__(self, describer: Describer, reach: Reach, scope: Scope) -> None:
         self.describer = describer
         self.description = describer.description
         self.reach = reach
+        self.scope = scope
 
     @functools.cached_property
     def writers(self) -> Writers:
         return Writers(self.reach)
 
     @functools.cached_property
-    def addresses(self) -> list[range]:
+    def _mapped(self) -> list[range]:
         return system.machine.mapped_addresses()
+
+    def is_address(self, number: int) -> bool:
+        """Where the system does not say what is mapped, any number counts that `malloc` could have returned."""
+        if number < LEAST_ADDRESS:
+            return False
+        return any(number in each for each in self._mapped) if self._mapped else number < 1 << 48 and number % 16 == 0
 
 
 class Place:
@@ -72,6 +80,7 @@ class Place:
         self.theirs = difference.theirs
         self.label = label(self.root, self.path)
         self._program = program
+        self._is_shallow = not program.scope.follows(self.root.module)
 
     def _object(self, path: Path) -> Any:
         number = self._program.description.number_at(self.root, path)
@@ -118,9 +127,11 @@ class Place:
         if self.ours is not None and self.ours.kind == NATIVE:
             return True
         numbers = [int(each.text) for each in self.within if each.kind == DATA and each.text.isdecimal()]
-        addresses = (number for number in numbers if number >= LEAST_ADDRESS)
-        is_mapped = any(number in mapped for number in addresses for mapped in self._program.addresses)
-        return is_mapped or os.getpid() in numbers or any(each.kind == HANDLE for each in self.within)
+        return (
+            any(map(self._program.is_address, numbers))
+            or os.getpid() in numbers
+            or any(each.kind == HANDLE for each in self.within)
+        )
 
     @property
     def holds_data(self) -> bool:
@@ -134,9 +145,7 @@ class Place:
         package = ours.home.partition(".")[0]
         is_foreign = package != self.root.module.partition(".")[0] and package not in sys.stdlib_module_names
         is_installed = ours.home in sys.modules and not is_users(sys.modules[ours.home])
-        return (
-            is_foreign and is_installed and (ours.kind == CODE or (is_opaque(self.root.module) and ours.kind != DATA))
-        )
+        return is_foreign and is_installed and (ours.kind == CODE or (self._is_shallow and ours.kind != DATA))
 
     @property
     def is_bookkeeping(self) -> bool:
@@ -150,7 +159,7 @@ class Place:
         if any(each.home.partition(".")[0] in ADAPTED_WHOLLY for each in self.above):
             return True
         if not (is_nothing(ours) or is_nothing(theirs)):
-            return is_opaque(self.root.module) and not {each.kind for each in (ours, theirs) if each} & {CODE, DATA}
+            return self._is_shallow and not {each.kind for each in (ours, theirs) if each} & {CODE, DATA}
         if any(each is not None and each.text == f"the module {self.root}" for each in (ours, theirs)):
             return True  # an import has put a module into its package
         is_lazy = "__getattr__" in walk.namespace(sys.modules[self.root.module])

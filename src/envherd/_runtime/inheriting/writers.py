@@ -29,6 +29,7 @@ class Writers:
 
     def __init__(self, reach: Reach) -> None:
         self._by_name: dict[str, list[FunctionType]] = collections.defaultdict(list)
+        self._found: dict[object, list[code.Uses]] = {}
         for function in reach.functions:
             own = function.__code__
             for name in {*own.co_freevars, *own.co_varnames, *code.mentioned(own)}:
@@ -40,13 +41,20 @@ class Writers:
         A constructor fills a new object, and so does not write to a place that is `in_instance`.
         """
         name = last_name(root, path)
-        is_global = not any(map(name_in, path))
+        # Only a function of that module can assign a global by its bare name.
+        module = None if any(map(name_in, path)) else root.module
+        key = name, module, is_item, in_instance
+        if key not in self._found:
+            self._found[key] = self._find(*key)
+        return self._found[key]
+
+    def _find(self, name: str, module: str | None, is_item: bool, in_instance: bool) -> list[code.Uses]:
         found = []
         for function in self._by_name.get(name, ()):
             if in_instance and function.__code__.co_name in _CONSTRUCTORS:
                 continue
             does = code.uses(function.__code__)
-            assigns_global = is_global and function.__globals__.get("__name__") == root.module and name in does.assigned
+            assigns_global = function.__globals__.get("__name__") == module and name in does.assigned
             assigns = assigns_global or name in does.attributes or name in does.rebound
             # `setattr(holder, "name", value)` mentions the name only as a string.
             if assigns or (does.changes_items if is_item else does.dynamic and name not in does.read):

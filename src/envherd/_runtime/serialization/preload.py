@@ -9,6 +9,7 @@ from types import FunctionType, ModuleType
 
 from envherd._program.installed import is_installed
 from envherd._program.modules import home_of
+from envherd._program.reach import Reach
 from envherd._runtime.serialization import standalone
 from envherd._runtime.serialization.pickling import PickledCode
 
@@ -47,7 +48,7 @@ def _needs(item: object) -> Iterable[str]:
     return [home]
 
 
-def modules_for(pickles: Iterable[PickledCode]) -> list[str]:
+def modules_for(pickles: Iterable[PickledCode], reach: Reach) -> list[str]:
     """The shareable modules that loading and calling `pickles` is likely to import."""
     queue: list[str] = []
     for pickled in pickles:
@@ -55,6 +56,9 @@ def modules_for(pickles: Iterable[PickledCode]) -> list[str]:
         for name in mentioned_envs(pickled):
             entry = sys.modules["gymnasium"].registry[name].entry_point
             queue.append(entry.partition(":")[0] if isinstance(entry, str) else home_of(entry))
+    # As when a constructor begins with `import torch`. But code that sets variables may set them for that import.
+    if "environ" not in reach.names:
+        queue += (name for name in sorted(reach.imported_late) if name.partition(".")[0] in _SHAREABLE)
     seen = {"__main__"}
     chosen = []
     for name in queue:  # grows as the user's own modules lead to the packages that they use

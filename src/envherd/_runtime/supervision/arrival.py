@@ -14,11 +14,12 @@ from envherd._program.installed import is_installed
 from envherd._program.reach import Global, Reach
 from envherd._runtime import system
 from envherd._runtime.inheriting import outcome
-from envherd._runtime.inheriting.comparison import Ask, Comparison, Findings, follows
+from envherd._runtime.inheriting.comparison import Ask, Comparison, Findings
 from envherd._runtime.options import Options
 from envherd._runtime.snapshot import obstacles, preparing, runtimes
 from envherd._runtime.worker import output
 from envherd._runtime.worker.inherit.inspection import Watched
+from envherd._runtime.worker.inherit.scope import Scope
 from envherd.errors import WorkerError
 
 log = logging.getLogger("envherd")
@@ -54,15 +55,18 @@ class Arrival:
     def compare(self, classes: list[Global], worker: Ask, control: Ask) -> FallBack | None:
         """`classes` are those of the objects that the worker has built."""
         self.is_done = True
-        own = [*self._code, *(walk.attribute(sys.modules.get(each.module), each.name) for each in classes)]
-        reach = Reach([*own, *self._likely], follows)
+        built = [walk.attribute(sys.modules.get(each.module), each.name) for each in classes]
+        built = [each for each in built if walk.is_a(each, type)]
+        scope = self._scope = Scope(Reach([*self._code, *self._likely]), built)
+        own = [*self._code, *built]
+        reach = scope.reach([*own, *self._likely])
         self._code = []
         self._likely = ()
         if self._is_guessed:  # as in `pool.submit(sim.run)`
             running = (each for each in program_thread.running_code() if not is_installed(each.co_filename))
             for each in running:
                 reach.add(code.mentioned(each))
-        comparison = Comparison(reach, self._options.initializer, self._options.per_process, self._edited)
+        comparison = Comparison(reach, scope, self._options.initializer, self._options.per_process, self._edited)
         found = self._findings = comparison.run(worker, control)
         found.unsure += self._lost
         needed = [*found.settings, *found.unsure]
@@ -98,14 +102,14 @@ class Arrival:
                 return "its workers could not use threads_per_worker"
         if found := preparing.obstacle(own, Reach.whole(own)):
             return found[0]
-        return obstacles.live_resource(own, Reach(own, follows))
+        return obstacles.live_resource(own, self._scope.reach(own))
 
     def remark(self) -> str:
         """For the error of a start that has failed."""
         places = [*self._findings.settings, *self._findings.unsure]
         return outcome.message(places, self._obstacle) if places else ""
 
-    def report(self, watch: Callable[[list[Watched], Any, str], object]) -> None:
+    def report(self, watch: Callable[[list[Watched], Any, Scope, str], object]) -> None:
         """Raise or warn. `watch` has the workers look at some places again, as `Inspection.watch` does."""
         found = self._findings
         if self._is_guessed:
@@ -116,7 +120,7 @@ class Arrival:
         elif found.unsure:
             program_thread.call(functools.partial(output.warn, outcome.message(found.unsure, self._obstacle)))
         if found.on_demand:
-            watch(found.on_demand, found.description, outcome.template(found.on_demand, self._obstacle))
+            watch(found.on_demand, found.description, self._scope, outcome.template(found.on_demand, self._obstacle))
         self._findings = Findings(found.settings, found.unsure) if self._is_guessed else Findings()
 
     def check_sent(self, value: object) -> None:
@@ -124,7 +128,7 @@ class Arrival:
         found = self._findings
         if not (found.settings or found.unsure):
             return
-        reach = Reach([value], follows)
+        reach = self._scope.reach([value])
 
         def needed(places: list[Watched]) -> list[Watched]:
             modules = reach.imports

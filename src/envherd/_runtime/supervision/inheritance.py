@@ -102,7 +102,7 @@ class Inheritance:
         # The initializer comes before the user's imports, because it may prepare for them.
         guessed = PickledCode(None, "", Sharing(False), code=list(likely))
         modules = [*_ALWAYS_IMPORTED, *([service.__module__] if service else [])]
-        modules += [] if options.initializer else preload.modules_for([*self._code, guessed])
+        modules += [] if options.initializer else preload.modules_for([*self._code, guessed], reach)
         self.settings = None if settings is None else pickle.dumps(settings, 5)
         self.context = self._context(self._store(self._common(settings, sources), modules))
         self.startup = Startup(modules, ring_size)

@@ -15,6 +15,7 @@ from envherd._program.description import DATA, HOLDER, ORDER, TABLE, Describer, 
 from envherd._program.modules import home_of, is_at_home
 from envherd._program.reach import Global, Reach
 from envherd._runtime.worker.inherit.libraries import is_opaque
+from envherd._runtime.worker.inherit.scope import Scope
 
 _MAX_OBJECTS = 5000
 _STDERR = 2
@@ -60,13 +61,13 @@ def file_behind(value: object) -> tuple[int, int] | None:
     return None
 
 
-def describe(names: Iterable[Global]) -> Describer:
-    """Of a library that an adapter knows, only which function or plain value a name holds."""
-    describer = Describer(is_opaque)
+def describe(names: Iterable[Global], scope: Scope) -> Describer:
+    """Of a module that is not followed, only which function or plain value a name holds."""
+    describer = Describer(is_opaque, scope.skips)
     for each in names:
         held = walk.namespace(sys.modules.get(each.module))
         if each.name in held:
-            describer.add(each, held[each.name], deep=not is_opaque(each.module))
+            describer.add(each, held[each.name], deep=scope.follows(each.module))
     return describer
 
 
@@ -88,7 +89,7 @@ class Inspection:
         classes = (each for each in found if walk.is_a(each, type) and is_at_home(each))
         return [Global(home_of(cls), walk.qualified_name(cls).partition(".")[0]) for cls in classes]
 
-    def report(self, imports: list[str], names: list[Global]) -> Report:
+    def report(self, imports: list[str], names: list[Global], scope: Scope) -> Report:
         failed = {}
         for name in imports:
             try:
@@ -96,17 +97,17 @@ class Inspection:
                     importlib.import_module(name)
             except (Exception, SystemExit) as error:
                 failed[name] = repr(error)
-        return Report(describe(names).description, list(sys.modules), failed)
+        return Report(describe(names, scope).description, list(sys.modules), failed)
 
-    def watch(self, places: list[Watched], theirs: Description, advice: str) -> None:
+    def watch(self, places: list[Watched], theirs: Description, scope: Scope, advice: str) -> None:
         """Have `look_again` compare these places with the program's, of which `theirs` is the description."""
-        self._watched = places, theirs, advice
+        self._watched = places, theirs, scope, advice
         self._on_watch(self)
 
     def look_again(self) -> None:
         """Once the worker has done some work: warn of the places at which it has other data than the program."""
-        places, theirs, advice = self._watched
-        ours = describe({each.root for each in places})
+        places, theirs, scope, advice = self._watched
+        ours = describe({each.root for each in places}, scope)
         loaded = (each for each in places if each.root.module in sys.modules)
         sentences = [each.sentence for each in loaded if _differs(each, ours, theirs)]
         if sentences:

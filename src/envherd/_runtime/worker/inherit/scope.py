@@ -1,0 +1,53 @@
+"""Which installed packages a comparison looks into."""
+
+from __future__ import annotations
+
+import collections
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from envherd._program import walk
+from envherd._program.modules import home_of, is_users, packages_used
+from envherd._program.reach import Reach
+from envherd._runtime.worker.inherit.libraries import is_opaque
+
+# Numba or PyOpenGL take seconds to go through. A package of so few modules takes no time.
+_SMALL_PACKAGE = 25
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+class Scope:
+    """The packages of the envs, those that the user's code names, and all small ones.
+
+    Of any other, only the functions and plain values are compared that followed code reads from it.
+    """
+
+    def __init__(self, reach: Reach, classes: Iterable[Any]) -> None:
+        """`reach` is that of the workers' code, and `classes` are those of what a worker has built."""
+        modules = dict(sys.modules)
+        packages = {_package(name) for name in reach.imports}
+        packages.update(_package(home_of(each)) for each in classes if walk.in_class(each, "step") is not walk.MISSING)
+        for module in filter(is_users, modules.values()):
+            packages |= packages_used(module)
+        sizes = collections.Counter(map(_package, modules))
+        packages.update(name for name, size in sizes.items() if size <= _SMALL_PACKAGE)
+        self._followed = {name for name in packages if not is_opaque(name)}
+        self._skipped = {name for name in sizes if name not in packages and not is_opaque(name)}
+        for name in [name for name in self._skipped if is_users(modules.get(name))]:
+            self._skipped.remove(name)
+            self._followed.add(name)
+
+    def follows(self, module: str) -> bool:
+        """Whether a module's code is followed, and its values are compared in depth."""
+        return _package(module) in self._followed
+
+    def skips(self, module: str) -> bool:
+        """Whether even the objects of a module's classes go unopened."""
+        return _package(module) in self._skipped
+
+    def reach(self, roots: Iterable[Any]) -> Reach:
+        return Reach(roots, self.follows, self.skips)
