@@ -119,7 +119,9 @@ class Comparison:
                 return False
             return module is not None and not goes_by_value(module)
 
-        found = (each for each in self._reach.globals if each.name[:2] != "__" and is_compared(each.module))
+        # An import hook may add names that no program could write, as pytest's does.
+        named = (each for each in self._reach.globals if each.name.isidentifier() and each.name[:2] != "__")
+        found = (each for each in named if is_compared(each.module))
         return sorted(
             each for each in found if id(walk.attribute(sys.modules[each.module], each.name)) not in carried_otherwise
         )

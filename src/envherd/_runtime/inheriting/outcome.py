@@ -24,7 +24,7 @@ def listed(places: Sequence[Watched]) -> str:
 
 def template(places: Sequence[Watched], obstacle: str) -> str:
     """The message, with `{}` in the place of its sentences."""
-    example = label(places[0].root, places[0].path) if len(places) == 1 else "its name"
+    example = label(places[0].root, places[0].path) if len(places) == 1 and places[0].root.module else "its name"
     return (
         "envherd: not all that your program has set has reached its workers.\n  {}\n"
         f"  A snapshot of your program would bring it, but {obstacle}.\n"

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from envherd._program import code, program_thread, walk
 from envherd._program.installed import is_installed
+from envherd._program.modules import is_users
 from envherd._program.reach import Global, Reach
 from envherd._runtime import system
 from envherd._runtime.inheriting import outcome
@@ -73,7 +74,9 @@ class Arrival:
         if not needed and not found.on_demand:
             log.debug("envherd's workers have started clean, and have all that their code can read of your program.")
             return None
-        self._obstacle = self._find_obstacle(own, is_needed=bool(needed))
+        # The script's own use of a library is no reason to think that a task needs what that has changed.
+        sure = [each for each in needed if not self._is_guessed or is_users(sys.modules.get(each.root.module))]
+        self._obstacle = self._find_obstacle(own, is_needed=bool(sure))
         if not self._obstacle:
             return FallBack(outcome.listed([*needed, *found.on_demand]), found.unseeded)
         log.info(
@@ -97,7 +100,7 @@ class Arrival:
             if self._findings.handle:
                 return f"the workers would then share {self._findings.handle} with your program"
             if obstacles.other_threads() or runtimes.started():
-                return "your program has other threads"
+                return "your program has other threads (to take one all the same, pass inherit='all')"
             if options.threads_per_worker > 1:
                 return "its workers could not use threads_per_worker"
         if found := preparing.obstacle(own, Reach.whole(own)):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import sys
 from collections.abc import Iterable
 from typing import Any
 
-from envherd._program import walk
-from envherd._program.modules import home_of, is_users, packages_used
+from envherd._program import program_thread, walk
+from envherd._program.installed import is_installed
+from envherd._program.modules import attribute, home_of, is_users, packages_used
 from envherd._program.reach import Reach
 from envherd._runtime.worker.inherit.libraries import is_opaque
 
@@ -20,8 +22,15 @@ def _package(module: str) -> str:
     return module.partition(".")[0]
 
 
+def _launchers(modules: dict[str, Any]) -> set[str]:
+    """The installed packages that have called the user's code, as pytest and IPython do. They are full of their run."""
+    outer = itertools.dropwhile(is_installed, (code.co_filename for code in program_thread.running_code()))
+    files = set(filter(is_installed, outer))
+    return {_package(name) for name, module in modules.items() if str(attribute(module, "__file__")) in files}
+
+
 class Scope:
-    """The packages of the envs, those that the user's code names, and all small ones.
+    """The packages of the envs, those that the user's code names, and all small ones, but not the launchers.
 
     Of any other, only the functions and plain values are compared that followed code reads from it.
     """
@@ -30,11 +39,12 @@ class Scope:
         """`reach` is that of the workers' code, and `classes` are those of what a worker has built."""
         modules = dict(sys.modules)
         packages = {_package(name) for name in reach.imports}
-        packages.update(_package(home_of(each)) for each in classes if walk.in_class(each, "step") is not walk.MISSING)
         for module in filter(is_users, modules.values()):
             packages |= packages_used(module)
         sizes = collections.Counter(map(_package, modules))
         packages.update(name for name, size in sizes.items() if size <= _SMALL_PACKAGE)
+        packages -= _launchers(modules)
+        packages.update(_package(home_of(each)) for each in classes if walk.in_class(each, "step") is not walk.MISSING)
         self._followed = {name for name in packages if not is_opaque(name)}
         self._skipped = {name for name in sizes if name not in packages and not is_opaque(name)}
         for name in [name for name in self._skipped if is_users(modules.get(name))]:
