@@ -16,6 +16,7 @@ LAYERS = {
     "": [
         "errors _extras _program",
         "_runtime",
+        "_env",
         "_vector _actors _async",
         "_pool",
         "_collector _suite",

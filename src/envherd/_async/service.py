@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import inspect
 import io
 import os
@@ -16,6 +15,7 @@ import gymnasium
 
 from envherd._async.pieces import PIECE
 from envherd._async.task import EnvTask
+from envherd._env.kinds import require_instance
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import STEPS
 from envherd._runtime.serialization import pickling
@@ -44,13 +44,6 @@ def _awaiting_at(awaitable: Any) -> str:
     return place
 
 
-def _check_env(env: object) -> None:
-    if env is None:
-        raise TypeError("env_fn must return an env, got None. Does it lack a `return`?")
-    if inspect.isclass(env) or inspect.isroutine(env) or isinstance(env, functools.partial):
-        raise TypeError(f"env_fn must return an env, got {env!r}, which would make one. Pass that itself as env_fn.")
-
-
 class AsyncEnvService:
     """A request is a method's name, a zero byte, and the pickle of its arguments.
 
@@ -69,7 +62,7 @@ class AsyncEnvService:
         self._run = self._task.context.run
         self._status.stage = "the building of its env"
         self._env = self._finish(self._run(gymnasium.make, make) if isinstance(make, str) else self._run(make))
-        _check_env(self._env)
+        require_instance(self._env)
 
     def handle(self, request: Payload) -> Payload:
         """With many workers to a core each call finds the caches cold, so the usual one runs little Python code."""

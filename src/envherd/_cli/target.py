@@ -19,7 +19,7 @@ from typing import Any
 
 import gymnasium
 
-from envherd._vector.worker.building import require_gymnasium
+from envherd._env.kinds import require_gymnasium
 
 Env = gymnasium.Env[Any, Any]
 

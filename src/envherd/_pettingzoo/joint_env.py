@@ -10,10 +10,10 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 
+from envherd._env.kinds import refusal
 from envherd._pettingzoo.codec import ACTS_NEXT, REWARD, TABLE, TERMINATED, TRUNCATED, ActionCodec, Agent, flatten_infos
 from envherd._vector.buffers.leaves import is_array, leaves, nest
 from envherd._vector.flavours import Flavour
-from envherd._vector.worker.building import TURN_BASED_ADVICE
 
 AGENT_SPACES = "envherd_roster"
 
@@ -32,14 +32,7 @@ def _require_parallel(env: Any) -> None:
     import pettingzoo
 
     if not isinstance(env, pettingzoo.ParallelEnv):
-        hint = " Does the factory lack a `return`?" if env is None else ""
-        if isinstance(env, pettingzoo.AECEnv):
-            hint = f" {TURN_BASED_ADVICE}"
-            if getattr(env, "metadata", {}).get("is_parallelizable"):
-                hint += " Its agents can also act at once: for that, call `parallel_env()` in place of `env()`."
-        elif isinstance(env, gymnasium.Env):
-            hint = " For Gymnasium envs, use envherd.VectorEnv."
-        raise TypeError(f"an env factory must return a pettingzoo.ParallelEnv, got {env!r}.{hint}")
+        raise refusal("an env factory must return a pettingzoo.ParallelEnv", env)
     if not len(getattr(env, "possible_agents", ())):
         raise TypeError(f"{env} has no `possible_agents`. Batches need every agent that can join to be listed there.")
 

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from numpy.typing import NDArray
 
+from envherd._env.kinds import refusal
 from envherd._pettingzoo.joint_env import owner_of
 
 _BOARD = "observation"
@@ -174,12 +175,7 @@ def _require_turn_based(env: Any) -> None:
     import pettingzoo
 
     if not isinstance(env, pettingzoo.AECEnv):
-        hint = ""
-        if isinstance(env, pettingzoo.ParallelEnv):
-            hint = " Its agents all act at once: use envherd.pettingzoo.ParallelVectorEnv."
-        elif callable(env):
-            hint = " Call it first, as in `lambda: TurnBased(connect_four_v3.env())`."
-        raise TypeError(f"TurnBased takes a pettingzoo.AECEnv, got {env!r}.{hint}")
+        raise refusal("TurnBased takes a pettingzoo.AECEnv", env)
     if not len(getattr(env, "possible_agents", ())):
         raise TypeError(f"{env} has no `possible_agents`. The reward needs every player to be listed there.")
 

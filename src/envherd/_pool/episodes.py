@@ -18,8 +18,9 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from envherd._env.kinds import require_gymnasium_api
 from envherd._pool.dispatch import DECLINED, HEADER, is_taken_back
-from envherd._pool.reused_env import ReusedEnv, is_env
+from envherd._pool.reused_env import ReusedEnv
 from envherd._pool.saved_state import SavedState
 from envherd._pool.vector_returns import VectorReturn, reward_shape
 from envherd._runtime.diagnostics import actions
@@ -270,11 +271,7 @@ class EpisodeService:
 
 
 def _made_env(make: Callable[[], Any]) -> Any:
-    env = make()
-    if not is_env(env):
-        hint = " Does it lack a `return`?" if env is None else ""
-        raise TypeError(f"env_fn must return a Gymnasium env, got {env!r}.{hint}")
-    return env
+    return require_gymnasium_api(make())
 
 
 def _as_numpy_action(action: Any) -> Any:

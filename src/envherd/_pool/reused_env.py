@@ -16,6 +16,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from envherd._env.kinds import is_env
 from envherd._pool.saved_state import SavedState, is_generator, reachable
 from envherd._runtime.worker.seeding import seed_globals
 from envherd._vector.worker import wrappers
@@ -23,10 +24,6 @@ from envherd._vector.worker.layers import attribute, layers
 
 # Nothing that these keep through a reset can change an episode. Nearly every env has them, so we skip them for speed.
 _HARMLESS = (gymnasium.wrappers.TimeLimit, gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.PassiveEnvChecker)
-
-
-def is_env(layer: Any) -> bool:
-    return callable(getattr(layer, "reset", None)) and callable(getattr(layer, "step", None))
 
 
 def _is_put_back(wrapper: Any) -> bool:

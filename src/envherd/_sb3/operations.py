@@ -7,8 +7,8 @@ from typing import Any
 
 import gymnasium
 
+from envherd._env.kinds import require_gymnasium
 from envherd._vector import flavours
-from envherd._vector.worker.building import require_gymnasium
 from envherd._vector.worker.layers import layers
 
 

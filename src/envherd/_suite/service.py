@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
+from envherd._env.kinds import check_spaces, require_gymnasium
 from envherd._pool.episodes import pickled_info
 from envherd._pool.reused_env import ReusedEnv
 from envherd._runtime.diagnostics import actions
@@ -27,7 +28,6 @@ from envherd._runtime.worker.seeding import seed_globals
 from envherd._runtime.worker.serving import current_status
 from envherd._suite.outcome import as_success
 from envherd._suite.video import FILMING, Video
-from envherd._vector.worker.building import check_spaces, require_gymnasium
 
 _SMALL_ARRAY = 1 << 14
 

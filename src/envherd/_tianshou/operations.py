@@ -8,8 +8,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from envherd._env.kinds import require_gymnasium
 from envherd._vector import flavours
-from envherd._vector.worker.building import require_gymnasium
 
 
 class _AnyValue(gymnasium.Space[Any]):

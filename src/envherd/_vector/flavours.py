@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
+from envherd._env.kinds import require_gymnasium
 from envherd._vector.buffers.layout import Adapt, Setters
-from envherd._vector.worker.building import require_gymnasium
 
 
 class Flavour(NamedTuple):

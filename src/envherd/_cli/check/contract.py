@@ -18,8 +18,8 @@ from envherd._cli.check.playing import build, close, leaves
 from envherd._cli.finding import Finding
 from envherd._cli.sandbox import SandboxError, doing
 from envherd._cli.target import Target
+from envherd._env.kinds import check_spaces
 from envherd._vector.gym_env import VectorEnv
-from envherd._vector.worker.building import check_spaces
 from envherd._vector.worker.packing import Judge
 
 # The checker's warnings that are about taste, or about how it was called.

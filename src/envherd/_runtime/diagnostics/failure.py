@@ -9,6 +9,10 @@ from envherd._runtime.serialization.exceptions import Place, Raised
 from envherd._runtime.system.interface import StackDump
 
 
+class WrongEnvError(TypeError):
+    """A factory has returned what its front end cannot take. The text says what to do."""
+
+
 class Kind(enum.Enum):
     RAISED = "raised"
     CRASHED = "crashed"
@@ -60,6 +64,10 @@ class Failure:
     limit: float | None = None
     warn_after: float | None = None
     note: str = ""
+
+    @property
+    def is_wrong_env(self) -> bool:
+        return self.raised is not None and WrongEnvError.__qualname__ in self.raised.types
 
     @property
     def building(self) -> bool:

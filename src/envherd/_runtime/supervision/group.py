@@ -502,7 +502,7 @@ class WorkerGroup(Supervisor):
         first = next((each for each in failures if first is None or messages.read_alike(each, first)), first)
         assert first is not None
         self._backend.flush_output()
-        if starting and self._carried:
+        if starting and self._carried and not first.is_wrong_env:
             remark = "\n  ".join(filter(None, (remark, messages.carried(list(self._carried)))))
         error = messages.as_error(
             self.annotate(first), [each for each in failures if each.worker != first.worker], remark

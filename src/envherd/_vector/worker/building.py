@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 
+from envherd._env.kinds import check_spaces
 from envherd._runtime.worker.identity import worker_info
 from envherd._runtime.worker.seeding import ProgramSeeds
 from envherd._vector.buffers.layout import Adapt, Description
@@ -18,29 +18,6 @@ from envherd._vector.worker.layers import layers
 from envherd._vector.worker.shared_state import SharedState
 from envherd._vector.worker.watch import Baseline, Watch
 from envherd._vector.worker.wrappers import statistics_key
-
-TURN_BASED_ADVICE = (
-    "This game is turn-based: return `envherd.pettingzoo.TurnBased(game)` from the factory, which is a Gymnasium env, "
-    "and run it with envherd.VectorEnv or envherd.Collector."
-)
-
-
-def require_gymnasium(env: Any) -> Any:
-    """The default `Adapt`."""
-    if not isinstance(env, gymnasium.Env):
-        hint = " Does the factory lack a `return`?" if env is None else ""
-        if callable(env):
-            hint = " It returned another factory: pass `make_env(i)`, not `lambda: make_env(i)`."
-        elif isinstance(env, getattr(sys.modules.get("pettingzoo"), "AECEnv", ())):
-            hint = f" {TURN_BASED_ADVICE}"
-        raise TypeError(f"an env factory must return a gymnasium.Env, got {env!r}.{hint}")
-    return env
-
-
-def check_spaces(env: Any) -> None:
-    for name in ("observation_space", "action_space"):
-        if not isinstance(getattr(env, name, None), gymnasium.Space):
-            raise TypeError(f"{env}.{name} must be a Gymnasium space, got {getattr(env, name, None)!r}")
 
 
 def reward_space(env: Any) -> gymnasium.spaces.Box | None:
