@@ -214,13 +214,15 @@ class Reach:
         if is_own:
             self.names |= names
             self.is_dynamic |= not names.isdisjoint(_READ_ANY_ATTRIBUTE)
-        wanted = set(held) if is_own and not names.isdisjoint(_READ_ANY_GLOBAL) else names
+        wanted = names  # an attribute's name may pass for a global's, but there is too much installed code for `uses`
+        if is_own:
+            wanted = set(code.uses(function.__code__).globals if names.isdisjoint(_READ_ANY_GLOBAL) else held)
         if walk.namespace(module := sys.modules.get(home)) is held:
             found += self._read(module, {*wanted, function.__qualname__.partition(".")[0]})
             found.append(module if is_own and home != "__main__" else None)
         else:  # it has travelled by value
             found += (held.get(name) for name in wanted)
-        found += self._read(sys.modules["builtins"], names - held.keys())
+        found += self._read(sys.modules["builtins"], wanted - held.keys())
         found += self._imported_by(function, names if is_own else set())
         # As in `sim.physics.GRAVITY`. The list grows on the way.
         modules = set()

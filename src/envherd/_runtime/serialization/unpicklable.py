@@ -48,7 +48,8 @@ def _parts(value: Any) -> Iterator[tuple[str, object]]:
 
 def name_within(roots: list[Any], reach: Reach, target: object) -> str:
     """What the user calls the outermost object of a library in which `target` lies. `reach` is that of `roots`."""
-    named = [(str(each), walk.namespace(sys.modules.get(each.module)).get(each.name)) for each in reach.globals]
+    of_modules = (each for each in reach.globals if each.module != "__main__")
+    named = [(str(each), walk.attribute(sys.modules.get(each.module), each.name)) for each in of_modules]
     queue = collections.deque(("", name, value) for name, value in (*(("an argument", root) for root in roots), *named))
     seen = set()
     while queue:

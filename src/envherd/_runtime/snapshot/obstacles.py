@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from envherd._program import walk
+from envherd._program import program_thread, walk
 from envherd._program.modules import home_of
 from envherd._program.reach import Reach
 from envherd._runtime import system
@@ -35,7 +35,8 @@ def other_threads() -> list[threading.Thread]:
         code = type(thread) if target is None else getattr(target, "__func__", target)
         return home_of(code).startswith(_HARMLESS_THREADS)
 
-    return [each for each in threading.enumerate() if each is not threading.current_thread() and not is_harmless(each)]
+    ours = threading.current_thread(), program_thread.call(threading.current_thread)
+    return [each for each in threading.enumerate() if each not in ours and not is_harmless(each)]
 
 
 def served_by_a_thread(roots: list[Any], reach: Reach) -> str:

@@ -17,6 +17,7 @@ from envherd._runtime.backends.choice import open_backend
 from envherd._runtime.backends.interface import CLOSE_GRACE, CLOSE_PATIENCE, Backend
 from envherd._runtime.diagnostics import messages
 from envherd._runtime.diagnostics.failure import Failure
+from envherd._runtime.inheriting.arrival import FallBack
 from envherd._runtime.ipc.broadcast import Contents
 from envherd._runtime.ipc.channel import CALL, SETUP, Buffer
 from envherd._runtime.ipc.lockstep import LockstepSignal
@@ -26,7 +27,7 @@ from envherd._runtime.options import Options, check_wait
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.sharing import Sharing
 from envherd._runtime.serialization.unpicklable import ADVICE
-from envherd._runtime.supervision.arrival import Arrival
+from envherd._runtime.supervision.first_start import start_and_compare
 from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._runtime.supervision.inheritance import Inheritance
 from envherd._runtime.supervision.memory_limit import MemoryLimit
@@ -34,7 +35,7 @@ from envherd._runtime.supervision.requests import Request, WaitTimedOut
 from envherd._runtime.supervision.restarts import RestartPolicy
 from envherd._runtime.supervision.supervisor import Supervisor
 from envherd._runtime.system.interrupts import uninterrupted
-from envherd._runtime.worker.serving import INSPECTION, Idle, Setup
+from envherd._runtime.worker.serving import INSPECTION, Setup
 from envherd.errors import WorkerError
 
 log = logging.getLogger("envherd")
@@ -101,6 +102,7 @@ class WorkerGroup(Supervisor):
         self._inheritance = probing or Inheritance(options, code, ring_size, likely, service)
         self._grace = min(CLOSE_GRACE, max(CLOSE_PATIENCE, options.timeout or CLOSE_GRACE))
         super().__init__(open_backend(options, self._inheritance.startup, is_quiet=probing is not None), options)
+        self._is_quiet = probing is not None
         self.policy = RestartPolicy(options)
         self._successor = None if successor is None else _weakly(successor)
         self._annotate = None if annotate is None else _weakly(annotate)
@@ -162,11 +164,11 @@ class WorkerGroup(Supervisor):
         In a thread that Ctrl-C does not reach, `given_up()` can end the wait. If the start is `paced`, it leaves
         room on the cores for the program's other threads: see `wait_for_a_core`.
         """
-        add = functools.partial(self._add, specs, labels, given_up=given_up, paced=paced)
+        add = functools.partial(self._add, specs, labels, remark, given_up, paced)
         arrival = self._inheritance.arrival
         try:
             with self.closed_on_error():
-                added = add(remark) if arrival is None or arrival.is_done else self._add_first(add, remark, arrival)
+                added = add() if arrival is None or arrival.is_done else start_and_compare(self, add, arrival)
         except (OSError, RuntimeError) as error:
             ours = type(error) in (OSError, BlockingIOError, RuntimeError) and error.__cause__ is None
             if ours and (limit := self._backend.diagnose(str(error), False, len(specs))):
@@ -210,37 +212,7 @@ class WorkerGroup(Supervisor):
         self._backend.refresh()  # the last pid
         return added
 
-    def _add_first(self, add: Callable[[str], list[WorkerHandle]], remark: str, arrival: Arrival) -> list[WorkerHandle]:
-        """Add the first workers. If they lack something of the program's, they start again from a snapshot."""
-        control = functools.partial(self._probe, None)
-        try:
-            added = add(remark)
-        except Exception as error:
-            failure = messages.failure_of(error)
-            if failure is None or failure.raised is None:
-                raise
-            # That worker is gone, so another interpreter stands in for it.
-            self._backend.close(1.0)
-            fall_back = arrival.compare([], functools.partial(self._probe, self.options.variables_for(0)), control)
-            if fall_back is None:
-                if arrival.remark():
-                    messages.add_note(error, arrival.remark())
-                raise
-        else:
-            first = added[:1]
-            (classes,) = self._inspect(first, "classes")
-            fall_back = arrival.compare(classes, lambda *given: self._inspect(first, "report", *given)[0], control)
-            if fall_back is None:
-                arrival.report(functools.partial(self._inspect, added, "watch"))
-                return added
-        self._finalizer()
-        self.workers.clear()
-        self._carried.clear()
-        self._inheritance.fall_back(*fall_back)
-        self._use(open_backend(self.options, self._inheritance.startup))
-        return add(remark)
-
-    def _inspect(self, workers: list[WorkerHandle], method: str, *arguments: object) -> list[Any]:
+    def inspect(self, workers: list[WorkerHandle], method: str, *arguments: object) -> list[Any]:
         """Call a method of each worker's `Inspection`, as part of its start."""
         requests = self.submit_calls(workers, INSPECTION + method, [arguments] * len(workers))
         for request in requests:
@@ -248,17 +220,21 @@ class WorkerGroup(Supervisor):
         self.wait(requests)
         return [pickling.loads(request.answer or b"") for request in requests]
 
-    def _probe(self, variables: dict[str, str] | None, *arguments: object) -> Any:
-        """What `Inspection.report` gives in a new interpreter on this machine. None if that fails."""
-        options = Options(start_timeout=self.options.start_timeout, warn_after=None, env_vars=variables)
-        with contextlib.suppress(Exception):
-            probe = WorkerGroup(options, [], probing=self._inheritance.for_probe())
-            probe.is_quiet = True
-            try:
-                return probe._inspect(probe.start([service_spec(Idle)]), "report", *arguments)[0]
-            finally:
-                probe.close(1.0)
-        return None
+    def new_probe(self, options: Options) -> WorkerGroup:
+        """A silent group on this machine, whose workers are new interpreters that get the same settings."""
+        return WorkerGroup(options, [], probing=self._inheritance.for_probe())
+
+    def end_workers(self) -> None:
+        """As part of the first start. The group stays open."""
+        self._finalizer.detach()
+        self._backend.close(1.0 if any(worker.starting for worker in self.workers) else self._grace)
+
+    def fall_back(self, found: FallBack) -> None:
+        """After `end_workers`: from now on workers start from a snapshot."""
+        self.workers.clear()
+        self._carried.clear()
+        self._inheritance.fall_back(*found)
+        self._use(open_backend(self.options, self._inheritance.startup))
 
     def _spawn(self, worker: WorkerHandle, after: Any) -> None:
         worker.process = self._backend.spawn(worker.index, after, self.policy.pause(worker))

@@ -15,6 +15,7 @@ import numpy as np
 
 from envherd._program.reach import Reach
 from envherd._runtime import system
+from envherd._runtime.inheriting.arrival import Arrival
 from envherd._runtime.inheriting.capture import Capture
 from envherd._runtime.options import Options
 from envherd._runtime.serialization import pickling, preload, sharing
@@ -22,7 +23,6 @@ from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.serialization.sharing import Call, InheritOnly, Sharing
 from envherd._runtime.serialization.unpicklable import ADVICE
 from envherd._runtime.snapshot.preparing import prepare_snapshot
-from envherd._runtime.supervision.arrival import Arrival
 from envherd._runtime.system.interface import Startup
 from envherd._runtime.worker import context, output
 from envherd._runtime.worker.inherit.settings import Settings

@@ -31,14 +31,13 @@ class Supervisor:
 
     Attributes:
         revision: grows whenever a worker may have become ready or been lost. Until then, there is no need to look.
-        is_quiet: the workers' warnings are dropped.
     """
 
     def __init__(self, backend: Backend, options: Options) -> None:
         self.options = options
         self.workers: list[WorkerHandle] = []
         self.revision = 0
-        self.is_quiet = False
+        self._is_quiet = False  # if it is, the workers' warnings are dropped
         self._use(backend)
         self.requests = PendingRequests(self.workers)
         self.notices = RestartNotices(options.on_restart)
@@ -146,7 +145,7 @@ class Supervisor:
             process, kind, body = self._events[0]
             if kind == WARNING and not isinstance(body, Death):
                 self._events.popleft()
-                if not self.is_quiet:
+                if not self._is_quiet:
                     output.rewarn(body, self._warned, self._said)
                 continue
             with uninterrupted():

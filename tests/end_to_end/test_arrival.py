@@ -1,0 +1,288 @@
+"""What has not reached the workers brings a snapshot, or is named. What is no setting brings neither."""
+
+import textwrap
+
+import pytest
+from generated_programs import Program
+from marks import linux_only
+
+PRELUDE = """
+import logging, os, sys, threading, warnings
+import gymnasium as gym, numpy as np, envherd
+sys.path.append("site")
+warnings.simplefilter("error", RuntimeWarning)
+lines = []
+handler = logging.Handler()
+handler.emit = lambda record: lines.append(record.getMessage())
+logging.getLogger("envherd").addHandler(handler)
+logging.getLogger("envherd").setLevel("INFO")
+
+class Probe(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(1)
+    def __init__(self, look):
+        self.look = look
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+    def step(self, action):
+        return 0, 0.0, False, False, {"seen": repr(self.look())}
+
+def in_workers(look, **options):
+    lines.clear()
+    with envherd.VectorEnv([lambda: Probe(look)] * 2, **options) as envs:
+        envs.reset()
+        return [eval(each) for each in envs.step([0, 0])[4]["seen"]]
+
+def took_a_snapshot():
+    return any("from a snapshot" in line for line in lines)
+
+def refusal(look, **options):
+    try:
+        in_workers(look, **options)
+    except Exception as error:
+        return "\\n".join([str(error), *getattr(error, "__notes__", ())])
+    raise AssertionError("it was not refused")
+"""
+# No reading of the script shows what `hide` sets.
+SIM = """
+import os, random
+import numpy as np
+GRAVITY = 9
+LEVEL = int(os.environ.get("LEVEL", 1))
+STARTED = os.getpid(), os.urandom(4)
+numpy_noise, python_noise, fixed = np.random.default_rng(), random.Random(), np.random.default_rng(0)
+def hide(**values):
+    exec("globals().update(values)", globals(), {"values": values})
+"""
+
+
+@pytest.fixture
+def program(run, tmp_path):
+    """Runs a script beside installed modules, of which `sim` is one."""
+
+    def run_program(source, **modules):
+        modules = {"sim": SIM, **{name: textwrap.dedent(text) for name, text in modules.items()}}
+        Program("", modules, list(modules)).write(tmp_path)
+        return run(PRELUDE + textwrap.dedent(source))
+
+    return run_program
+
+
+@pytest.fixture
+def portable(monkeypatch):
+    monkeypatch.setenv("ENVHERD_PORTABLE", "1")
+
+
+def test_what_each_process_has_for_itself_and_what_no_code_reads_change_nothing(program):
+    program("""
+        import sim
+        sim.hide(GRAVITY=2)
+        first, second = in_workers(lambda: (sim.STARTED, sim.LEVEL, sim.python_noise.random()), env_vars={"LEVEL": 4})
+        assert first[0] != second[0] and first[1] == 4 and not took_a_snapshot()
+    """)
+
+
+@linux_only
+def test_in_the_snapshot_unseeded_generators_differ_and_variables_are_set(program):
+    program("""
+        import sim
+        sim.hide(GRAVITY=2)
+        draw = lambda: [each.random() for each in (sim.numpy_noise, sim.python_noise, sim.fixed)]
+        first, second = in_workers(lambda: (sim.GRAVITY, os.environ["ROLE"], *draw()), env_vars={"ROLE": "env"})
+        assert first[:2] == (2, "env") and "sim.GRAVITY is 2 in your program, but 9" in lines[0]
+        assert [a == b for a, b in zip(first[2:], second[2:])] == [False, False, True]
+    """)
+
+
+@linux_only
+def test_a_snapshot_that_would_undo_a_variable_is_not_taken(program):
+    program("""
+        import sim
+        sim.hide(GRAVITY=2)
+        text = refusal(lambda: (sim.GRAVITY, sim.LEVEL), env_vars={"LEVEL": 4})
+        assert "sim.GRAVITY is 2" in text and "sim.LEVEL would then not follow env_vars" in text, text
+    """)
+
+
+def test_the_error_gives_two_ways_on_and_both_work(program, portable):
+    program("""
+        import sim
+        sim.hide(GRAVITY=2)
+        look = lambda: sim.GRAVITY
+        text = refusal(look)
+        assert "initializer=" in text and "per_process=['sim.GRAVITY']" in text, text
+        assert in_workers(look, per_process=["sim.GRAVITY"]) == [9, 9]
+        assert in_workers(look, initializer=lambda: sim.hide(GRAVITY=2)) == [2, 2]
+    """)
+
+
+BUILD_THAT_FAILS = """
+    import sim
+    sim.hide(JOINTS=3)
+    make = lambda: Probe(sim.JOINTS)
+"""
+
+
+@linux_only
+def test_a_build_that_fails_for_want_of_a_setting_is_tried_from_a_snapshot(program):
+    program(BUILD_THAT_FAILS + "    with envherd.VectorEnv([make]) as envs: assert envs.get_attr('look') == (3,)")
+
+
+def test_without_a_snapshot_the_error_of_such_a_build_names_the_setting(program, portable):
+    done = program(
+        BUILD_THAT_FAILS + "    try: envherd.VectorEnv([make])\n    except AttributeError as e: print(*e.__notes__)"
+    )
+    assert "sim.JOINTS is 3 in your program, but not set in its workers" in done.stdout
+
+
+@linux_only
+def test_a_module_under_another_name_and_patches_to_the_standard_library_arrive(program):
+    program(
+        """
+        import socket, sim
+        sys.modules["legacy"] = sim
+        def look():
+            import legacy
+            return legacy.GRAVITY
+        assert in_workers(look) == [9, 9] and took_a_snapshot()
+        socket.gethostname = lambda: "rig"
+        assert in_workers(lambda: socket.gethostname()) == ["rig"] * 2 and not took_a_snapshot(), lines
+        os.cpu_count = lambda: 99
+        assert in_workers(lambda: os.cpu_count()) == [99, 99]
+        """,
+        legacy="GRAVITY = 0",
+    )
+
+
+def test_what_another_packages_import_has_patched_is_no_setting(program, portable):
+    program(
+        """
+        import sim
+        __import__("pat" + "cher")
+        assert in_workers(lambda: sim.GRAVITY) in ([9, 9], [5, 5])
+        """,
+        patcher="import sim\nsim.hide(GRAVITY=5)",
+    )
+
+
+ON_DEMAND = """
+    import functools, random
+    @functools.cache
+    def split(name): return random.SystemRandom().random()
+    @functools.cache
+    def square(number): return number * number
+"""
+
+
+def test_beside_a_thread_a_value_made_on_demand_is_named_only_if_it_comes_out_different(program):
+    program(
+        """
+        import data
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        data.split("train"), data.square(3)
+        assert in_workers(lambda: data.square(3)) == [9, 9] and not took_a_snapshot()
+        assert "data.split('train') was made on demand" in refusal(lambda: data.split("train"))
+        """,
+        data=ON_DEMAND,
+    )
+
+
+@linux_only
+def test_a_snapshot_that_would_share_a_connection_is_not_taken(program):
+    program(
+        """
+        import link, sim
+        sim.hide(GRAVITY=2)
+        text = refusal(lambda: (sim.GRAVITY, bool(link.ours)))
+        assert "link.ours, a socket, is a live connection" in text, text
+        """,
+        link="import socket\nours, theirs = socket.socketpair()",
+    )
+
+
+def test_a_pool_refuses_only_the_task_that_needs_what_is_missing(program, portable):
+    program("""
+        import sim
+        sim.hide(GRAVITY=2)
+        def fall(): return sim.GRAVITY
+        with envherd.Pool(1) as pool:
+            assert pool.submit(abs, -1).result() == 1
+            assert "sim.GRAVITY is 2" in str(pool.submit(fall).exception())
+    """)
+
+
+@linux_only
+def test_each_front_end_falls_back(program):
+    program("""
+        import asyncio, sim
+        sim.hide(GRAVITY=2)
+        def fall(*_): return sim.GRAVITY
+        make = lambda: gym.wrappers.TransformReward(gym.make("CartPole-v1", max_episode_steps=1), fall)
+        with envherd.Pool(1) as pool:
+            assert pool.submit(fall).result() == 2
+        with envherd.Actors(lambda actor: actor.send(fall()), 1) as actors:
+            assert next(actors).data == 2
+        with envherd.Evaluator(make, lambda _: lambda _: 0, 1) as evaluator:
+            assert evaluator.evaluate([0]).fitness == [2]
+        with envherd.Collector([make], lambda _: lambda o: np.zeros(len(o), int), steps=1) as collector:
+            assert collector.collect().rewards == [[2]]
+        report = envherd.evaluate_policy(lambda o, _: np.zeros(len(o), int), {"a": make}, episodes=1, success=None)
+        assert list(report.tasks["a"].returns) == [2]
+        async def play():
+            async with envherd.AsyncEnvs(make, 1) as envs, envs.acquire() as env:
+                await env.reset()
+                return (await env.step(0))[1]
+        assert asyncio.run(play()) == 2
+    """)
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("setup", "named"),
+    [
+        ("served = concurrent.futures.ThreadPoolExecutor(1); served.submit(int)", "ThreadPoolExecutor"),
+        ("served = queue.Queue(); threading.Thread(target=served.get, name='envherd', daemon=True).start()", "Queue"),
+        ("from torch.utils.tensorboard import SummaryWriter; served = SummaryWriter('log')", "SummaryWriter"),
+    ],
+)
+def test_an_object_that_a_thread_serves_is_refused_by_name(setup, named, program):
+    if named == "SummaryWriter":
+        pytest.importorskip("tensorboard")
+    program(f"""
+        import concurrent.futures, queue
+        {setup}
+        text = refusal(lambda: bool(served))
+        assert "the global 'served', a {named}, is served by the thread" in text, text
+    """)
+
+
+@linux_only
+def test_a_threads_name_does_not_switch_off_the_warning(program):
+    program("""
+        lock = threading.Lock()
+        threading.Thread(target=threading.Event().wait, name="envherd_server", daemon=True).start()
+        assert "other threads (envherd_server)" in refusal(lambda: lock.locked())
+    """)
+
+
+@pytest.mark.parametrize("is_portable", [False, True])
+def test_a_usual_training_script_with_a_writer_starts_clean_and_in_silence(is_portable, program, monkeypatch):
+    pytest.importorskip("tensorboard")
+    pytest.importorskip("stable_baselines3")
+    if is_portable:
+        monkeypatch.setenv("ENVHERD_PORTABLE", "1")
+    program("""
+        import envherd.sb3
+        from stable_baselines3 import PPO
+        from stable_baselines3.common.env_util import make_vec_env
+        from torch.utils.tensorboard import SummaryWriter
+        writer = SummaryWriter("runs")
+        writer.add_text("settings", "none")
+        def make_env(name):
+            return lambda: gym.wrappers.RecordEpisodeStatistics(gym.make(name))
+        PPO("MlpPolicy", make_vec_env("CartPole-v1"), n_steps=64, n_epochs=1, tensorboard_log="runs").learn(64)
+        with envherd.VectorEnv([make_env("CartPole-v1")]) as envs:
+            envs.reset(), envs.step([0])
+        with make_vec_env("CartPole-v1", 1, vec_env_cls=envherd.sb3.VecEnv) as envs:
+            envs.reset(), envs.step([0])
+        assert not [line for line in lines if "snapshot" in line or "started clean" in line], lines
+    """)
