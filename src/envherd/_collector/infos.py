@@ -177,10 +177,13 @@ class InfoSelection:
         if not isinstance(result, tuple | list) or len(result) != 5:
             return result
         observation, reward, terminated, truncated, info = result
-        if np.any(terminated or truncated):
-            info = pickle.loads(whole) if (whole := pickled_info(info)) else {}
-        else:
-            info = self.selected(info)
+        try:
+            has_ended = bool(terminated or truncated)
+        except ValueError:  # the runner says what is wrong with them
+            return result
+        if not has_ended:
+            return observation, reward, terminated, truncated, self.selected(info)
+        info = pickle.loads(whole) if (whole := pickled_info(info)) else {}
         return observation, reward, terminated, truncated, info
 
 

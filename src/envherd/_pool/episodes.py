@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import logging
 import pickle
 import re
@@ -15,15 +14,15 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 from numpy.typing import NDArray
 
+from envherd._env.episode import EpisodeLoop, NanReturn, WrongAction, as_float
 from envherd._env.kinds import require_gymnasium_api
 from envherd._pool.dispatch import DECLINED, HEADER, is_taken_back
 from envherd._pool.reused_env import ReusedEnv
 from envherd._pool.saved_state import SavedState
 from envherd._pool.vector_returns import VectorReturn, reward_shape
-from envherd._runtime.diagnostics import actions
+from envherd._runtime.diagnostics.messages import add_note
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import BEAT, NO_RESTART, PART, STEPS
 from envherd._runtime.serialization import pickling, sharing
@@ -36,8 +35,8 @@ log = logging.getLogger("envherd")
 
 _RESET = "the env's reset"
 _STEP = "the env's step"
-# Actions of these types need no conversion.
-_PLAIN_ACTIONS = frozenset({int, float, bool, np.int64, np.int32, np.float32, np.float64, np.ndarray})
+# After so many steps, an episode looks whether the caller has given up on it.
+_STEPS_BETWEEN_LOOKS = 16
 # Simulators that keep their seed in a C int, as SUMO does, refuse any above this.
 _SAFE_SEED = 2**31 - 1
 # A request is a `HEADER` with a run of episodes, counted row by row, then the broadcast's version in this many bytes.
@@ -59,7 +58,7 @@ class Plan:
         return pickle.loads(packed) if isinstance(self.population, list) else packed.copy()  # type: ignore[union-attr]
 
 
-class Outcome(NamedTuple):
+class EpisodeResult(NamedTuple):
     """One episode. `info` is the pickle of its last info, or empty if that was."""
 
     total: float | NDArray[np.float64]
@@ -153,13 +152,13 @@ class EpisodeService:
                 self._read_plan(version)
             began = perf_counter()
             width = self._plan.seeds.shape[1]
-            outcomes = [self._play(*divmod(place, width)) for place in range(first, end)]
+            results = [self._play(*divmod(place, width)) for place in range(first, end)]
         except _Abandoned:
             return DECLINED
         except BaseException:
             self._status.words[NO_RESTART] = not self._env_failed  # a policy would do the same in a new worker
             raise
-        return pickle.dumps((*zip(*outcomes, strict=True), perf_counter() - began))
+        return pickle.dumps((*zip(*results, strict=True), perf_counter() - began))
 
     def _read_plan(self, version: int) -> None:
         broadcast = self._session.broadcast
@@ -175,7 +174,7 @@ class EpisodeService:
         roots = [self._policy_fn, *self._env.wrapper_classes()] if watched else []
         self._callers_state = SavedState(roots, self._env.inner_parts if roots else {})
 
-    def _play(self, candidate: int, episode: int) -> Outcome:
+    def _play(self, candidate: int, episode: int) -> EpisodeResult:
         status = self._status
         plan = self._plan
         broadcast = self._session.broadcast
@@ -186,13 +185,10 @@ class EpisodeService:
         status.words[PART] = episode
         status.stage = where = f"episode {episode} (seed {seed})"
         part = "the undoing of earlier episodes"
-        length = 0
-        action = accepted = None
+        loop: EpisodeLoop | None = None
         vector = VectorReturn(self._reward_shape) if self._reward_shape else None
-        score: Callable[[Any], float] = float if vector is None else vector.add
         try:
             self._start_afresh()
-            env = self._env.env
             part = "policy_fn"
             parameters = plan.parameters(candidate)
             self._policy_state.seed(seed, 1)  # apart from the wrappers' generators
@@ -204,66 +200,33 @@ class EpisodeService:
                     f"for candidate {candidate}"
                 )
             part = _RESET
-            observation, _ = self._env.reset(seed)
+            observation, info = self._env.reset(seed)
             self._check_start(seed, observation)
-            space: Any = getattr(env, "action_space", None)
-            discrete = type(space) is spaces.Discrete
-            low = int(space.start) if discrete else 0
-            high = low + int(space.n) if discrete else 0
             # An env that gives torch's or JAX's arrays takes them too. Any other gets NumPy's.
-            converts = with_numpy(observation) is observation
-            step = env.step
-            total = 0.0
-            for length in itertools.count(1) if plan.max_steps is None else range(1, plan.max_steps + 1):
-                part = "the policy"
-                action = policy(observation)
-                if type(action) not in _PLAIN_ACTIONS and converts:
-                    action = _as_numpy_action(action)
-                part = _STEP
-                # The first action is checked in full. After it, only what costs next to nothing.
-                if (length == 1 or (discrete and not low <= action < high)) and actions.fault(action, space, False):
-                    raise _WrongAction
-                seen = observation
-                observation, reward, terminated, truncated, info = step(action)
-                accepted = action
-                total += score(reward)
-                if terminated or truncated or total != total:
-                    break
-                if not length & 15 and broadcast.version != self._version:
+            to_numpy = with_numpy(observation) is observation
+            score = as_float if vector is None else vector.add
+            loop = EpisodeLoop(self._env.env, (observation, info), plan.max_steps, score, to_numpy)
+            while not loop.play(policy, _STEPS_BETWEEN_LOOKS):
+                if broadcast.version != self._version:
                     raise _Abandoned
         except _Abandoned:
             raise
         except Exception as error:
-            at = f"step {length} of {where}" if length else where
-            refused = isinstance(error, actions.REFUSALS) and (length == 1 or not actions.same_form(action, accepted))
-            if (
-                part is _STEP
-                and not actions.has_nan(observation)
-                and (complaint := actions.complaint(action, space, refused))
-            ):
-                status.stage = at
-                cause = None if isinstance(error, _WrongAction) else error
-                raise ValueError(f"the policy of candidate {candidate} {complaint}") from cause
-            status.stage = f"{part}, in {at}"
+            if loop is not None:
+                part = "the policy" if loop.policy_raised else _STEP
+                status.stage = where = f"step {loop.steps} of {where}"
+            if isinstance(error, WrongAction):
+                raise ValueError(f"the policy of candidate {candidate} {error}") from error.__cause__
+            if isinstance(error, NanReturn):
+                raise ValueError(f"the return of candidate {candidate} {error}") from None
+            status.stage = f"{part}, in {where}"
             self._env_failed |= part in (_RESET, _STEP)
             if part is _RESET and seed > _SAFE_SEED:
-                vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), _large_seed_advice(seed)]
-            if isinstance(error, _WrongAction):
-                raise ValueError(
-                    "the env returned an observation that holds NaN, so the policy had no action"
-                ) from None
+                add_note(error, _large_seed_advice(seed))
             raise
-        if total != total:
-            status.stage = f"step {length} of {where}"
-            complaint = None if actions.has_nan(seen) else actions.complaint(action, space)
-            why = f"Its policy {complaint}." if complaint else "Look for an overflow in the env, or clip the actions."
-            raise ValueError(
-                f"the return of candidate {candidate} is NaN: step {length} of episode {episode} gave the reward "
-                f"{reward}. {why}"
-            )
         status.words[STEPS] += 1
-        whole = total if vector is None or vector.total is None else vector.total
-        return Outcome(whole, length, pickled_info(info) if info else b"")
+        total = loop.total if vector is None or vector.total is None else vector.total
+        return EpisodeResult(total, loop.steps, pickled_info(loop.info) if loop.info else b"")
 
     def closers(self) -> list[Callable[[], object]]:
         self._status.item = None
@@ -272,14 +235,6 @@ class EpisodeService:
 
 def _made_env(make: Callable[[], Any]) -> Any:
     return require_gymnasium_api(make())
-
-
-def _as_numpy_action(action: Any) -> Any:
-    converted = with_numpy(action)
-    if converted is not action and isinstance(converted, np.ndarray):
-        # An env may use a Discrete action as a key, and may write to an array.
-        return converted.copy() if converted.ndim else converted[()]
-    return converted
 
 
 def _large_seed_advice(seed: int) -> str:
@@ -302,7 +257,3 @@ def pickled_info(info: Any) -> bytes:
         if not isinstance(info, dict):
             return pickle.dumps(repr_without_address(info))
         return pickle.dumps({key: Call(pickle.loads, pickled_info(value)) for key, value in info.items()})
-
-
-class _WrongAction(Exception):
-    """Leaves the loop for the place where a wrong action is put into words."""

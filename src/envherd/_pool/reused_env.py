@@ -17,6 +17,7 @@ import gymnasium
 import numpy as np
 
 from envherd._env.kinds import is_env
+from envherd._env.results import checked_reset
 from envherd._pool.saved_state import SavedState, is_generator, reachable
 from envherd._runtime.worker.seeding import seed_globals
 from envherd._vector.worker import wrappers
@@ -102,9 +103,7 @@ class ReusedEnv:
         is_watched = self._resets == 1 and self._has_own_wrappers
         with self._watching_inner() if is_watched else contextlib.nullcontext():
             started = self.env.reset(seed=seed)
-        if not (isinstance(started, tuple) and len(started) == 2):
-            raise TypeError(f"env.reset must return (observation, info), as in Gymnasium, got {started!r}")
-        return started
+        return checked_reset(started)
 
     def _seed_spaces(self, seed: int) -> None:
         """Envs and wrappers sample these. The offsets keep their streams apart from the env's own."""

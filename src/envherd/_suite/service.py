@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import math
 import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,10 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
+from envherd._env.episode import EpisodeLoop, NanReturn, WrongAction, as_float
 from envherd._env.kinds import check_spaces, require_gymnasium
+from envherd._env.results import wrong_info
 from envherd._pool.episodes import pickled_info
 from envherd._pool.reused_env import ReusedEnv
-from envherd._runtime.diagnostics import actions
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import BEAT, NO_RESTART, STEPS
 from envherd._runtime.serialization import pickling
@@ -105,11 +105,8 @@ def _unpacked(packed: tuple[Any, ...]) -> Any:
 
 @dataclasses.dataclass
 class _Episode:
-    observation: Any
-    info: Any
+    loop: EpisodeLoop
     video: Video | None
-    steps: int = 0
-    total: float = 0.0
     success: bool | None = None
 
 
@@ -129,8 +126,7 @@ class SlotService:
         self._status.noun = "env"
         self._task = ""
         self._reused: ReusedEnv | None = None
-        self._env: Any = None
-        self._accepted: Any = None  # the last action that the env took
+        self._accepted: Any = None  # the last action that the env took in an earlier episode
         self._episode: _Episode | None = None
         self._show_progress()
 
@@ -165,10 +161,12 @@ class SlotService:
         if not self._reused.put_back():
             self._reused.rebuild()
             self._show_progress()
-        self._env = self._reused.env
+        env = self._reused.env
         seed_globals(seed)
         observation, info = self._reused.reset(seed)
-        self._episode = _Episode(observation, info, Video(self._env, self._rules.scratch) if filmed else None)
+        loop = EpisodeLoop(env, (observation, info), self._rules.max_steps, self._as_number)
+        loop.accepted = self._accepted
+        self._episode = _Episode(loop, Video(env, self._rules.scratch) if filmed else None)
         self._status.stage = f"the episode with seed {seed} of task {self._task!r}"
         self._film(self._episode, Video.add_frame)
         return _packed(observation), Call(pickle.loads, pickled_info(info)), 0, perf_counter() - began, None
@@ -177,47 +175,42 @@ class SlotService:
         began = perf_counter()
         episode = self._episode
         assert episode is not None and self._reused is not None
+        loop = episode.loop
         ending = None
         packed_actions, sound = pickle.loads(request)
         for action in map(_unpacked, packed_actions):
-            if not sound:
-                self._check(episode, action)
-            if self._step(episode, action):
+            if self._step(episode, action, sound):
                 film = self._film(episode, Video.finish)
-                ending = episode.total, episode.success, film, self._reused.own_wrappers_have_changed()
-                episode.observation = None
+                ending = loop.total, episode.success, film, self._reused.own_wrappers_have_changed()
+                self._accepted = loop.accepted
                 self._episode = None
                 break
-        observation = _packed(episode.observation)
-        rest = episode.steps, perf_counter() - began, ending
+        observation = _packed(None if ending else loop.observation)
+        rest = loop.steps, perf_counter() - began, ending
         try:
-            return pickling.dumps_data((observation, episode.info, *rest), "the step")
+            return pickling.dumps_data((observation, loop.info, *rest), "the step")
         except pickle.PicklingError:
-            info = Call(pickle.loads, pickled_info(episode.info))
+            info = Call(pickle.loads, pickled_info(loop.info))
             return pickling.dumps((observation, info, *rest), "the observation")
 
-    def _step(self, episode: _Episode, action: Any) -> bool:
+    def _step(self, episode: _Episode, action: Any, sound: bool) -> bool:
         """Returns whether the episode is over."""
+        loop = episode.loop
         try:
-            result = self._env.step(action)
-        except actions.REFUSALS:
-            if not actions.same_form(action, self._accepted):
-                self._check(episode, action, refused=True)
-            raise
-        self._accepted = action
-        episode.observation, reward, terminated, truncated, episode.info = result
-        episode.steps += 1
-        episode.total += self._as_number(reward)
+            is_over = loop.play(lambda _: action, 1, check_all=not sound)
+        except WrongAction as error:
+            with self._callers_mistake():
+                raise ValueError(f"for step {loop.steps} of task {self._task!r}, act {error}") from error.__cause__
+        except NanReturn as error:
+            raise ValueError(f"the return {error}") from None
         self._status.words[STEPS] += 1
-        if math.isnan(episode.total):
-            raise ValueError(f"the return is NaN: step {episode.steps} gave the reward {reward}")
-        if not isinstance(episode.info, dict):
-            raise TypeError(f"the info of step {episode.steps} must be a dict, got {episode.info!r}")
+        if not isinstance(loop.info, dict):
+            raise wrong_info(loop.info)
         key = self._rules.success_key
-        if key is not None and key in episode.info and not episode.success:
-            episode.success = self._is_true(episode.info[key])
+        if key is not None and key in loop.info and not episode.success:
+            episode.success = self._is_true(loop.info[key])
         self._film(episode, Video.add_frame)
-        return bool(terminated or truncated) or episode.steps == self._rules.max_steps
+        return is_over
 
     def _film(self, episode: _Episode, work: Callable[[Video], Any]) -> Any:
         """The stage tells the caller that a crash or a hang in here is the film's, and not the episode's."""
@@ -231,25 +224,14 @@ class SlotService:
         self._status.stage = stage
         return result
 
-    def _check(self, episode: _Episode, action: Any, refused: bool = False) -> None:
-        complaint = actions.complaint(action, self._env.action_space, refused)
-        if complaint is None:
-            return
-        if actions.has_nan(episode.observation):
-            raise ValueError(f"the observation after {episode.steps} steps holds NaN, so the policy had no action")
-        with self._callers_mistake():
-            raise ValueError(f"for step {episode.steps + 1} of task {self._task!r}, act {complaint}")
-
     def _as_number(self, reward: Any) -> float:
-        if not isinstance(reward, np.ndarray):
-            return float(reward)
-        if reward.size != 1:
+        if isinstance(reward, np.ndarray) and reward.size != 1:
             with self._callers_mistake():
                 raise ValueError(
                     f"a reward of task {self._task!r} has the shape {reward.shape}, and evaluate_policy needs one "
                     "number. Wrap the env to combine them."
                 )
-        return float(reward.item())
+        return as_float(reward)
 
     def _is_true(self, value: Any) -> bool:
         success = as_success(value)

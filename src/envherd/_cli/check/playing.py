@@ -6,11 +6,16 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gymnasium.vector import AutoresetMode
+
 from envherd._cli.sandbox import doing
 from envherd._cli.target import Env, Target
+from envherd._env.results import checked_step, wrong_info
 from envherd._runtime.ipc.status import PART
-from envherd._runtime.worker.seeding import seed_globals
 from envherd._runtime.worker.serving import current_status
+from envherd._vector.worker.slot import EnvSlot
+
+_NAME = "env 0"
 
 
 def build(target: Target) -> Env:
@@ -33,7 +38,7 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 class Player:
-    """Resets with a seed as a vector env's worker does, and then plays episode after episode.
+    """Plays episode after episode, with the seeding and the checks of a vector env's worker.
 
     Attributes:
         steps: how many it has taken.
@@ -41,7 +46,7 @@ class Player:
     """
 
     def __init__(self, env: Env, seed: int) -> None:
-        self._env = env
+        self._slot = EnvSlot(0, env, AutoresetMode.DISABLED, current_status())
         self._seed = seed
         self._actions = copy.deepcopy(env.action_space)
         self._actions.seed(seed)
@@ -50,16 +55,15 @@ class Player:
 
     def begin(self) -> Any:
         """The first observation."""
-        seed_globals(self._seed)
         return self._reset(self._seed)
 
     def _reset(self, seed: int | None) -> Any:
         doing("reset")
-        result = self._env.reset(seed=seed)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-            raise TypeError(f"reset must return (observation, info), got {repr(result)[:100]}")
+        observation, info = self._slot.reset({"seed": seed})
+        if not isinstance(info, dict):
+            raise wrong_info(info, _NAME)
         self.done = False
-        return result[0]
+        return observation
 
     def action(self) -> Any:
         return self._actions.sample()
@@ -71,9 +75,6 @@ class Player:
         if self.done:
             return self._reset(None), 0.0, False
         doing("step")
-        result = self._env.step(action)
-        if not (isinstance(result, tuple) and len(result) == 5):
-            got = f"{len(result)} values" if isinstance(result, tuple) else repr(result)[:100]
-            raise TypeError(f"step must return (observation, reward, terminated, truncated, info), got {got}")
-        self.done = bool(result[2] or result[3])
-        return result[0], result[1], self.done
+        observation, reward, terminated, truncated, _ = checked_step(self._slot.step(action), _NAME)
+        self.done = bool(terminated or truncated)
+        return observation, reward, self.done

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from envherd._env.results import wrong_info
 from envherd._runtime.serialization import pickling
 from envherd._vector.buffers.schemas import RowMaker, Table, objects, schema_of
 from envherd._vector.buffers.step_buffer import Array
@@ -55,7 +56,7 @@ class Packer:
     def make_row(self, env: int, info: Any) -> tuple[bytes, bytes] | None:
         """The schema and the row; None for an empty info."""
         if not isinstance(info, dict):
-            raise TypeError(f"env {env}'s info must be a dict, got {repr(info)[:200]}")
+            raise wrong_info(info, f"env {env}")
         return self._rows.make(env, info) if info else None
 
     def add_row(self, env: int, schema: bytes, row: bytes) -> None:

@@ -28,15 +28,6 @@ class _NoReward(float):
 NO_REWARD = _NoReward()
 
 
-def as_number(value: Any) -> Any:
-    """A real number of any library, perhaps in an array of one, as Python's. None for anything else."""
-    try:
-        array = np.asarray(as_numpy(value))
-    except ValueError:  # a ragged list
-        return None
-    return array.item() if array.size == 1 and array.dtype.kind in "biuf" else None
-
-
 class RewardWriter:
     """A worker's side: takes `writer[row] = reward`, for a buffer that has room for vectors."""
 

@@ -10,9 +10,10 @@ from gymnasium.error import InvalidAction, ResetNeeded
 from gymnasium.spaces import Box
 from numpy import ndarray
 
+from envherd._env.results import checked_number, checked_step
 from envherd._runtime.diagnostics.actions import fault
 from envherd._runtime.ipc.status import ITEM, NO_RESTART, RESETTING, STEPS, Status
-from envherd._vector.buffers.rewards import NO_REWARD, RewardWriter, as_number
+from envherd._vector.buffers.rewards import NO_REWARD, RewardWriter
 from envherd._vector.buffers.writers import StepWriter
 from envherd._vector.worker.slot import EnvSlot
 
@@ -103,21 +104,7 @@ class EnvRunner:
 
 def _checked(result: Any, index: int, writer: StepWriter) -> tuple[Any, ...]:
     """A step's result with plain scalars, or the error that says what is wrong with it."""
-    if not isinstance(result, tuple | list) or len(result) != 5:
-        came = f"{len(result)} values" if isinstance(result, tuple | list) else repr(result)[:200]
-        raise TypeError(
-            f"env {index}'s step must return (observation, reward, terminated, truncated, info), got {came}"
-        ) from None
-    observation, reward, terminated, truncated, info = result
+    observation, reward, terminated, truncated, info = checked_step(result, f"env {index}")
     if not isinstance(writer.rewards, RewardWriter):  # which has its own checks
-        reward = _number(reward, f"env {index}'s reward", _VECTOR_HINT)
-    terminated = _number(terminated, f"env {index}'s terminated")
-    truncated = _number(truncated, f"env {index}'s truncated")
+        reward = checked_number(reward, f"env {index}'s reward", _VECTOR_HINT)
     return observation, reward, terminated, truncated, info
-
-
-def _number(value: Any, name: str, hint: str = "") -> Any:
-    number = as_number(value)
-    if number is None:
-        raise TypeError(f"{name} must be one number, got {repr(value)[:200]}{hint}") from None
-    return number

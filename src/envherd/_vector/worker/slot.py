@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
+from envherd._env.results import checked_reset
 from envherd._runtime.ipc.status import RESETTING, Status
 from envherd._runtime.worker.seeding import seed_globals
 from envherd._vector.buffers.layout import RESET_OPTIONS, RESTORE, InterruptedEpisode, Setters
@@ -169,12 +170,11 @@ class EnvSlot:
         result = self.driver.reset(**arguments)
         now = perf_counter_ns()
         self._status.note_reset(now - began, now)
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise TypeError(f"env {self.index}'s reset must return (observation, info), got {repr(result)[:200]}")
+        first = checked_reset(result, f"env {self.index}")
         self._has_been_reset = True
         if observer is not None:
             observer.after_reset()
-        return result[0], result[1]
+        return first
 
     def _autoreset_env(self) -> tuple[Any, Any]:
         self._words[RESETTING] = 1
