@@ -69,9 +69,6 @@ class LocalEnvs:
         self._service.unreported = self._unreported
         try:
             yield
-        except Exception as error:
-            self._runner.judge(error, self._service.status)
-            raise
         finally:
             self._service.unreported = None
 

@@ -68,8 +68,7 @@ class Endpoint:
                 self._totals.write(writer.buffer, self._runner.envs)
             for action in self.afterwards:
                 action(self._runner.envs)
-        except BaseException as error:
-            self._runner.judge(error, self._status)
+        except BaseException:
             self.stage = ""
             infos.finish()
             raise

@@ -47,22 +47,17 @@ class EnvRunner:
             writer.write_observation(slot.index, observation)
             writer.infos.add(slot.index, info)
 
-    def judge(self, error: BaseException, status: Status) -> None:
-        """After an exception: a new worker would not help if it comes from the caller's own mistake."""
-        frame = error.__traceback__
-        while frame is not None and frame.tb_frame.f_code is not EnvRunner.step.__code__:
-            frame = frame.tb_next
-        if frame is None or status.words[RESETTING] or "action" not in (seen := frame.tb_frame.f_locals):
+    def _judge(self, error: BaseException, space: Any, action: Any) -> None:
+        """After an exception in a step: a new worker would not help if it comes from the caller's own mistake."""
+        if self._words[RESETTING]:
             return
-        action = seen["action"]
-        space = seen["slot"].env.action_space
         refused = isinstance(error, AssertionError | InvalidAction) and isinstance(space, Box)
         wrong = type(action) is not dict or not isinstance(space, Box)  # a dict for a Box is PettingZoo's agents'
         wrong = wrong and bool(
             fault(action, space, False) or (refused and not np.all((space.low <= action) & (action <= space.high)))
         )
         if isinstance(error, ResetNeeded) or wrong:
-            status.words[NO_RESTART] = 1
+            self._words[NO_RESTART] = 1
 
     def step(self, actions: Any, writer: StepWriter, envs: Sequence[int] | None = None) -> None:
         """Step each of `envs`, by default all, with its action."""
@@ -76,29 +71,35 @@ class EnvRunner:
         # Not strict, because an array's iterator ends by raising and catching an exception.
         for slot, (at, row), action in zip(slots, targets, actions):  # noqa: B905
             words[ITEM] = slot.item
-            result = slot.step(action)
             try:
-                observation, rewards[at], terminated, truncated, info = result
-                if terminated or truncated:
-                    writer.flag(at, terminated, truncated)
-            except (TypeError, ValueError):
-                observation, rewards[at], terminated, truncated, info = _checked(result, slot.index, writer)
-                writer.flag(at, terminated, truncated)
-            if terminated or truncated:
-                observation, info = slot.end_episode(observation, info, writer.infos.add_final)
-            if vectors:
+                result = slot.step(action)
                 try:
-                    row[:] = observation
-                except (TypeError, ValueError, BufferError):
+                    observation, rewards[at], terminated, truncated, info = result
+                    if terminated or truncated:
+                        writer.flag(at, terminated, truncated)
+                except (TypeError, ValueError):
+                    observation, rewards[at], terminated, truncated, info = _checked(result, slot.index, writer)
+                    writer.flag(at, terminated, truncated)
+                if terminated or truncated:
+                    observation, info = slot.end_episode(observation, info, writer.infos.add_final)
+                if vectors:
+                    try:
+                        row[:] = observation
+                    except (TypeError, ValueError, BufferError):
+                        writer.write_observation(slot.index, observation)
+                elif (
+                    type(observation) is ndarray
+                    and observation.dtype is writer.dtype
+                    and observation.shape == writer.shape
+                ):
+                    row[...] = observation
+                else:
                     writer.write_observation(slot.index, observation)
-            elif (
-                type(observation) is ndarray and observation.dtype is writer.dtype and observation.shape == writer.shape
-            ):
-                row[...] = observation
-            else:
-                writer.write_observation(slot.index, observation)
-            if info or type(info) is not dict:
-                add_info(slot.index, info)
+                if info or type(info) is not dict:
+                    add_info(slot.index, info)
+            except BaseException as error:
+                self._judge(error, slot.env.action_space, action)
+                raise
         words[STEPS] += len(slots)
 
 
