@@ -59,12 +59,15 @@ class AsyncEnvs:
         await started
         return self
 
-    def acquire(self) -> AbstractAsyncContextManager[EnvHandle]:
+    def acquire(self, *, fresh: bool = False) -> AbstractAsyncContextManager[EnvHandle]:
         """For `async with`: wait for a free env, in the order of asking, and give it back as the block ends.
 
+        With `fresh`, it is an env that no earlier task has held, in a process that has had no other env.
         Raises WorkerError, with the cause, when no env can be had any more.
         """
-        return Acquisition(self._post)
+        if not isinstance(fresh, bool):
+            raise TypeError(f"fresh must be True or False, got {fresh!r:.200}")
+        return Acquisition(self._post, fresh)
 
     def stats(self) -> Stats:
         """A row for each env. It is not awaited, and does not wait for any env."""

@@ -65,15 +65,16 @@ class EnvHandle:
 class Acquisition:
     """What `AsyncEnvs.acquire` returns, for `async with`."""
 
-    def __init__(self, post: Callable[[Order], None]) -> None:
+    def __init__(self, post: Callable[[Order], None], fresh: bool) -> None:
         self._post = post
+        self._fresh = fresh
         self._lease: Lease | None = None
         self._handle: EnvHandle | None = None
 
     async def __aenter__(self) -> EnvHandle:
         if self._lease is not None:
             raise RuntimeError("this acquire() has been entered already. Write `async with envs.acquire()` each time.")
-        lease = Lease(asyncio.get_running_loop().create_future(), id(asyncio.current_task()))
+        lease = Lease(asyncio.get_running_loop().create_future(), id(asyncio.current_task()), self._fresh)
         self._lease = lease
         try:
             self._post(lease)

@@ -25,11 +25,13 @@ class Lease:
     Attributes:
         future: gets the env's index.
         task: identifies the task that asked.
+        fresh: it takes only an env that no task has held.
         loss: why its env is gone, if it is.
     """
 
     future: Future[int]
     task: int
+    fresh: bool
     loss: MakeError | None = None
 
 

@@ -3,6 +3,9 @@
 An env is free when it is built, nobody holds it, and it has no call. It has at most one call at a time, which stays
 with it until the answer comes or its process is gone, whatever became of the task. So an answer can only reach the
 future of its own call, and a busy env is never handed out.
+
+A task that wants a fresh env may get a slot whose env has been used. The slot is then kept for that task while its
+process is replaced, so the tasks behind it are served meanwhile, and none can take the new env from it.
 """
 
 from __future__ import annotations
@@ -77,6 +80,8 @@ class Slots:
         self._seen_revision: int | None = None
         # Neither held nor free: being built, or given back and not yet looked at or not yet idle.
         self._returning = dict.fromkeys(self._slots)
+        # Kept for a task that has not been told yet, because the fresh env is still being built.
+        self._promised: dict[_Slot, Lease] = {}
         # Queues from whose middle one can leave.
         self._free: OrderedDict[_Slot, None] = OrderedDict()
         self._waiting: OrderedDict[Lease, None] = OrderedDict()
@@ -95,6 +100,7 @@ class Slots:
         if slot is None:
             return
         slot.lease = None
+        self._promised.pop(slot, None)
         self._returning[slot] = None
         if slot.next_call is not None:
             settle(slot.next_call.future, error=_given_back())
@@ -168,7 +174,11 @@ class Slots:
         remark = "Its episode is lost. For a new env, call acquire() again." if refusal is None else refusal
         loss = functools.partial(messages.as_error, failure, remark=remark)
         if slot.lease is not None:
-            slot.lease.loss = loss
+            if self._promised.pop(slot, None) is None:
+                slot.lease.loss = loss
+            else:  # its task has lost nothing, and is first in the queue again
+                self._waiting[slot.lease] = None
+                self._waiting.move_to_end(slot.lease, last=False)
             del self._held[slot.lease]
             slot.lease = None
         for call in filter(None, calls):
@@ -189,16 +199,29 @@ class Slots:
         for slot in list(self._returning):
             if slot.worker.ready:
                 self._take_back(slot)
+        for slot in [slot for slot in self._promised if slot.worker.ready]:
+            self._give(slot, self._promised.pop(slot))
         while self._waiting and self._free:
             lease, _ = self._waiting.popitem(last=False)
-            slot, _ = self._free.popitem(last=False)
+            slot = next(iter(self._free))
+            if lease.fresh:
+                slot = next((each for each in self._free if not each.used), slot)
+            del self._free[slot]
             slot.lease = lease
-            slot.used = True
             self._held[lease] = slot
-            self._last_handed_out = monotonic()
-            settle(lease.future, slot.worker.index)
+            if lease.fresh and slot.used:
+                slot.used = False
+                self._promised[slot] = lease
+                self._group.renew(slot.worker)
+            else:
+                self._give(slot, lease)
         if self._waiting:
             self._warn_of_deadlock()
+
+    def _give(self, slot: _Slot, lease: Lease) -> None:
+        slot.used = True
+        self._last_handed_out = monotonic()
+        settle(lease.future, slot.worker.index)
 
     def _take_back(self, slot: _Slot) -> None:
         limit = self._group.memory_limit
@@ -242,10 +265,10 @@ class Slots:
             )
 
     def awaited(self) -> list[WorkerHandle]:
-        starting = [slot.worker for slot in self._returning if not slot.worker.ready]
+        starting = [slot.worker for slot in (*self._returning, *self._promised) if not slot.worker.ready]
         return [slot.worker for slot in self._busy] + starting
 
     def unanswered(self) -> list[Lease | Call]:
         """At the end: all who still wait."""
         calls = (call for slot in self._slots for call in (slot.call, slot.next_call) if call is not None)
-        return [*self._waiting, *calls]
+        return [*self._promised.values(), *self._waiting, *calls]
