@@ -97,9 +97,9 @@ def test_a_killed_program_plays_only_what_is_missing(script, tmp_path):
 
 def test_a_file_may_be_cut_at_any_byte(stored):
     from envherd._suite.folder import Folder
-    from envherd._suite.plan import Plan
+    from envherd._suite.plan import SuiteSpec
 
-    plan = Plan.parse(walks(), 2, 0, None, None, "is_success", 0)
+    plan = SuiteSpec.parse(walks(), 2, 0, None, None, "is_success", 0)
     whole = b"".join((stored / "episodes.jsonl").read_bytes().splitlines(keepends=True)[:2])
     for size in [*range(0, len(whole), 17), len(whole) - 1]:
         (stored / "episodes.jsonl").write_bytes(whole[:size])

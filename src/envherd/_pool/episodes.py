@@ -44,7 +44,7 @@ VERSION_SIZE = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class GenerationSpec:
     """One generation, as it lies on the broadcast. `population` is an array, or a pickle of each candidate."""
 
     policy_fn: bytes
@@ -167,7 +167,7 @@ class EpisodeService:
         found, data = broadcast.read()
         if found != version:
             raise _Abandoned
-        self._plan: Plan = pickling.loads(data)
+        self._plan: GenerationSpec = pickling.loads(data)
         self._version = version
         self._starts.clear()
         watched = self._in_caller and not self._has_warned_of_caller

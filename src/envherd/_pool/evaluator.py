@@ -13,7 +13,7 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from envherd._pool.episodes import EpisodeService, Plan
+from envherd._pool.episodes import EpisodeService, GenerationSpec
 from envherd._pool.generation import Generation
 from envherd._pool.policy_code import PolicyCode
 from envherd._pool.progress import ProgressBar
@@ -84,7 +84,9 @@ def _as_python(seed: Any) -> Any:
     return seed[()] if isinstance(seed, np.ndarray) else seed
 
 
-def _record(folder: Any, settings: bytes | None, functions: dict[str, Any], plan: Plan, failure: Failure) -> Failure:
+def _record(
+    folder: Any, settings: bytes | None, functions: dict[str, Any], plan: GenerationSpec, failure: Failure
+) -> Failure:
     def describe() -> tuple[str, dict[str, Any]]:
         candidate = failure.place.item
         if candidate is None:
@@ -138,7 +140,7 @@ class Evaluator(FrontEnd):
         self._env_code = inheritance.pack(env_fn, "env_fn", checked)
         self._policy_code = PolicyCode(policy_fn, checked)
         self._connected = self._policy_code.first.sharing.connected
-        self._plan: Plan | None = None
+        self._plan: GenerationSpec | None = None
         code = self._env_code, self._policy_code.first
         self._group = WorkerGroup(checked, code, service=EpisodeService, successor=self._spec, annotate=self._annotate)
         self._lock = threading.RLock()
@@ -198,7 +200,7 @@ class Evaluator(FrontEnd):
         else:
             seeds = np.tile(listed, (len(packed), 1))
         with self._lock:
-            self._plan = Plan(self._take_policy_fn(), packed, seeds, max_steps)
+            self._plan = GenerationSpec(self._take_policy_fn(), packed, seeds, max_steps)
             plan = pickling.dumps(self._plan, "the population")
             generation = self._play(plan, seeds.size, ProgressBar(seeds.size) if progress else None)
         returns = generation.returns.reshape(seeds.shape + generation.returns.shape[1:])

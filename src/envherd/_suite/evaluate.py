@@ -13,8 +13,8 @@ from envherd._runtime.supervision import inheritance
 from envherd._runtime.supervision.group import WorkerGroup, service_spec
 from envherd._suite.backlog import Backlog
 from envherd._suite.folder import Folder
-from envherd._suite.plan import Plan, Source, Success
-from envherd._suite.playing import Act, Player
+from envherd._suite.plan import Source, Success, SuiteSpec
+from envherd._suite.playing import Act, PolicyLoop
 from envherd._suite.progress import progress_bar
 from envherd._suite.report import Report
 from envherd._suite.results import Results
@@ -67,7 +67,7 @@ def evaluate_policy(
     """
     if not callable(act):
         raise TypeError(f"act must be a function of (observations, episodes) that returns actions, got {act!r}")
-    plan = Plan.parse(tasks, episodes, seed, max_steps, chunk, success, videos)
+    plan = SuiteSpec.parse(tasks, episodes, seed, max_steps, chunk, success, videos)
     if not isinstance(policy_id, str | None):
         raise TypeError(f"policy_id must be text that names the policy, such as 'step-40000', got {policy_id!r}")
     if policy_id == "":
@@ -90,7 +90,7 @@ def evaluate_policy(
 
 def _play_missing(
     act: Act,
-    plan: Plan,
+    plan: SuiteSpec,
     results: Results,
     folder: Folder | None,
     num_envs: int | None,
@@ -108,7 +108,7 @@ def _play_missing(
         group.start([service_spec(SlotService, slot, rules) for slot in range(count)])
         slots = Slots(group, factories, plan.filmed, backlog, results)
         with progress_bar(progress, results.total, results.done, results.summary()) as show:
-            Player(act, plan, group, slots).play(lambda: show(results.done, results.summary()))
+            PolicyLoop(act, plan, group, slots).play(lambda: show(results.done, results.summary()))
     finally:
         group.close()
     if slots.build_error is not None and not results.played and not options.max_restarts:

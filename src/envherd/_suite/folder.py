@@ -15,7 +15,7 @@ from typing import Any
 
 from envherd._runtime.diagnostics.messages import spans
 from envherd._suite.outcome import NewerFormat, Outcome, check_format
-from envherd._suite.plan import Plan
+from envherd._suite.plan import SuiteSpec
 from envherd._suite.video import SCRATCH_PREFIX
 
 # Of suite.json. Format 1 has no "policy_id".
@@ -31,7 +31,7 @@ class Folder:
         finished: the episodes that it held when it was opened, but for those that failed.
     """
 
-    def __init__(self, path: object, plan: Plan, policy_id: str | None) -> None:
+    def __init__(self, path: object, plan: SuiteSpec, policy_id: str | None) -> None:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"out must be the path of a folder, got {path!r}")
         if not os.fspath(path):
@@ -67,7 +67,7 @@ class Folder:
                 "folder."
             ) from None
 
-    def _open(self, plan: Plan, policy_id: str | None) -> None:
+    def _open(self, plan: SuiteSpec, policy_id: str | None) -> None:
         self.finished, tidy = self._read_episodes()
         suite = _describe(plan, policy_id)
         if self.finished:
@@ -183,7 +183,7 @@ class Folder:
                 f"with the same policy, pass policy_id={stored_id!r}. For another policy, pass another folder."
             )
 
-    def _check_episodes(self, plan: Plan) -> None:
+    def _check_episodes(self, plan: SuiteSpec) -> None:
         seeds = set(plan.seeds)
         for each in self.finished:
             if each.task not in plan.tasks or each.seed not in seeds:
@@ -193,7 +193,7 @@ class Folder:
                 )
 
 
-def _describe(plan: Plan, policy_id: str | None) -> dict[str, Any]:
+def _describe(plan: SuiteSpec, policy_id: str | None) -> dict[str, Any]:
     return {
         "format": _FORMAT,
         "policy_id": policy_id,

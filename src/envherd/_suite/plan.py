@@ -39,7 +39,7 @@ class Task:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class SuiteSpec:
     """Every task is played once from every seed.
 
     Attributes:
@@ -56,7 +56,7 @@ class Plan:
     @classmethod
     def parse(
         cls, tasks: object, episodes: object, seed: object, max_steps: object, chunk: object, success: Any, videos: int
-    ) -> Plan:
+    ) -> SuiteSpec:
         if not (success is None or isinstance(success, str) or callable(success)):
             raise TypeError(f"success must be a key of the info, a function of the last info or None, got {success!r}")
         videos = check_count("videos", videos, least=0)

@@ -15,14 +15,14 @@ from envherd._runtime.system import openmp
 from envherd._suite import batches
 from envherd._suite.batches import Episodes
 from envherd._suite.pacing import PolicyTimes
-from envherd._suite.plan import Plan
+from envherd._suite.plan import SuiteSpec
 from envherd._suite.slots import Slot, Slots, State
 
 Act = Callable[[Any, Episodes], Any]
 
 
-class Player:
-    def __init__(self, act: Act, plan: Plan, group: WorkerGroup, slots: Slots) -> None:
+class PolicyLoop:
+    def __init__(self, act: Act, plan: SuiteSpec, group: WorkerGroup, slots: Slots) -> None:
         self._act = act
         self._plan = plan
         self._group = group

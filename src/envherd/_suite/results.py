@@ -15,7 +15,7 @@ from envherd._runtime.worker import output
 from envherd._suite.backlog import Episode
 from envherd._suite.folder import Folder
 from envherd._suite.outcome import Outcome, as_success, decode, encode
-from envherd._suite.plan import Plan
+from envherd._suite.plan import SuiteSpec
 from envherd._suite.report import Report, task_report
 from envherd._suite.service import Ending
 
@@ -67,7 +67,7 @@ class Results:
         failed: how many have been given up.
     """
 
-    def __init__(self, plan: Plan, folder: Folder | None) -> None:
+    def __init__(self, plan: SuiteSpec, folder: Folder | None) -> None:
         self._plan = plan
         self._folder = folder
         self._outcomes: dict[str, dict[int, Outcome]] = {name: {} for name in plan.tasks}

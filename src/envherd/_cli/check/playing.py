@@ -37,7 +37,7 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
-class Player:
+class RandomAgent:
     """Plays episode after episode, with the seeding and the checks of a vector env's worker.
 
     Attributes:

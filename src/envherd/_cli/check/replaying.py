@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envherd._cli.check.playing import Player, build, close, leaves
+from envherd._cli.check.playing import RandomAgent, build, close, leaves
 from envherd._cli.sandbox import doing
 from envherd._cli.target import Env, Target
 from envherd._vector.engine import states
@@ -42,10 +42,10 @@ def _digest(value: Any) -> bytes:
 
 
 def _play(env: Env, seed: int, steps: int) -> Iterator[bytes]:
-    player = Player(env, seed)
-    yield _digest(player.begin())
+    agent = RandomAgent(env, seed)
+    yield _digest(agent.begin())
     for _ in range(steps):
-        yield _digest(player.advance(player.action()))
+        yield _digest(agent.advance(agent.action()))
 
 
 def parting(one: Trace, other: Trace) -> str | None:

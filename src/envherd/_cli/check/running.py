@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from envherd._cli.check.contract import Inspector
-from envherd._cli.check.playing import Player, build, close
+from envherd._cli.check.playing import RandomAgent, build, close
 from envherd._cli.finding import Finding, counted
 from envherd._cli.target import Target
 from envherd._runtime.worker.generators import global_states
@@ -132,10 +132,10 @@ def play(target: Target, most_steps: float, most_seconds: float) -> tuple[list[F
     """The findings, the number of steps that were taken, and whether the env waits more than it computes."""
     before = _Holdings(0)
     env = build(target)
-    player = Player(env, SEED)
+    agent = RandomAgent(env, SEED)
     inspector = Inspector(env.observation_space)
     me = psutil.Process()
-    inspector.look(player.begin(), 0.0)
+    inspector.look(agent.begin(), 0.0)
     marks: list[_Holdings] = []
     seconds = computing = 0.0
     pauses = slow_steps = 0
@@ -144,35 +144,35 @@ def play(target: Target, most_steps: float, most_seconds: float) -> tuple[list[F
     for third in (1, 2, 3):
         pauses -= me.num_ctx_switches().voluntary
         while True:
-            action = player.action()
-            resetting = player.done
+            action = agent.action()
+            resetting = agent.done
             used = process_time()
             began = perf_counter()
-            observation, reward, _ = player.advance(action)
+            observation, reward, _ = agent.advance(action)
             took = perf_counter() - began
             computing += process_time() - used
             resets += [took] * resetting
             seconds = seconds + took
             slow_steps = slow_steps + (took > _SLOW_STEP)
             inspector.look(observation, reward)
-            if player.steps >= most_steps * third / 3 or (
-                perf_counter() - began_all >= most_seconds * third / 3 and player.steps >= 5 * third
+            if agent.steps >= most_steps * third / 3 or (
+                perf_counter() - began_all >= most_seconds * third / 3 and agent.steps >= 5 * third
             ):
                 break
         pauses += me.num_ctx_switches().voluntary
-        marks.append(_Holdings(player.steps))
+        marks.append(_Holdings(agent.steps))
     generators = _generators()
     close(env)
     sleep(0.001)  # after this, a system that counts pauses has counted one
     time, waits = _time(
-        player.steps, seconds, computing, pauses if me.num_ctx_switches().voluntary else slow_steps, resets
+        agent.steps, seconds, computing, pauses if me.num_ctx_switches().voluntary else slow_steps, resets
     )
     findings = [*inspector.findings(), generators, time, *_company(before, marks, _Holdings(0)), _memory(marks)]
-    return findings, player.steps, waits
+    return findings, agent.steps, waits
 
 
 def actions_of(target: Target, steps: int) -> list[Any]:
     """The first actions that `play` takes."""
     env = build(target)
-    player = Player(env, SEED)
-    return [player.action() for _ in range(steps)]
+    agent = RandomAgent(env, SEED)
+    return [agent.action() for _ in range(steps)]
