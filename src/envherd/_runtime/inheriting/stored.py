@@ -21,7 +21,7 @@ from envherd._runtime.worker.inherit.libraries import is_opaque
 from envherd._runtime.worker.inherit.nodes import Node, Payload
 from envherd._runtime.worker.inherit.settings import Settings, Step
 
-_FIRST_RULES = "envherd._program.rules"
+_FIRST_RULES = "envherd._runtime.worker.inherit.rules"
 
 
 @dataclasses.dataclass
