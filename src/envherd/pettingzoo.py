@@ -62,12 +62,25 @@ def _common_spaces(engine: Engine) -> joint_env.AgentSpaces:
 class ParallelVectorEnv(EngineFrontEnd):
     """Runs PettingZoo parallel envs in supervised workers. Each value is `{agent: batch over envs}`.
 
+    Rewards are float64 and flags are bool. Each agent's info is a Gymnasium vector info, in which each key `k` has a
+    mask `_k`. What an env returns for an absent agent is ignored, except its info. Workers know the ids that you
+    registered with PettingZoo. What follows an episode's end depends on `autoreset_mode`:
+
+    - "NextStep": every mask is false for that env. The next step ignores its actions and resets it, with rewards of 0.
+    - "SameStep": the step returns the old episode's rewards and flags, with the new one's observations and mask. The
+      agents that ended on that step have `final_obs` and `final_info` in their infos.
+    - "Disabled": call `reset(options={"reset_mask": mask})` before the next step.
+
+    When a restart cuts an episode, each agent that was acting is truncated, with a reward of 0 and its last good
+    observation. Every agent's info then has `worker_restarted`.
+
     Args:
         env_fns: functions that each make one `pettingzoo.ParallelEnv`. They are called in the workers.
         autoreset_mode: an `AutoresetMode`, or its value. An episode ends when no agent is left.
         shared_memory: False sends observations inside the replies instead.
         copy: False returns views of the observations, which are valid until the next step or reset.
-        num_workers: as for `envherd.VectorEnv`. "auto" packs the envs of PettingZoo and mpe2 too.
+        num_workers: as for `envherd.VectorEnv`. "auto" also packs mpe2's envs, and PettingZoo's cooperative Pong,
+            Knights Archers Zombies, Multiwalker, Pursuit and rock paper scissors.
         **options: `timeout`, `max_restarts` and the other options in docs/reference.md.
 
     Attributes:
@@ -139,6 +152,9 @@ class ParallelVectorEnv(EngineFrontEnd):
 
         An agent's action is dropped in each env where `agent_mask` is false. An agent that acts in no env
         may be left out.
+
+        Actions reach the envs uncast. They travel through shared memory when every possible agent's batch is a NumPy
+        array.
         """
         if type(actions) is not dict or actions.keys() != self._action_spaces.keys():
             self._check_agents(actions)
@@ -221,7 +237,10 @@ class ParallelVectorEnv(EngineFrontEnd):
         return result
 
     def state(self) -> Any:
-        """The batch of each env's `state()`."""
+        """The batch of each env's `state()`.
+
+        It costs a round trip to the workers.
+        """
         each = self.call("state")
         space = self.single_state_space
         if space is None or all(isinstance(state, np.ndarray) for state in each):

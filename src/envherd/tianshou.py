@@ -48,6 +48,9 @@ def _infos(report: Report | None, envs: Sequence[int]) -> list[dict[str, Any]]:
 class VectorEnv(EngineFrontEnd, _Base):  # type: ignore[misc, unused-ignore]
     """Runs envs in supervised worker processes. Takes the place of `SubprocVectorEnv` and `ShmemVectorEnv`.
 
+    Unlike Tianshou's classes, it has no `workers` list: use `get_env_attr` and `set_env_attr`. A Gymnasium env's
+    observations must fit its space, and take its dtype. The envs' spaces must agree in shape and dtype.
+
     Args:
         env_fns: functions that each make one Gymnasium env, or a `PettingZooEnv`. They are called in the workers.
         wait_num: `step` returns once this many envs are ready, and the others carry on. By default it waits for all.
@@ -213,7 +216,10 @@ class VectorEnv(EngineFrontEnd, _Base):  # type: ignore[misc, unused-ignore]
         return self._engine.apply(f"get_env_attr({key!r})", envs, [(operations.get, key)] * len(envs))
 
     def set_env_attr(self, key: str, value: Any, id: Ids = None) -> None:
-        """Set an attribute of some unwrapped envs, by default all, now and after every restart."""
+        """Set an attribute of some unwrapped envs, by default all, now and after every restart.
+
+        For a game, that is the `PettingZooEnv`.
+        """
         envs = self._envs(id)
         self._check_ready(envs, "change")
         self._engine.set("set_attr", key, envs, [value] * len(envs))
@@ -226,7 +232,10 @@ class VectorEnv(EngineFrontEnd, _Base):  # type: ignore[misc, unused-ignore]
         return self._engine.set("configure", name, envs, [(args, kwargs)] * len(envs))
 
     def state_dict(self) -> dict[str, Any]:
-        """Where each env is in its episode, as plain data and arrays. It needs `recover="replay"`."""
+        """Where each env is in its episode, as plain data and arrays. It needs `recover="replay"`.
+
+        No env may be stepping. Tianshou's collector, its buffer and `VectorEnvNormObs` are not in the state.
+        """
         self._check_ready(self._envs(None), "save")
         return states.state_dict(self._engine)
 

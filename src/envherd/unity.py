@@ -28,6 +28,18 @@ __all__ = ["UnityEnvs"]
 class UnityEnvs(FrontEnd):
     """Runs `mlagents_envs.UnityEnvironment`s, one in each supervised worker.
 
+    With `file_name=None` it waits for the Unity Editor on port 5004, and `num_envs` must be 1.
+
+    A player that does not answer within `timeout_wait` is killed, and `WorkerTimeout` is raised. One that quits in good
+    order raises ML-Agents' `UnityCommunicatorStoppedException`. The other envs' steps can still be had from `recv`.
+
+    After a restart, the terminal steps hold every agent whose episode was under way: `interrupted`, with a reward of 0
+    and its last observation. The new player has a new seed. It is sent the latest engine configuration, environment
+    parameters and float properties. On any other channel it is sent what went with the first reset.
+
+    A player logs to `Player-N.log` in `log_folder`, or where `-logFile` in `additional_args` says. Otherwise its output
+    goes to the logger `mlagents_envs.env_utils` at the level `DEBUG`.
+
     Args:
         file_name: the player's path, or None for the Unity Editor.
         num_envs: how many players to start.
@@ -88,11 +100,18 @@ class UnityEnvs(FrontEnd):
         return [list(channels.values()) for channels in self._players.router.channels]
 
     def reset(self) -> list[UnityStep]:
-        """Reset every env. Steps that are still in flight are discarded."""
+        """Reset every env. Steps that are still in flight are discarded.
+
+        After Ctrl-C, a player that stays silent for three seconds is replaced. The Editor is waited for.
+        """
         return self._players.reset()
 
     def step(self, actions: Sequence[Mapping[str, ActionTuple]]) -> list[UnityStep]:
-        """Step every env. `actions` has a dict for each, in which a behavior that is left out gets zeros."""
+        """Step every env. `actions` has a dict for each, in which a behavior that is left out gets zeros.
+
+        It maps each behavior to an `ActionTuple`, with a row for each agent in the env's last decision steps. Wrong
+        actions are refused before any is sent.
+        """
         self.send(actions)
         return self._players.recv(self.num_envs)
 

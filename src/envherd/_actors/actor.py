@@ -24,6 +24,8 @@ _ACTORS = 5  # the first number of the keys for `ProgramSeeds.derive`
 class Actor:
     """What the function passed to `Actors` is called with, in its worker.
 
+    Only the thread that runs the function may call `send` and `weights`.
+
     Attributes:
         index: this actor's number, from 0.
         seed: differs for each actor and each restart. `random`, NumPy and torch are already seeded.
@@ -52,6 +54,14 @@ class Actor:
         """Send a copy of `item`, first waiting if `capacity` items are unread. Once this returns, it will arrive.
 
         When the actors are stopping this does not return: it unwinds the function, as `sys.exit` would.
+
+        Arrays and tensors of any dtype or layout arrive equal and writable, and hold no file descriptor. Views of one
+        array become separate arrays. A tensor on a GPU arrives on the CPU, and one inside a graph is detached. A leaf
+        tensor that needs grad, or a `Parameter`, stays so and has its `.grad`.
+
+        What cannot be pickled raises a `PicklingError` that names the part at fault. If the learner cannot unpickle an
+        item, it gets a `RemoteError` in its place, and later items still come. Items pass through 4 MB of shared memory
+        for each actor, in pieces if need be, so only ordinary memory limits their size.
         """
         if self._owner != (os.getpid(), get_ident()):
             raise _wrong_thread("send")
@@ -74,6 +84,8 @@ class Actor:
 
         With `wait`, first wait for a version that this actor has not read. That wait ends as `send` does when
         the actors are stopping.
+
+        If the learner gave no first weights, `wait` waits for its first `publish`.
         """
         if self._owner != (os.getpid(), get_ident()):
             raise _wrong_thread("weights")

@@ -40,6 +40,14 @@ class Actors(FrontEnd):
 
     Iterate over it for messages as they come, or call `gather` for one from each actor.
 
+    One thread may call `publish`, `stats` or `close` while another waits for messages. If the learner waits for actors
+    that are all waiting for new weights, a warning says so after `warn_after` seconds.
+
+    With `max_restarts`, a restart waits until the learner has taken the old process's items and asks for more, so no
+    finished round is played twice. A failure that the learner never reaches is logged at `close()`. `timeout` and
+    `warn_after` measure the time from one `send` to the next. Waiting for the learner starts that clock again, and does
+    not count as `busy`.
+
     Args:
         act: the actor's function. It gets an `Actor`.
         num_actors: how many run it; by default, one for each usable core.
@@ -108,7 +116,16 @@ class Actors(FrontEnd):
         return self._version
 
     def publish(self, weights: object) -> int:
-        """Make a copy of `weights` the newest version, and return its number. Never waits for an actor."""
+        """Make a copy of `weights` the newest version, and return its number. Never waits for an actor.
+
+        The weights are written to shared memory once, and an actor never sees a mix of two versions. If they do not
+        fit, this raises `ResourceLimitError` and the last version stays. They arrive as an item does, but without
+        `.grad`.
+
+        On Linux and Windows, all actors map weights of 16 MB or more, and copy only the pages that they write to. Each
+        such version that an actor keeps holds one descriptor. Publishing them takes a few times as long as a plain
+        copy.
+        """
         with self._turn():
             parts = self._encoder.encode(weights, self._version + 1)
             with uninterrupted():
@@ -133,6 +150,8 @@ class Actors(FrontEnd):
         """The next message, or None once every actor has ended and all is delivered.
 
         Raises TimeoutError if there is none within `timeout` seconds, which may be 0.
+
+        That error is also a `multiprocessing.TimeoutError`, and uses up no message.
         """
         wait = None if timeout is None else Wait(self._group, timeout)
         if self._held or not self._inboxes:
@@ -258,7 +277,10 @@ class Actors(FrontEnd):
             return self._group.stats()
 
     def close(self) -> None:
-        """Stop the actors. Items that were not taken are dropped."""
+        """Stop the actors. Items that were not taken are dropped.
+
+        An actor that has not ended after 5 seconds is interrupted, and then killed. All are gone within 10 seconds.
+        """
         if os.getpid() != self._owner:
             return
         stop_following(self)

@@ -26,6 +26,24 @@ class AsyncEnvs:
 
     Use it with `async with`, or await `start` and `close`.
 
+    **Async envs.** An env's `async def` methods all run in one task of the worker's event loop, so a context manager
+    that `reset` enters, such as an MCP session, may be left in `close`. All calls share one set of context variables.
+    Tasks that the env starts go on between calls, and pause only inside a plain method. After `close` they are
+    cancelled, and async generators are finished, as at the end of `asyncio.run`.
+
+    **Options.** `on_restart` is called on the event loop, and may be `async def`. With `max_worker_memory`, an env that
+    has grown too large is built anew when it is given back. An env that has used up `max_restarts` is retired, with a
+    logged warning.
+
+    **Your event loop.** The same envs can serve one `asyncio.run` after another, and uvloop works. Starting,
+    restarting, pickling and closing happen in other threads. On Linux, only about two envs to a core compute at once as
+    they start or close, so that the loop still gets a core. A few things do hold the loop:
+
+    - One very long `str` is pickled and unpickled in one go. Arrays, `bytes` and containers are not.
+    - Python's garbage collector stops every thread. A result of millions of objects sets it off, and so can a program's
+      first start, which reads its code.
+    - A start that forks your program for a snapshot stops it for the fork.
+
     Args:
         env_fn: makes one env, in its worker: any object whose methods are plain or `async def`. It may itself be
             `async def`, or a Gymnasium id.
@@ -70,7 +88,11 @@ class AsyncEnvs:
         return Acquisition(self._post, fresh)
 
     def stats(self) -> Stats:
-        """A row for each env. It is not awaited, and does not wait for any env."""
+        """A row for each env. It is not awaited, and does not wait for any env.
+
+        It takes about 0.1 ms for each env, and waits 4 ms at most for new figures of memory. If that is too short, it
+        gives ones that are up to 10 seconds old.
+        """
         return self._manager.stats()
 
     async def close(self) -> None:

@@ -15,6 +15,12 @@ class EnvHandle:
     A call that is cancelled still runs to its end in the env, if it had begun. Its result is dropped, and the
     next call waits for it.
 
+    If the env is given back during such a call, nobody gets it until the call ends. It is replaced if the call passes
+    `timeout`. With no `timeout` it is replaced after 5 seconds, which does not count against `max_restarts`.
+
+    A second call at once, or one after the block, raises `RuntimeError`. If a method raises `SystemExit`,
+    `KeyboardInterrupt`, `CancelledError` or `StopIteration`, which asyncio would act on, you get a `RemoteError`.
+
     Attributes:
         index: the env's number, as in `stats()` and in errors.
     """

@@ -28,6 +28,8 @@ class Batch(_WithEpisodeInfos):
     Arrays have the shape `[steps, num_envs, ...]`. For a nested space there is a dict or a tuple of them. A part of a
     space that is no array, such as text, gives an array of objects.
 
+    A policy's bfloat16 outputs are stored as float32.
+
     Attributes:
         observations: what the policy saw at each step.
         actions: what it chose.

@@ -101,6 +101,28 @@ class _Companion:
 class Collector(EngineFrontEnd):
     """Runs a policy beside the envs, and hands over whole rollouts.
 
+    **Infos.** Where an info lacks a key there are zeros, and false under "_key". Numbers, lists of numbers, arrays and
+    tensors are stacked. Any other value goes into an array of objects, and one that cannot be pickled is replaced by a
+    note. A key of `infos` is an error if no env has given it once each has played a whole episode, or if its shape
+    changes. That is raised once, and the next `collect()` returns the batch. A key of `policy_infos` must be in some
+    env's first reset, and keep that shape.
+
+    **The policy's memory.** In the workers, each group gets its own copy of `policy_fn`. Attributes of `act` that
+    `keep` names move to the `act` of new weights, and a new `act` that would lose some of its memory is an error. They
+    are also put back in a new worker and by `load_state_dict`. For those two, `policy_fn` is called once more, and what
+    it draws then does not move the group's generators. With `max_restarts` or `recover="replay"`, the attributes and
+    variables of `act` are compared before and after each batch. If one that is not kept has changed, the log names it,
+    and the group's envs are not called restored. A policy with a `reset` and nothing kept loses its memory with its
+    worker, so its episodes are cut there, and a load begins new ones.
+
+    **In the caller.** `policy_fn` is called for each group, but is not copied. Groups that are given the same `act`
+    with a `reset` are refused, for their memories would be mixed. Each group has its own generators on CUDA, MPS and
+    XPU too, and yours are left as they were.
+
+    **Advice on packing** is given as by `VectorEnv`, if the policy is in the workers and there is no `groups`. To time
+    a larger batch, one worker calls `policy_fn` twice more, and each of those `act`s eight times. That is skipped if
+    the policy changes shared state.
+
     Args:
         env_fns: functions that each make one env. They are called in the workers.
         policy_fn: is given each version of the weights, where the policy runs, and returns `act`. That takes a batch
@@ -329,6 +351,10 @@ class Collector(EngineFrontEnd):
         """Start a batch with the newest weights, and return the one that was started `lag` calls ago.
 
         The first call starts `lag + 1`. After Ctrl-C, call it again for the same batch.
+
+        A policy in your process first finishes its call, unless you press Ctrl-C a second time. If the policy raises or
+        returns the wrong shape, the error names its group and envs. No worker is restarted for that, and the collector
+        can then only be closed.
         """
         with self._working():
             while len(self._pending) <= self.lag:
@@ -342,7 +368,10 @@ class Collector(EngineFrontEnd):
         return batch
 
     def publish(self, weights: Any) -> int:
-        """Make a copy of `weights` the newest version, for the batches that start from now on. Returns its number."""
+        """Make a copy of `weights` the newest version, for the batches that start from now on. Returns its number.
+
+        Weights whose keys or shapes differ from the first ones are refused.
+        """
         self._engine.check_open()
         found = dict(structure(weights))
         for path in {**self._structure, **found}:
@@ -399,6 +428,9 @@ class Collector(EngineFrontEnd):
         """Go back to a `state_dict`, with the present weights. Returns a mask of the envs that are as they were.
 
         The log says why any other is not. A collector that was given no `groups` takes them from the state.
+
+        It starts its workers anew if those groups do not fit them. After Ctrl-C in a load, it refuses to collect until
+        you load again.
         """
         loaded = stored.load(state)
         self._finish_all(loading=True)

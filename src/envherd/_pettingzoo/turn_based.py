@@ -24,6 +24,14 @@ class TurnBased(gymnasium.Env[dict[str, Any], Any]):
     An observation is `{"observation", "action_mask", "player"}` for the player to move, counted in `possible_agents`.
     The reward has one entry for each player. An episode ends when no player is left.
 
+    So a whole match of `MultiEpisodeEnv` is one episode. It is terminated if all the players in its last position are,
+    and otherwise truncated. A player that is out before the end gets no more turns. The info is that of the player to
+    move.
+
+    The mask comes from the game's observation or info. Without one, every move is legal. The actions must be
+    `Discrete`, unless the game's observation space has an "action_mask". A vector env's `call`, `get_attr` and
+    `set_attr` reach the game itself.
+
     Args:
         aec_env: a `pettingzoo.AECEnv` whose players all have the same spaces.
 

@@ -39,6 +39,9 @@ class Evaluation:
 
     For an env with vector rewards, the shape of its `reward_space` follows those given for `fitness` and `returns`.
 
+    If a wrapper makes those rewards numbers, the returns are numbers too. A value in an info that cannot be pickled is
+    replaced by its `repr`.
+
     Attributes:
         fitness: each candidate's mean return, of shape (population,).
         returns: of each episode, of shape (population, episodes).
@@ -104,6 +107,23 @@ def _record(
 
 class Evaluator(FrontEnd):
     """Plays episodes for a population of policies. The returns do not depend on the workers or on their fate.
+
+    Before each episode, what earlier ones did to the env's wrappers and to `policy_fn` is undone. That covers their
+    attributes, closures, arrays and tensors, and the globals and classes that your own code in them refers to. These
+    cases are special:
+
+    - A NumPy or torch generator that was given a seed gets its first state back, so it repeats its numbers. For noise
+      that varies, draw from `self.np_random`.
+    - An unseeded NumPy generator, a `random.Random` or a space is seeded from the episode's seed.
+    - An iterator, a native object that changes, or an object that changes and holds a file, socket or lock cannot be
+      put back. The env is then closed and built anew, or `policy_fn` is loaded anew.
+    - If a wrapper has state and also alters the env inside in its `reset`, the env is built anew.
+    - A `functools.cache`, a read-only array, memory shared between processes and `RecordVideo` are left alone. Every
+      other array is compared before each episode, so make a very large one read-only.
+    - The env inside the wrappers is left to its `reset`. You get a warning if one seed gives a worker two different
+      first observations.
+    - With `num_workers=0`, only what the factory made is put back. `policy_fn`, globals and classes are your program's
+      own, and the log warns if an episode changes them.
 
     Args:
         env_fn: makes each worker's env. A Gymnasium id will do.
@@ -177,6 +197,16 @@ class Evaluator(FrontEnd):
         progress: bool = False,
     ) -> Evaluation:
         """Play `episodes` whole episodes with each candidate.
+
+        The population, the seeds and the actions may be torch's or JAX's arrays. `policy_fn` gets a fresh copy of its
+        row, in that library's type. Actions reach the env as NumPy's, unless its observations are torch's or JAX's.
+
+        The policy's exception is raised with the candidate, episode, seed and step. A return of NaN is a `ValueError`,
+        and so is an action that does not fit its space. The check covers each episode's first action, any that the env
+        refuses, and the range of every `Discrete` one. A `Box`'s bounds are left to the env.
+
+        After Ctrl-C, running episodes stop within 16 steps. The evaluator is usable after any of these: the next call
+        replaces workers that are dead, or still stuck after 3 seconds.
 
         Args:
             population: an array with a row for each candidate, or a sequence of parameters of any kind.

@@ -39,6 +39,17 @@ def _likely_code() -> list[Any]:
 class Pool(Executor):
     """A `concurrent.futures.Executor` in which a crash or a timeout fails only the task that caused it.
 
+    - Tasks and results of any size travel through shared memory. If a task cannot be pickled, its future holds the
+      error. A task that raises is never retried.
+    - A worker that uses up `max_restarts` is retired, with a logged warning. When none is left, waiting futures and
+      `submit` raise an error that is both a `WorkerError` and a `BrokenExecutor`.
+    - While tasks take under 50 ms, each worker is sent up to 64 ahead. These count as running, so `cancel()` fails on
+      them. They move to another worker if they end up behind a long task.
+    - The end of a `with` block calls `shutdown`, and Ctrl-C inside it calls `close`. A program waits for its tasks
+      before it exits, unless it ends in an uncaught exception.
+    - On Linux, workers share one import of torch and other large packages if the script, or the module that makes the
+      pool, has imported them at its top. With an `initializer`, or an import inside the task, each pays for its own.
+
     Args:
         num_workers: how many processes; by default one for each usable core.
         retries: how often a task is run again after it crashed its worker or passed `timeout`.

@@ -46,6 +46,37 @@ def evaluate_policy(
 ) -> Report:
     """Play each task's episodes once, to their ends, with a policy that stays in your process.
 
+    **Tasks.** A single id is its own name. A single factory is named after its function, or "task".
+
+    **Actions.** For a `Dict` or `Tuple` space, return a dict or tuple of batches. The env gets your dtype, or float32
+    for floats that NumPy lacks. A wrong shape, a NaN or a discrete action out of range is a `ValueError`, and so is a
+    float for a discrete action if the env refuses it. A `Box`'s bounds are left to the env. Actions of a chunk that
+    come after the episode's end are dropped.
+
+    **Batches.** While steps are quick beside the policy, one call gets all of a task's live episodes. Otherwise it gets
+    one half while the other half steps. It never waits for a late env for much longer than a call takes.
+
+    **Success** is a bool or a number, alone or as the one element of an array or list. None and NaN are false, and
+    anything else is a `ValueError`. A function runs in your process. If all of a task's episodes end without the key, a
+    warning lists the keys there were. They count as misses, since some envs add the key only on success. If no task had
+    it, the call ends in a `ValueError` whose `report` attribute has the returns and lengths.
+
+    **Failures.** If a factory raises, crashes or passes `start_timeout`, its task's episodes are reported as failed.
+    `max_restarts` gives it that many more tries, or two at most for an exception. Without that option, the error is
+    raised if no task can be built. If only some slots can build a task, those play all of it. `restart_window` has no
+    effect. An error of `act`'s is always raised.
+
+    **The folder.** A later call may add tasks and episodes. It raises `ValueError` before anything is played if it has
+    another `policy_id` or none, lacks a stored task or seed, or has another `max_steps`, `chunk` or `success`. A folder
+    that has no `policy_id` takes the one that you pass. One that another call is using raises `RuntimeError`, until
+    that call or its process ends. The log says at `INFO` how many episodes were loaded and played.
+
+    **Videos.** A frame is an array or tensor of shape `(height, width)`, or with 1, 3 or 4 channels after that, or a
+    batch of one such. In frames that are not uint8, white is 1, 255 or 65535: the least that suits the frames so far.
+    If a film cannot be made, the log says why, and the episode counts without one. If the renderer crashes or passes
+    `timeout`, the episode is played again unfilmed. A video that you delete is left out of later reports, and is not
+    filmed again.
+
     Args:
         act: is called as `act(observations, episodes)` with a batch of live episodes of one task, and returns an
             action for each row. NumPy's, torch's and JAX's arrays will do.

@@ -68,6 +68,42 @@ def _vector_infos(report: Report | None, count: int, places: dict[int, int] | No
 class VectorEnv(EngineFrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[type-arg, unused-ignore]
     """Runs envs in supervised worker processes. Takes the place of `gymnasium.vector.AsyncVectorEnv`.
 
+    **Observations.** An observation must have its space's shape. It is cast to the space's dtype if that changes no
+    value, though floats may be rounded. Anything else is an error that names the env and the key. Array leaves of the
+    space live in shared memory, and others (`Text`, `Graph`, `Sequence`, `OneOf`, custom spaces) are pickled.
+
+    **Infos.** Numbers, numeric arrays, tensors, words and nested dicts travel through shared memory, up to 4 KB an env.
+    They are fastest when every env gives the same keys and types. Other values are pickled.
+
+    **Vector rewards.** If every env has a `reward_space` that is a `Box` with several entries, as in MO-Gymnasium,
+    rewards have the shape `(num_envs, *reward_space.shape)` and that space's float dtype. The vector env's
+    `reward_space` is that of one env. A wrapper such as `LinearReward` may turn the vectors into numbers, but a mix of
+    the two is an error. Tianshou's class does the same. Stable-Baselines3 takes only numbers.
+
+    **Building.** Each env is built once, in its worker. Only a built env can say whether it packs, so "auto" builds env
+    0 before it starts the others. Pass an integer if that takes long, or if the envs must be built together. If a later
+    env turns out not to pack, it gets a process of its own, and it and those that shared its first worker are built
+    again. Workers send you a copy of any space's class that exists only once an env is built, as grid2op's do. If the
+    spaces still cannot be loaded, one more env is built in your process, and closed.
+
+    **What "auto" packs.** Gymnasium's own envs (unless `render_mode="human"`), ALE, MiniGrid, and any env with
+    `metadata["envherd_pack"] = True`. `False` opts out. Without that entry, your wrappers around a known env are packed
+    if they can reach nothing shared that can change. A list, an array or a config object in a module or a class
+    prevents it, even if they only read it, and so does a global that they assign. Numbers, tuples and frozen
+    dataclasses do not. They may use NumPy, OpenCV's `resize`, `cvtColor` and a few filters, and plain standard modules
+    such as `math`. Any other library prevents it, and so does a function that sets something for the whole process,
+    such as `np.seterr`.
+
+    **Packed envs.** Each has its own global generators on the CPU, and the working folder and variables that its
+    factory left. All other state of the process is shared, including a change of folder or variable in `reset` or
+    `step`. If you pack envs yourself, the globals, class attributes and `functools` caches that they can reach are
+    compared after the build, after 1, 2, 4 and so on steps, and at least every half minute. A `RuntimeWarning` names
+    the first that changes. State inside native code, such as OpenCV's generator, cannot be watched.
+
+    **Advice.** Under "auto", envs that have a process each are measured for 60 steps. One log message advises a
+    `num_workers` if they changed no shared state, use no shared iterator or native simulator, and would by a cautious
+    estimate make your loop at least 1.3 times as fast.
+
     Args:
         env_fns: functions that each make one env. They are called in the workers.
         shared_memory: False sends observations inside the replies instead.
@@ -214,7 +250,12 @@ class VectorEnv(EngineFrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[typ
         return checks.split_actions(self.action_space, actions, self.num_envs)
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, Infos]:
-        """Step every env. Returns observations, rewards, terminations, truncations and infos."""
+        """Step every env. Returns observations, rewards, terminations, truncations and infos.
+
+        `actions` has a row for each env. Torch's and JAX's arrays will do, from any device and with or without
+        gradients. The envs get NumPy arrays of the same dtype, or float32 for one that NumPy lacks. A dict is a batch
+        only for a `Dict` space: to step chosen envs, use `send`.
+        """
         if self._pending or self._timed_out or self._engine.out:
             self._begin("step_async")
         self._engine.submit(None, actions, self._split, True)
@@ -241,7 +282,11 @@ class VectorEnv(EngineFrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[typ
         )
 
     def send(self, actions: Any, env_ids: Sequence[int] | Array | None = None) -> None:
-        """Start a step of some envs, by default all, without waiting. `actions` is a batch over `env_ids`."""
+        """Start a step of some envs, by default all, without waiting. `actions` is a batch over `env_ids`.
+
+        While envs are in flight you may use calls, a masked reset of the others, and `reset()`, which drops their
+        results.
+        """
         self._begin("send", alone=False)
         if (wrapper := self._wrapper()) is not None:
             raise RuntimeError(
@@ -312,13 +357,21 @@ class VectorEnv(EngineFrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[typ
         self._engine.set("set_attr", name, range(self.num_envs), checks.attribute_values(values, self.num_envs))
 
     def configure(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of every env, as `call` does, and again after a restart, unless a later call replaces it."""
+        """Call a method of every env, as `call` does, and again after a restart, unless a later call replaces it.
+
+        A later call of the same method replaces it, unless the two differ in their keywords, or in a text before the
+        last argument. So `configure("set_param", "mass", 2)` and `configure("set_param", "friction", 0.5)` are both
+        repeated, in their order.
+        """
         self._begin("configure", alone=False)
         checks.check_callable_name(name)
         return tuple(self._engine.set("configure", name, range(self.num_envs), [(args, kwargs)] * self.num_envs))
 
     def state_dict(self) -> dict[str, Any]:
-        """Where each env is in its episode, as plain data and arrays. It needs `recover="replay"`."""
+        """Where each env is in its episode, as plain data and arrays. It needs `recover="replay"`.
+
+        It also works after a worker is lost, with what your process knows of its envs.
+        """
         self._begin("state_dict")
         return states.state_dict(self._engine)
 
@@ -326,6 +379,13 @@ class VectorEnv(EngineFrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[typ
         """Go back to a `state_dict`, in place of a reset, and return the observations and infos.
 
         `infos["restored"]` is true for each env that is exactly where it was. The log says why any other is not.
+
+        A load is all or nothing. A state that is damaged, or from other envs, another number of envs or another
+        autoreset mode, is a `ValueError` before any env is touched. If an env raises at one of the state's settings,
+        all are brought back to where they were. After Ctrl-C in a load, call it again.
+
+        Settings that you made after the save are undone. Where the state does not overwrite one, the envs of that
+        worker are built anew.
         """
         self._begin("load_state_dict")
         return self._reset_result(states.load_state_dict(self._engine, state))

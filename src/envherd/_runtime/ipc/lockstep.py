@@ -5,6 +5,10 @@ that is just the worker's DONE counter. It must only be sent to workers that hav
 
 The caller writes what the request needs and then the word. A worker writes its results, then ANSWERING if it sends a
 reply, and DONE last. So once DONE shows the request's id, the results are whole and ANSWERING is final.
+
+For a cheap env, framing a message costs as much as stepping. The caller also shares a core with one worker, so it runs
+with cold caches, at about a third of the speed that a microbenchmark shows. That is why no barrier follows a signal or
+its empty answer: each side looks for a sleeper again once the other is overdue.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""The first, short part of every wait: poll, and yield the core between polls."""
+"""The first, short part of every wait: poll, and yield the core between polls.
+
+A waiter polls less when waits are long or workers outnumber cores, and not at all beside a process that does not yield
+back. Then it blocks.
+"""
 
 from __future__ import annotations
 

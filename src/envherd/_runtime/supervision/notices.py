@@ -18,6 +18,8 @@ log = logging.getLogger("envherd")
 class Restart:
     """What `on_restart` is given.
 
+    A vector env calls `on_restart` just before the call that met the failure returns, so it may use the envs.
+
     Attributes:
         worker: the worker's index.
         envs: the envs that it holds.

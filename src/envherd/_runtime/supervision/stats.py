@@ -12,6 +12,9 @@ from envherd._runtime.supervision.handle import WorkerHandle
 class WorkerStats:
     """One worker, over all its processes.
 
+    `index`, `label` and `pid` are its number, what it holds and its process, and `restarts` counts its restarts. A
+    stall is noticed only while you wait for a worker or call `stats()`, so it may have lasted longer than shown.
+
     Attributes:
         steps: env steps, tasks or episodes finished, or items sent.
         busy: the share of its time spent at work, from 0 to 1.

@@ -1,4 +1,7 @@
-"""Notices workers that make no progress."""
+"""Notices workers that make no progress.
+
+It compares each busy worker's counters from one look to the next, so a step reads no clock for it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Compares what workers need with what the system allows, before and during their start."""
+"""Compares what workers need with what the system allows, before and during their start.
+
+This is the one place in the runtime that reads a failure's text. After a failed start it looks for the words in which
+native libraries report a shortage, since they leave nothing else.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""What the caller remembers of each env, so that another can take its place. Only this module feeds the replay log."""
+"""What the caller remembers of each env, so that another can take its place. Only this module feeds the replay log.
+
+A worker's answers are passed on in the order of its requests. So the history has steps and calls in the order in which
+the env took them, whichever answer the caller happened to wait for.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,13 @@
 
 It starts them, reads their output, reports how they end, and outlives the caller just long enough to
 end them and all that they started. It runs no user code and has one thread.
+
+On Linux it is a subreaper, so simulators that left their process group come to it. A variable that they inherit says
+which worker they belong to. One that clears its environment is ended only when the group closes. `PR_SET_PDEATHSIG`
+alone would not do, for it fires when the starting *thread* ends.
+
+It has its own process group, which keeps the terminal's Ctrl-C away. It does not have its own session: Linux schedules
+a session as a unit, and yielding would stop working.
 """
 
 from __future__ import annotations

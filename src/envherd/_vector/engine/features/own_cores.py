@@ -1,4 +1,8 @@
-"""Decides whether each worker keeps to a core of its own: by being pinned, or by moving back (`system/own_core.py`)."""
+"""Decides whether each worker keeps to a core of its own: by being pinned, or by moving back (`system/own_core.py`).
+
+Known-safe envs in exactly one worker for each core are pinned, so two such jobs share every core evenly. Other envs'
+threads and simulators must not inherit a single core, so workers that were packed by hand only move back.
+"""
 
 from __future__ import annotations
 
