@@ -141,7 +141,7 @@ def test_a_folder_of_another_evaluation_is_refused_and_left_alone(stored, argume
 @pytest.mark.parametrize(
     ("name", "change", "words"),
     [
-        ("episodes.jsonl", lambda text: text.replace(b'"format": 1', b'"format": 2'), "line 1 .* format 2.*Upgrade"),
+        ("episodes.jsonl", lambda text: text.replace(b'"format": 1', b'"format": 3'), "line 1 .* format 3.*Upgrade"),
         ("episodes.jsonl", lambda text: text.replace(b"\n", b"\nnotes\n", 1), "line 2 .* is not an episode"),
         ("episodes.jsonl", lambda text: text.replace(b'"seed": 1', b'"seed": "1"'), "its 'seed' is '1'"),
         ("episodes.jsonl", lambda text: text.replace(b"walk2", b"other"), "task 'other', which is no part"),

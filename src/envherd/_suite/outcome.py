@@ -14,12 +14,17 @@ import numpy as np
 from envherd._pool.episodes import repr_without_address
 from envherd._runtime.serialization.arrays import as_numpy
 
-_FORMAT = 1
+# An episode's return: a number, or for vector rewards a list with the shape of the env's `reward_space`.
+Return = float | list[Any]
+
+# Only a line with a vector as its return has format 2, so that earlier releases still read all others.
+_NUMBER_FORMAT = 1
+_FORMAT = 2
 _NONE = type(None)
 _TYPES: dict[str, tuple[type, ...]] = {
     "task": (str,),
     "seed": (int,),
-    "return": (int, float, _NONE),
+    "return": (int, float, list, _NONE),
     "length": (int,),
     "success": (bool, _NONE),
     "info": (dict,),
@@ -46,7 +51,7 @@ class Outcome:
 
     task: str
     seed: int
-    total: float = math.nan
+    total: Return = math.nan
     length: int = 0
     success: bool | None = None
     info: dict[Any, Any] = dataclasses.field(default_factory=dict)
@@ -55,7 +60,7 @@ class Outcome:
 
     def as_line(self) -> str:
         fields = {
-            "format": _FORMAT,
+            "format": _FORMAT if isinstance(self.total, list) else _NUMBER_FORMAT,
             "task": self.task,
             "seed": self.seed,
             "return": self.total if self.error is None else None,
@@ -83,8 +88,8 @@ class Outcome:
                 fields[name] = int(fields[name])  # as a table of floats writes it
             if type(fields[name]) not in types:
                 raise ValueError(f"its {name!r} is {fields[name]!r}")
-        total = math.nan if fields["return"] is None else float(fields["return"])
-        if math.isnan(total) and fields["error"] is None:
+        total = _as_return(fields["return"])
+        if np.isnan(total).any() and fields["error"] is None:
             raise ValueError("it has neither a number as its 'return' nor an 'error'")
         return cls(
             task=fields["task"],
@@ -96,6 +101,16 @@ class Outcome:
             video=fields["video"],
             error=fields["error"],
         )
+
+
+def _as_return(stored: Any) -> Return:
+    if not isinstance(stored, list):
+        return math.nan if stored is None else float(stored)
+    array = np.array(stored, object)
+    if not array.size or any(type(entry) not in (int, float) for entry in array.flat):
+        raise ValueError(f"its 'return' is {stored!r}")
+    entries: list[Any] = array.astype(np.float64).tolist()
+    return entries
 
 
 def as_success(value: Any) -> bool | None:

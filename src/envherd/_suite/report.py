@@ -30,7 +30,8 @@ class TaskReport:
 
     Attributes:
         seeds: each episode's seed.
-        returns: each episode's return; NaN if it failed.
+        returns: each episode's return; NaN if it failed. For vector rewards, the shape of the env's `reward_space`
+            follows: there is then a return for each agent, player or objective.
         lengths: each episode's steps; 0 if it failed.
         successes: whether each is known to have succeeded.
         infos: each episode's last info, with plain values, lists, dicts and arrays. Anything else is its `repr`.
@@ -98,10 +99,11 @@ def task_report(outcomes: Sequence[Outcome], judged: bool, folder: Path | None) 
     errors = {each.seed: each.error for each in outcomes if each.error is not None}
     wins = sum(bool(each.success) for each in outcomes)
     count = len(outcomes)
+    shape = next((np.shape(each.total) for each in outcomes if each.error is None), ())
     interval = _wilson(wins, count)[0], _wilson(wins + len(errors), count)[1]
     return TaskReport(
         seeds=np.array([each.seed for each in outcomes], np.int64),
-        returns=np.array([each.total for each in outcomes], np.float64),
+        returns=np.array([np.broadcast_to(each.total, shape) for each in outcomes], np.float64),
         lengths=np.array([each.length for each in outcomes], np.int64),
         successes=np.array([bool(each.success) for each in outcomes]),
         infos=[each.info for each in outcomes],
@@ -113,8 +115,8 @@ def task_report(outcomes: Sequence[Outcome], judged: bool, folder: Path | None) 
     )
 
 
-def _plain(number: float) -> Any:
-    return None if math.isnan(number) else encode(number)
+def _plain(numbers: float | list[Any]) -> Any:
+    return None if np.isnan(numbers).any() else encode(numbers)
 
 
 def _task_as_dict(task: TaskReport) -> dict[str, Any]:
@@ -123,7 +125,7 @@ def _task_as_dict(task: TaskReport) -> dict[str, Any]:
         "success_rate": _plain(task.success_rate),
         "success_interval": [_plain(each) for each in task.success_interval],
         "seeds": seeds,
-        "returns": [_plain(each) for each in task.returns],
+        "returns": [_plain(each) for each in task.returns.tolist()],
         "lengths": task.lengths.tolist(),
         "successes": [None if failed else bool(won) for won, failed in zip(task.successes, task.failed, strict=True)],
         "infos": encode(task.infos),
@@ -154,6 +156,10 @@ def _rate(tasks: list[TaskReport]) -> str:
     return f"{least:.1%} to {least + unknown:.1%}" if unknown else f"{least:.1%}"
 
 
+def _numbers(mean: float | list[Any]) -> str:
+    return f"[{'  '.join(map(_numbers, mean))}]" if isinstance(mean, list) else f"{mean:,.2f}"
+
+
 def _cells(task: TaskReport) -> tuple[str, ...]:
     played = ~task.failed
     low, high = task.success_interval
@@ -162,7 +168,7 @@ def _cells(task: TaskReport) -> tuple[str, ...]:
         f"{len(task.errors):,}",
         _rate([task]),
         f"{low:.1%} to {high:.1%}" if _is_judged(task) else "-",
-        f"{task.returns[played].mean():,.2f}" if played.any() else "-",
+        _numbers(task.returns[played].mean(axis=0).tolist()) if played.any() else "-",
         f"{task.lengths[played].mean():,.1f}" if played.any() else "-",
     )
 

@@ -10,6 +10,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from envherd._runtime.serialization import pickling
 from envherd._runtime.worker import output
 from envherd._suite.backlog import Episode
@@ -72,6 +74,7 @@ class Results:
         self._folder = folder
         self._outcomes: dict[str, dict[int, Outcome]] = {name: {} for name in plan.tasks}
         self._starts = {name: _Starts() for name in plan.tasks}
+        self._return_shapes: dict[str, tuple[int, ...]] = {}
         self._with_stateful_wrappers: set[str] = set()
         self._warned_of: set[str] = set()
         self._successes = 0
@@ -81,6 +84,7 @@ class Results:
         stored = folder.finished if folder else []
         self.loaded = len(stored)
         for outcome in stored:
+            self._check_shape(outcome)
             self._count(outcome)
         if unfilmed := sum(each.seed in plan.filmed and each.video is None for each in stored):
             log.warning("envherd: %d episodes in out= have no video, and are not played again for one.", unfilmed)
@@ -128,7 +132,18 @@ class Results:
     def fail(self, episode: Episode, error: str) -> None:
         self._add(Outcome(episode.task, episode.seed, error=error))
 
+    def _check_shape(self, outcome: Outcome) -> None:
+        """A task's returns make one array."""
+        shape = np.shape(outcome.total)
+        if outcome.error is None and shape != (first := self._return_shapes.setdefault(outcome.task, shape)):
+            advice = " If the env has changed since out= was begun, pass another folder." if self.loaded else ""
+            raise ValueError(
+                f"the return of seed {outcome.seed} of task {outcome.task!r} has the shape {shape}, and an earlier one "
+                f"has {first}. A task's rewards must all have one shape.{advice}"
+            )
+
     def _add(self, outcome: Outcome) -> None:
+        self._check_shape(outcome)
         if self._folder is not None:
             self._folder.add(outcome)
         self._count(outcome)
@@ -141,7 +156,7 @@ class Results:
 
     def _warn_of_repeats(self, task: str) -> None:
         starts = self._starts.pop(task)
-        results = {(each.total, each.length) for each in self._outcomes[task].values()}
+        results = {(repr(each.total), each.length) for each in self._outcomes[task].values()}
         if task in self._with_stateful_wrappers and starts.are_all_alike and len(results) == 1:
             text = (
                 "envherd: all episodes of task %r had the same start, return and length. Each begins with the wrappers "

@@ -19,6 +19,7 @@ from envherd._env.kinds import check_spaces, require_gymnasium
 from envherd._env.results import wrong_info
 from envherd._pool.episodes import pickled_info
 from envherd._pool.reused_env import ReusedEnv
+from envherd._pool.vector_returns import VectorReturn
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import BEAT, NO_RESTART, STEPS
 from envherd._runtime.serialization import pickling
@@ -26,8 +27,9 @@ from envherd._runtime.serialization.sharing import Call
 from envherd._runtime.worker.generators import GeneratorState
 from envherd._runtime.worker.seeding import seed_globals
 from envherd._runtime.worker.serving import current_status
-from envherd._suite.outcome import as_success
+from envherd._suite.outcome import Return, as_success
 from envherd._suite.video import FILMING, Video
+from envherd._vector.worker.building import reward_space
 
 _SMALL_ARRAY = 1 << 14
 
@@ -58,7 +60,7 @@ class Ending(NamedTuple):
         wrappers_changed: see `ReusedEnv.own_wrappers_have_changed`.
     """
 
-    total: float
+    total: Return
     success: bool | None
     video: bytes | str | None
     wrappers_changed: bool
@@ -107,7 +109,15 @@ def _unpacked(packed: tuple[Any, ...]) -> Any:
 class _Episode:
     loop: EpisodeLoop
     video: Video | None
+    vector: VectorReturn | None  # None unless the env has a `reward_space`
     success: bool | None = None
+
+    @property
+    def total(self) -> Return:
+        if self.vector is None or self.vector.total is None:
+            return self.loop.total
+        entries: list[Any] = self.vector.total.tolist()
+        return entries
 
 
 def _made_env(make: Callable[[], Any]) -> Any:
@@ -164,9 +174,11 @@ class SlotService:
         env = self._reused.env
         seed_globals(seed)
         observation, info = self._reused.reset(seed)
-        loop = EpisodeLoop(env, (observation, info), self._rules.max_steps, self._as_number)
+        vector = None if (space := reward_space(env)) is None else VectorReturn(space.shape)
+        score = self._as_number if vector is None else functools.partial(self._add_to, vector)
+        loop = EpisodeLoop(env, (observation, info), self._rules.max_steps, score)
         loop.accepted = self._accepted
-        self._episode = _Episode(loop, Video(env, self._rules.scratch) if filmed else None)
+        self._episode = _Episode(loop, Video(env, self._rules.scratch) if filmed else None, vector)
         self._status.stage = f"the episode with seed {seed} of task {self._task!r}"
         self._film(self._episode, Video.add_frame)
         return _packed(observation), Call(pickle.loads, pickled_info(info)), 0, perf_counter() - began, None
@@ -181,7 +193,7 @@ class SlotService:
         for action in map(_unpacked, packed_actions):
             if self._step(episode, action, sound):
                 film = self._film(episode, Video.finish)
-                ending = loop.total, episode.success, film, self._reused.own_wrappers_have_changed()
+                ending = episode.total, episode.success, film, self._reused.own_wrappers_have_changed()
                 self._accepted = loop.accepted
                 self._episode = None
                 break
@@ -228,10 +240,14 @@ class SlotService:
         if isinstance(reward, np.ndarray) and reward.size != 1:
             with self._callers_mistake():
                 raise ValueError(
-                    f"a reward of task {self._task!r} has the shape {reward.shape}, and evaluate_policy needs one "
-                    "number. Wrap the env to combine them."
+                    f"a reward of task {self._task!r} has the shape {reward.shape}, but its env has no `reward_space`. "
+                    "Give it a Box of that shape as its `reward_space`, or wrap it so that it gives one number."
                 )
         return as_float(reward)
+
+    def _add_to(self, vector: VectorReturn, reward: Any) -> float:
+        with self._callers_mistake():
+            return vector.add(reward)
 
     def _is_true(self, value: Any) -> bool:
         success = as_success(value)
