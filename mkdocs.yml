@@ -24,6 +24,7 @@ nav:
       - Vector envs: vector-envs.md
       - Collecting rollouts: collector.md
       - Masks, curricula and self-play: algorithms.md
+      - Seeds: seeds.md
       - Recovering from failures: recovery.md
       - Debugging: debugging.md
       - One policy on many tasks: suites.md
@@ -37,7 +38,7 @@ nav:
       - Troubleshooting: troubleshooting.md
   - Reference:
       - Classes and functions: api.md
-      - Options and exceptions: reference.md
+      - Options and rules: reference.md
       - Command line: command-line.md
       - File formats: formats.md
       - Platforms: platforms.md

@@ -1,4 +1,4 @@
-"""The Ray back end on one machine, and the costs from which docs/cluster.md estimates a large cluster.
+"""The Ray back end on one machine, and the costs from which README.md here estimates a large cluster.
 
 Ray probes an outside address and reports usage, so the measuring is done in a network namespace.
 """

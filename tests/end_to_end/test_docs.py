@@ -9,6 +9,7 @@ from support import ROOT, samples_of
 import envherd
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FOLDER_PAGES = [ROOT / folder / "README.md" for folder in ("benchmarks", "examples", "tests")]
 OPTIONAL = {
     "stable_baselines3": "stable_baselines3|envherd.sb3",
     "torch": "torch",
@@ -36,7 +37,7 @@ def test_sample_runs(sample, run):
     assert "Traceback" not in run(sample).stderr or "restarting" in sample or "max_restarts" in sample
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *FOLDER_PAGES], ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text("utf-8")):
         file, _, anchor = target.partition("#")
