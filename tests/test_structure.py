@@ -14,7 +14,7 @@ SOURCE = Path(__file__).parents[1] / "src" / "envherd"
 # For each folder that has others in it: its parts, lowest first. A part may import from itself and from lower layers.
 LAYERS = {
     "": [
-        "errors _extras _program",
+        "errors _extras _pacing _program",
         "_runtime",
         "_env",
         "_vector _actors _async",

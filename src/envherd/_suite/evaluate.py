@@ -8,13 +8,14 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from envherd._pacing import PolicyTimes, serve
 from envherd._runtime.options import MAX_WORKERS, Options, PoolArgs, check_count
 from envherd._runtime.supervision import inheritance
 from envherd._runtime.supervision.group import WorkerGroup, service_spec
 from envherd._suite.backlog import Backlog
 from envherd._suite.folder import Folder
 from envherd._suite.plan import Source, Success, SuiteSpec
-from envherd._suite.playing import Act, PolicyLoop
+from envherd._suite.playing import Act, SlotRows
 from envherd._suite.progress import progress_bar
 from envherd._suite.report import Report
 from envherd._suite.results import Results
@@ -139,7 +140,7 @@ def _play_missing(
         group.start([service_spec(SlotService, slot, rules) for slot in range(count)])
         slots = Slots(group, factories, plan.filmed, backlog, results)
         with progress_bar(progress, results.total, results.done, results.summary()) as show:
-            PolicyLoop(act, plan, group, slots).play(lambda: show(results.done, results.summary()))
+            serve(SlotRows(act, plan, group, slots, lambda: show(results.done, results.summary())), PolicyTimes())
     finally:
         group.close()
     if slots.build_error is not None and not results.played and not options.max_restarts:

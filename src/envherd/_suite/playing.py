@@ -1,71 +1,56 @@
-"""The loop that calls the policy for the slots that are ready."""
+"""An evaluation's slots, as the rows of the loop in `_pacing.py`."""
 
 from __future__ import annotations
 
 import math
-import statistics
-from collections.abc import Callable
-from time import monotonic
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
+from envherd._pacing import Candidates
 from envherd._runtime.supervision.group import WorkerGroup
 from envherd._runtime.system import openmp
 from envherd._suite import batches
 from envherd._suite.batches import Episodes
-from envherd._suite.pacing import PolicyTimes
 from envherd._suite.plan import SuiteSpec
 from envherd._suite.slots import Slot, Slots, State
 
 Act = Callable[[Any, Episodes], Any]
 
 
-class PolicyLoop:
-    def __init__(self, act: Act, plan: SuiteSpec, group: WorkerGroup, slots: Slots) -> None:
+class SlotRows:
+    """The `Rows` of an evaluation. The loop ends when every episode has ended or has been given up."""
+
+    def __init__(
+        self, act: Act, plan: SuiteSpec, group: WorkerGroup, slots: Slots, on_turn: Callable[[], None]
+    ) -> None:
         self._act = act
         self._plan = plan
         self._group = group
         self._slots = slots
-        self._times = PolicyTimes()
+        self._on_turn = on_turn
 
-    def play(self, on_turn: Callable[[], None]) -> None:
-        """Returns when every episode has ended or has been given up."""
-        while True:
-            self._group.keep_watch()
-            self._slots.advance()
-            on_turn()
-            if all(slot.state is State.FREE for slot in self._slots.all):
-                return
-            batch, deadline = self._next_batch()
-            if batch:
-                self._serve(batch)
-            else:
-                self._group.wait_until(self._slots.awaited, deadline)
+    def look(self) -> Iterable[Candidates[Slot]] | None:
+        """The earliest task goes first.
 
-    def _next_batch(self) -> tuple[list[Slot], float | None]:
-        """The slots to call the policy for now; or none, and until when to wait for more.
-
-        The earliest task goes first. Its last few episodes cost their calls whenever they are played, and once they
-        are over, their slots fill the next task's batches. That task still gets the policy while they are busy.
+        Its last few episodes cost their calls whenever they are played, and once they are over, their slots fill the
+        next task's batches. That task still gets the policy while they are busy.
         """
-        tasks = {slot.task for slot in self._slots.all if slot.task is not None and slot.state is not State.FREE}
-        now = monotonic()
-        for task in sorted(tasks, key=lambda name: self._plan.tasks[name].number):
-            live = [slot for slot in self._slots.all if slot.task == task and slot.state is not State.FREE]
-            ready = sorted((slot for slot in live if slot.state is State.READY), key=lambda slot: slot.since)
-            timed = [slot.seconds[State.STEPPING] for slot in live if State.STEPPING in slot.seconds]
-            pace = self._times.pace(len(live), statistics.median(timed) if timed else 0.0)
-            if len(ready) < pace.rows:
-                near = [due for due in map(_due, live) if abs(due - now) < pace.patience]
-                if near:
-                    return [], max(near) + pace.patience
-            if ready:
-                return sorted(ready[: pace.rows], key=lambda slot: slot.worker.index), None
-        return [], None
+        self._group.keep_watch()
+        self._slots.advance()
+        self._on_turn()
+        live = [slot for slot in self._slots.all if slot.state is not State.FREE]
+        if not live:
+            return None
+        tasks = sorted({slot.task for slot in live if slot.task is not None}, key=lambda t: self._plan.tasks[t].number)
+        return (_candidates([slot for slot in live if slot.task == task]) for task in tasks)
 
-    def _serve(self, batch: list[Slot]) -> None:
-        began = monotonic()
+    def wait(self, deadline: float | None) -> None:
+        self._group.wait_until(self._slots.awaited, deadline)
+
+    def act(self, rows: list[Slot]) -> dict[Slot, list[Any]]:
+        batch = sorted(rows, key=lambda slot: slot.worker.index)
         task = batch[0].task
         spaces = batch[0].spaces
         assert task is not None and spaces is not None
@@ -81,10 +66,21 @@ class PolicyLoop:
         if not openmp.is_held():
             self._group.share_cores()
         actions = self._act(observations, episodes)
-        rows = batches.split(actions, spaces.action, len(batch), self._plan.chunk, task)
-        # After the split, which is where a GPU is waited for.
-        self._times.note(len(batch), monotonic() - began)
-        self._slots.step(batch, rows, batches.are_sound(rows, spaces.action))
+        return dict(zip(batch, batches.split(actions, spaces.action, len(batch), self._plan.chunk, task), strict=True))
+
+    def send(self, rows: list[Slot], actions: dict[Slot, list[Any]]) -> None:
+        spaces = rows[0].spaces
+        assert spaces is not None
+        chunks = list(actions.values())
+        self._slots.step(list(actions), chunks, batches.are_sound(chunks, spaces.action))
+
+
+def _candidates(live: list[Slot]) -> Candidates[Slot]:
+    return Candidates(
+        ready=sorted((slot for slot in live if slot.state is State.READY), key=lambda slot: slot.since),
+        due=[_due(slot) for slot in live if slot.state is not State.READY],
+        step_seconds=[slot.seconds[State.STEPPING] for slot in live if State.STEPPING in slot.seconds],
+    )
 
 
 def _due(slot: Slot) -> float:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from envherd._suite.pacing import PolicyTimes
+from envherd._pacing import PolicyTimes
 
 
 def settled_rows(policy_seconds, step_seconds, first_call=0.0):
