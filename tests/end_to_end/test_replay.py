@@ -286,7 +286,7 @@ def test_the_stored_record_of_format_1_opens():
 @with_numpy_2
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="holds the bytecode of Python 3.11")
 def test_the_stored_record_of_format_2_opens_with_its_programs_settings():
-    """It holds an Acrobot in a wrapper of the script's. The step fails only because the script cut the torques short."""
+    """It holds an Acrobot in a wrapper of the script's. The step fails because the script cut the torques short."""
     done = replay(STORED / "record-2.envherd")
     assert (done.returncode, "It came back" in done.stdout, "acrobot.py" in done.stdout) == (1, True, True), done
 
