@@ -16,7 +16,7 @@ LAYERS = {
     "": [
         "errors _extras _pacing _program",
         "_runtime",
-        "_env",
+        "_env _jobs",
         "_vector _actors _async",
         "_pool",
         "_collector _suite",

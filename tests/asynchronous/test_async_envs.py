@@ -17,7 +17,7 @@ from tool_env import ToolEnv, call_any, cancel, in_a_loop, until
 
 import envherd
 from envherd import AsyncEnvs
-from envherd._async import slots
+from envherd._async import leases
 from envherd._runtime import system
 from envherd._runtime.supervision import group
 
@@ -201,7 +201,7 @@ async def test_a_holder_goes_on_after_a_call_that_it_gave_up(tmp_path):
 
 @in_a_loop
 async def test_without_a_timeout_a_hang_that_was_given_up_is_still_stopped(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(slots, "PATIENCE", 0.1)
+    monkeypatch.setattr(leases, "PATIENCE", 0.1)
     async with AsyncEnvs(ToolEnv, 1, max_restarts=0) as envs:
         pid = await call_any(envs, "pid")
         hung = asyncio.create_task(call_any(envs, "gated", tmp_path))
@@ -215,7 +215,7 @@ async def test_without_a_timeout_a_hang_that_was_given_up_is_still_stopped(tmp_p
 @pytest.mark.parametrize("why", ["there is a timeout", "it is still awaited"])
 @in_a_loop
 async def test_a_slow_call_is_left_to_end(tmp_path, monkeypatch, why):
-    monkeypatch.setattr(slots, "PATIENCE", 0.01)
+    monkeypatch.setattr(leases, "PATIENCE", 0.01)
     async with AsyncEnvs(ToolEnv, 1, timeout=60 if why == "there is a timeout" else None) as envs:
         async with envs.acquire() as env:
             slow = asyncio.create_task(env.call("gated", tmp_path, "wanted"))

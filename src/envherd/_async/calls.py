@@ -9,12 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 from envherd._async import pieces
 from envherd._async.loops import settle
-from envherd._async.orders import Call
+from envherd._async.orders import EnvCall
 from envherd._runtime.diagnostics import messages
 from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.serialization import pickling
 from envherd.errors import RemoteError
+
+# It follows the pickle of a short result that holds only data. `pickle.loads` stops before it.
+PLAIN = b"!"
+
+
+def name_prefix(call: EnvCall) -> bytes:
+    """What a request begins with."""
+    return f"{call.name}\0".encode()
 
 
 def _error_for_a_task(failure: Failure) -> BaseException:
@@ -34,12 +42,12 @@ def _dumps_at_once(value: object, what: str, prefix: bytes) -> bytes:
 class CallCodec:
     """Does small work at once, and leaves large work to a helper thread, so that the other envs are still served."""
 
-    def __init__(self, post: Callable[[Call], None]) -> None:
+    def __init__(self, post: Callable[[EnvCall], None]) -> None:
         self._post = post
         # One, because each busy thread more would add to the event loop's wait for the GIL.
         self._helper = ThreadPoolExecutor(1, "envherd-pickling")
 
-    def encode(self, call: Call) -> bool:
+    def encode(self, call: EnvCall) -> bool:
         """Whether the call has its `request` now. If not, it has failed, or is posted again once it has."""
         if call.request is None:
             if pieces.is_small((call.args, call.kwargs)):
@@ -49,25 +57,25 @@ class CallCodec:
                 return False
         return call.request is not None
 
-    def _encode_large(self, call: Call) -> None:
+    def _encode_large(self, call: EnvCall) -> None:
         if not call.future.cancelled():
             self._pickle(call, pieces.dumps)
         if call.request is not None:
             self._post(call)
 
-    def _pickle(self, call: Call, dumps: Callable[[object, str, bytes], bytes]) -> None:
+    def _pickle(self, call: EnvCall, dumps: Callable[[object, str, bytes], bytes]) -> None:
         try:
-            call.request = dumps((call.args, call.kwargs), f"the call of {call.name}", f"{call.name}\0".encode())
+            call.request = dumps((call.args, call.kwargs), f"the call of {call.name}", name_prefix(call))
         except Exception as error:
             settle(call.future, error=error)
 
-    def succeed(self, call: Call, answer: deque[Payload]) -> None:
+    def succeed(self, call: EnvCall, answer: deque[Payload]) -> None:
         if len(answer) == 1:
             self._unpickle(call, answer)
         else:
             self._helper.submit(self._unpickle, call, answer)
 
-    def _unpickle(self, call: Call, answer: deque[Payload]) -> None:
+    def _unpickle(self, call: EnvCall, answer: deque[Payload]) -> None:
         if call.future.cancelled():
             return
         try:
@@ -82,7 +90,7 @@ class CallCodec:
         else:
             settle(call.future, result)
 
-    def fail(self, call: Call, failure: Failure) -> None:
+    def fail(self, call: EnvCall, failure: Failure) -> None:
         settle(call.future, error=_error_for_a_task(failure))
 
     def close(self) -> None:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from envherd._async.handle import Acquisition, EnvHandle
 from envherd._async.loops import LoopCallback
-from envherd._async.manager import Manager
 from envherd._async.orders import Order, Start
+from envherd._async.thread import EnvsThread
 from envherd._runtime.options import MAX_WORKERS, Options, PoolArgs, check_count
 
 if TYPE_CHECKING:
@@ -62,13 +62,13 @@ class AsyncEnvs:
         count = None if num_envs is None else check_count("num_envs", num_envs, most=MAX_WORKERS)
         checked = Options.parse(options, PoolArgs, max_restarts=10)
         self._on_restart = None if checked.on_restart is None else LoopCallback(checked.on_restart)
-        self._manager = Manager(env_fn, count, dataclasses.replace(checked, on_restart=self._on_restart))
-        weakref.finalize(self, self._manager.stop).atexit = False
+        self._thread = EnvsThread(env_fn, count, dataclasses.replace(checked, on_restart=self._on_restart))
+        weakref.finalize(self, self._thread.stop).atexit = False
 
     @property
     def num_envs(self) -> int | None:
         """How many envs it starts with. If that was not given, it is None until the start."""
-        return self._manager.num_envs
+        return self._thread.num_envs
 
     async def start(self) -> Self:
         """Build the envs, and wait until all are ready. Otherwise the first `acquire` does."""
@@ -93,7 +93,7 @@ class AsyncEnvs:
         It takes about 0.1 ms for each env, and waits 4 ms at most for new figures of memory. If that is too short, it
         gives ones that are up to 10 seconds old.
         """
-        return self._manager.stats()
+        return self._thread.stats()
 
     async def close(self) -> None:
         """Close the envs, then end their workers and all that those started. Tasks that wait get a WorkerError.
@@ -101,14 +101,14 @@ class AsyncEnvs:
         It may be called twice. If it is cancelled, the closing goes on.
         """
         ended = asyncio.get_running_loop().create_future()
-        self._manager.close(ended)
+        self._thread.close(ended)
         await ended
 
     def _post(self, order: Order) -> None:
         """Handles keep this method, and with it the envs."""
         if self._on_restart is not None and hasattr(order, "future"):
             self._on_restart.loop = order.future.get_loop()
-        self._manager.post(order)
+        self._thread.post(order)
 
     if not TYPE_CHECKING:
 

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from envherd._async.orders import Call, Lease, Order, Release
+from envherd._async.orders import EnvCall, Lease, Order, Release
 
 
 class EnvHandle:
@@ -30,7 +30,7 @@ class EnvHandle:
         self._post = post
         self._lease = lease
         self._given_back = False
-        self._call: Call | None = None
+        self._call: EnvCall | None = None
 
     async def reset(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the env's `reset`. Nothing else does: an env comes as its last holder left it."""
@@ -55,7 +55,7 @@ class EnvHandle:
                 f"`{name}` was called on env {self.index} while its `{self._call.name}` is still awaited. An env takes "
                 "one call at a time: await each before the next, or give each task an env of its own."
             )
-        call = Call(asyncio.get_running_loop().create_future(), self._lease, name, args, kwargs)
+        call = EnvCall(asyncio.get_running_loop().create_future(), self._lease, name, args, kwargs)
         self._call = call
         try:
             self._post(call)

@@ -36,7 +36,7 @@ class Lease:
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Call:
+class EnvCall:
     """A call of a method of a lease's env. A task gives it up by cancelling `future`.
 
     Attributes:
@@ -58,4 +58,4 @@ class Release:
     lease: Lease
 
 
-Order = Start | Lease | Call | Release
+Order = Start | Lease | EnvCall | Release

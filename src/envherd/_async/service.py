@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import io
 import os
 import pickle
 from collections.abc import Awaitable, Callable
 from time import perf_counter_ns
-from typing import Any, NoReturn
+from typing import Any
 
 import gymnasium
 
+from envherd._async.calls import PLAIN
 from envherd._async.pieces import PIECE
 from envherd._async.task import EnvTask
 from envherd._env.kinds import require_instance
@@ -25,13 +25,6 @@ from envherd._runtime.worker.serving import current_session
 _NOTE_EVERY = 0.1
 _ASYNCIO = os.path.dirname(asyncio.__file__)
 _MISSING = object()
-
-
-class _BuiltinsPickler(pickle.Pickler):
-    """Runs no Python code for text, numbers and plain containers, and refuses all else."""
-
-    def reducer_override(self, obj: object) -> NoReturn:
-        raise pickle.PicklingError
 
 
 def _awaiting_at(awaitable: Any) -> str:
@@ -87,7 +80,11 @@ class AsyncEnvService:
         elif name == "reset":
             now = perf_counter_ns()
             status.note_reset(now - began, now)
-        answer = self._dumps(result, name)
+        answer = pickling.dumps_if_data(result)
+        if answer is None:
+            answer = pickling.dumps(result, f"the result of {name}")
+        elif len(answer) < PIECE:
+            return answer + PLAIN
         return answer if len(answer) <= PIECE else self._push_all_but_the_end(answer)
 
     def _call_rare(self, name: str, member: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
@@ -100,14 +97,6 @@ class AsyncEnvService:
         if args or kwargs:
             raise TypeError(f"the env's {name} is no method, and so takes no arguments: it is {member!r:.200}")
         return member
-
-    def _dumps(self, result: object, name: str) -> bytes:
-        file = io.BytesIO()
-        try:
-            _BuiltinsPickler(file, 5).dump(result)
-        except (pickle.PicklingError, RecursionError):
-            return pickling.dumps(result, f"the result of {name}")
-        return file.getvalue()
 
     def _finish(self, result: Any) -> Any:
         """What a call returned, or the result of that if it must be awaited."""

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from envherd._env.episode import EpisodeLoop, NanReturn, WrongAction, as_float
 from envherd._env.kinds import require_gymnasium_api
-from envherd._pool.dispatch import DECLINED, HEADER, is_taken_back
+from envherd._jobs.send_ahead import DECLINED, HEADER, is_taken_back
 from envherd._pool.reused_env import ReusedEnv
 from envherd._pool.saved_state import SavedState
 from envherd._pool.vector_returns import VectorReturn, reward_shape

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envherd._pool.dispatch import HEADER, Dispatcher, WorkerQueue
+from envherd._jobs.send_ahead import HEADER, SendAheadScheduler, TimedSlot
 from envherd._pool.episodes import VERSION_SIZE
 from envherd._pool.progress import ProgressBar
 from envherd._runtime.diagnostics import messages
@@ -29,7 +29,7 @@ _LOCAL_RUNS = _Runs(seconds=0.02, share=1 / 8)
 _REMOTE_RUNS = _Runs(seconds=0.25, share=1 / 3)
 
 
-class Generation(Dispatcher[range]):
+class Generation(SendAheadScheduler[range]):
     """Fills `returns` and `lengths`, which have a row for each episode. A job is a run of places in them."""
 
     def __init__(self, group: WorkerGroup, version: int, count: int, bar: ProgressBar | None) -> None:
@@ -56,13 +56,13 @@ class Generation(Dispatcher[range]):
         self.hand_out()
         return self.done < self._count
 
-    def next_job(self) -> range | None:
+    def new_job(self) -> range | None:
         left = self._count - self._next
         if not left:
             return None
         # No longer than all the episodes seen so far, whose pace is then a fair guide.
         timely = min(self.done, self._runs.seconds * self.done / max(self._seconds, 1e-9))
-        run = range(self._next, self._next + max(1, int(min(timely, left * self._runs.share / len(self.queues)))))
+        run = range(self._next, self._next + max(1, int(min(timely, left * self._runs.share / len(self.slots)))))
         self._next = run.stop
         return run
 
@@ -88,16 +88,12 @@ class Generation(Dispatcher[range]):
                 f"another. They must all have the shape of its reward_space, or all be numbers."
             )
 
-    def raised(self, queue: WorkerQueue[range], job: range, failure: Failure) -> None:
-        self.clear(queue)
-        self.lost(queue, job, failure)
-
-    def lost(self, queue: WorkerQueue[range], job: range | None, failure: Failure) -> None:
+    def lost(self, slot: TimedSlot[range], job: range | None, failure: Failure) -> None:
         episode = failure.place.item, failure.place.part
         if failure.place.item is not None:
             self._losses[episode] += 1
         losses = self._losses[episode]
-        refusal = self.group.restart(queue.worker, failure, tries=losses - 1)
+        refusal = self.group.restart(slot.worker, failure, tries=losses - 1)
         if refusal is not None:
             again = f"This episode of {failure.place.subject} has failed {losses} times. " if losses > 1 else ""
             raise messages.as_error(self.group.annotate(failure), remark=again + refusal)

@@ -12,8 +12,8 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from envherd._pool.functions import FunctionPickler
-from envherd._pool.manager import Manager, Task
 from envherd._pool.tasks import TaskService, pack_arguments
+from envherd._pool.thread import PoolThread, Task
 from envherd._runtime.options import MAX_WORKERS, Options, PoolArgs, check_count, check_wait
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.serialization.sharing import StoredArray
@@ -79,12 +79,12 @@ class Pool(Executor):
         with group.closed_on_error():
             self.num_workers = count or group.cores()
             group.start([service_spec(TaskService)] * self.num_workers)
-            self._manager = Manager(group, retries, max_tasks)
+            self._thread = PoolThread(group, retries, max_tasks)
         self._functions = FunctionPickler(group.pack)
         self._pack = group.pack
         self._last_stored: list[StoredArray] = []
         self._numbers = itertools.count()
-        weakref.finalize(self, self._manager.stop).atexit = False
+        weakref.finalize(self, self._thread.stop).atexit = False
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Have a worker call `fn(*args, **kwargs)`. All three are pickled now, so later changes do not reach it."""
@@ -93,13 +93,13 @@ class Pool(Executor):
             function = fn if isinstance(fn, PickledCode) else self._pickle(fn)
             arguments = pack_arguments(args, kwargs, self._pack)
         except pickle.PicklingError as error:
-            self._manager.check_open()
+            self._thread.check_open()
             future.set_exception(error)
         else:
             # Kept, so that the next task that captures the same arrays needs no new copy of them.
             stored = function.sharing.stored + (arguments.sharing.stored if isinstance(arguments, PickledCode) else [])
             self._last_stored = stored or self._last_stored
-            self._manager.add(Task(next(self._numbers), future, function, arguments))
+            self._thread.add(Task(next(self._numbers), future, function, arguments))
         return future
 
     def _pickle(self, fn: object) -> PickledCode:
@@ -118,25 +118,25 @@ class Pool(Executor):
         """As `Executor.map`. `chunksize` changes nothing: short tasks are sent ahead, and each fails alone."""
         check_count("chunksize", chunksize)
         timeout = check_wait(timeout)
-        self._manager.check_open()
+        self._thread.check_open()
         pickled: Any = self._pickle(fn)
         return super().map(pickled, *iterables, timeout=timeout, **more)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more tasks, and end the workers once the tasks in hand are done."""
-        self._manager.cancelling |= cancel_futures
-        self._manager.stop()
+        self._thread.cancelling |= cancel_futures
+        self._thread.stop()
         if wait:
-            self._manager.join()
+            self._thread.join()
 
     def close(self) -> None:
         """End the workers now. Waiting tasks are cancelled, and running ones fail with `WorkerError`."""
-        self._manager.stop(abort=True)
-        self._manager.join()
+        self._thread.stop(abort=True)
+        self._thread.join()
 
     def stats(self) -> Stats:
         """A row for each worker. A step is a task."""
-        return self._manager.stats()
+        return self._thread.stats()
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None

@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from envherd._pool.dispatch import DECLINED, HEADER, is_taken_back
+from envherd._jobs.send_ahead import DECLINED, HEADER, is_taken_back
 from envherd._pool.functions import FunctionLoader
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import ITEM, STEPS

@@ -204,6 +204,7 @@ class InProcessBackend:
     """See `Backend`. Nothing here can crash, hang apart or be restarted, so most of that has nothing to do."""
 
     shares_memory = True
+    while_asleep: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
 
     def __init__(self) -> None:
         self.events: deque[Any] = deque()

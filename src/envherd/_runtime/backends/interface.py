@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 from collections import deque
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from envherd._runtime.diagnostics.failure import Death
@@ -52,6 +53,9 @@ class Backend(Protocol):
 
     shares_memory: bool
     """Whether `share` and `lockstep` work."""
+
+    while_asleep: AbstractContextManager[object]
+    """Where memory is shared, `block` enters this for as long as it sleeps and touches no process."""
 
     def cores(self) -> int:
         """How many workers can compute at once."""

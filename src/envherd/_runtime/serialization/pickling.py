@@ -352,16 +352,18 @@ class _DataPickler(pickle.Pickler):
         return reduced
 
 
-def dumps_data(value: object, what: str) -> bytes:
-    """`dumps` for what is most often small arrays in plain containers, for which it is several times as fast."""
+def dumps_if_data(value: object) -> bytes | None:
+    """None unless `value` is only data. Neither this nor the loading of its result runs any code of the user's."""
     file = io.BytesIO()
     try:
         _DataPickler(file, 5).dump(value)
-    except pickle.PicklingError:
-        pass
-    else:
-        return file.getvalue()
-    return dumps(value, what)
+    except (pickle.PicklingError, RecursionError):
+        return None
+    return file.getvalue()
+
+
+def dumps_data(value: object, what: str) -> bytes:
+    return dumps_if_data(value) or dumps(value, what)
 
 
 @dataclasses.dataclass(eq=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import multiprocessing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.ipc.channel import ERROR, RAW, REPLY, Payload
@@ -114,6 +114,14 @@ class PendingRequests:
             request.answer = payload
             del worker.requests[request.id], worker.inbox[request.id]
         return kind == REPLY
+
+    def take_in_order(self, worker: WorkerHandle) -> Iterator[tuple[int, Payload]]:
+        """The kind and body of each answer in a worker's inbox, oldest first. Their requests leave the table."""
+        for request_id in list(worker.requests):
+            if request_id not in worker.inbox:
+                return
+            del worker.requests[request_id]
+            yield worker.inbox.pop(request_id)
 
     def cancel(self, requests: Iterable[Request]) -> None:
         """Stop wanting these answers. The workers still carry the requests out."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
@@ -95,6 +96,21 @@ class Supervisor:
         processes = [worker.process for worker in (*workers, *self.requests.release())]
         self._backend.block(processes, max(0.0, until - now), not poll)
         self._read_events()
+
+    @contextlib.contextmanager
+    def sleeping_inside(self, manager: contextlib.AbstractContextManager[object]) -> Iterator[None]:
+        """Within this block, a wait for local workers enters `manager` for as long as it sleeps."""
+        before = self._backend.while_asleep
+        self._backend.while_asleep = manager
+        try:
+            yield
+        finally:
+            self._backend.while_asleep = before
+
+    @property
+    def has_events(self) -> bool:
+        """Whether a notice or a death has come that the next wait has yet to read."""
+        return bool(self._events)
 
     def wait_for_a_core(self, recent: list[WorkerHandle], patience: float) -> None:
         """Wait until few of the `recent` workers still compute, but at most `patience` seconds. Removes the others.

@@ -69,6 +69,7 @@ class LocalBackend:
     """See `Backend`."""
 
     shares_memory = True
+    while_asleep: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
 
     def __init__(self, options: Options, startup: Startup, sink: OutputSink | None = None) -> None:
         self._options = options
@@ -176,12 +177,17 @@ class LocalBackend:
         self._poller.blocking()
         channel.ask_all_for_wakeup(processes, True)
         if not moved() and not self.events:
-            self._select(timeout)
+            with self.while_asleep:
+                readable = self._selector.select(timeout)
+            self._hear(readable)
         channel.ask_all_for_wakeup(processes, False)
         self._poller.woke()
 
     def _select(self, timeout: float) -> None:
-        for key, _ in self._selector.select(timeout):
+        self._hear(self._selector.select(timeout))
+
+    def _hear(self, readable: list[tuple[selectors.SelectorKey, int]]) -> None:
+        for key, _ in readable:
             if key.data is not None:
                 if not key.data.clear_wakeup():
                     self._ignore(key.fileobj)  # its death comes from the launcher, with the reason

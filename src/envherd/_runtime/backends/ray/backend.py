@@ -70,6 +70,7 @@ class RayBackend:
     """See `Backend`. Inboxes and events change only on the caller's thread, in `take_reports`."""
 
     shares_memory = False
+    while_asleep: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
 
     def __init__(self, options: Options, startup: Startup) -> None:
         self._options = options

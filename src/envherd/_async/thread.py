@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 from envherd._async.gil import GilPauses
 from envherd._async.loops import LoopThread, settle
-from envherd._async.orders import Call, Lease, MakeError, Order, Release, Start
+from envherd._async.orders import EnvCall, Lease, MakeError, Order, Release, Start
 from envherd._runtime.options import Options
 from envherd._runtime.supervision.thread import SupervisingThread
 from envherd.errors import WorkerError
 
 if TYPE_CHECKING:
     from envherd._async.calls import CallCodec
-    from envherd._async.slots import Slots
+    from envherd._async.leases import Leases
+    from envherd._async.shortcut import Shortcut
     from envherd._runtime.supervision.handle import WorkerHandle
     from envherd._runtime.supervision.stats import Stats
 
@@ -40,7 +41,7 @@ def _caused_by(cause: BaseException, what: str) -> BaseException:
     return error
 
 
-class Manager(SupervisingThread):
+class EnvsThread(SupervisingThread):
     """Event loops call `post`, `close` and `stats`. The first order launches the thread.
 
     Attributes:
@@ -54,7 +55,8 @@ class Manager(SupervisingThread):
         self._options = options
         self._program: LoopThread | None = None
         self._adopted = False
-        self._slots: Slots | None = None
+        self._leases: Leases | None = None
+        self._shortcut: Shortcut | None = None
         self._codec: CallCodec | None = None
         self._memory: dict[object, int | None] = {}
         self._measure_at = 0.0
@@ -74,6 +76,12 @@ class Manager(SupervisingThread):
             if not isinstance(order, Release):
                 raise WorkerError(f"these envs belong to process {self._owner}: a forked child must start its own")
             return
+        shortcut = self._shortcut
+        if isinstance(order, EnvCall) and shortcut is not None and self._refusal is None and shortcut.send(order):
+            return
+        self._queue(order)
+
+    def _queue(self, order: Order) -> None:
         with self._lock:
             if self._refusal is not None:
                 self._refuse(order, self._refusal)
@@ -107,7 +115,7 @@ class Manager(SupervisingThread):
 
         if not self._adopted:
             return Stats()
-        if self._slots is not None and self._refusal is None:
+        if self._leases is not None and self._refusal is None:
             self._measured.clear()
             self._measure_at = 0.0
             self.nudge()
@@ -115,7 +123,7 @@ class Manager(SupervisingThread):
         return self.group.stats_with(self._memory)
 
     def _refuse(self, order: Order, refusal: MakeError) -> None:
-        if isinstance(order, Call) and order.lease.loss is not None:
+        if isinstance(order, EnvCall) and order.lease.loss is not None:
             refusal = order.lease.loss
         if not isinstance(order, Release):
             settle(order.future, error=refusal())
@@ -125,8 +133,9 @@ class Manager(SupervisingThread):
     def prepare(self) -> None:
         """These imports bring in NumPy and Gymnasium, which is why they are made here."""
         from envherd._async.calls import CallCodec
+        from envherd._async.leases import Leases
         from envherd._async.service import AsyncEnvService
-        from envherd._async.slots import Slots
+        from envherd._async.shortcut import Shortcut
         from envherd._program import program_thread
         from envherd._runtime.supervision import inheritance
         from envherd._runtime.supervision.group import WorkerGroup, service_spec
@@ -148,20 +157,23 @@ class Manager(SupervisingThread):
             indices = range(self.num_envs)
             labels = [f"env {index}" for index in indices]
             group.start([spec(index) for index in indices], labels, given_up=lambda: self.stopping, paced=True)
-        self._codec = CallCodec(self.post)
-        self._slots = Slots(group, self._codec)
+        self._codec = CallCodec(self._queue)
+        self._leases = Leases(group, self._codec)
+        self._shortcut = Shortcut(self._leases, self.nudge)
 
     def run(self) -> None:
         """It does not poll, for that would take the GIL from the event loop."""
-        self.group.wait_until(self._take_turn, poll=False)
+        assert self._shortcut is not None
+        with self.group.sleeping_inside(self._shortcut):
+            self.group.wait_until(self._take_turn, poll=False)
 
     def _take_turn(self) -> list[WorkerHandle] | None:
-        slots = self._slots
-        assert slots is not None
+        leases = self._leases
+        assert leases is not None
         self._pauses.pause_if_busy()
         self.listen()
-        slots.collect()
-        if self.stopping or slots.exhausted is not None:
+        leases.collect()
+        if self.stopping or leases.exhausted is not None:
             return None
         if monotonic() >= self._measure_at:
             self._measure_at = monotonic() + _MEASURE_EVERY
@@ -169,33 +181,35 @@ class Manager(SupervisingThread):
             self._measured.set()
         # Only those that are there now, so that a stream of orders cannot keep answers waiting.
         for _ in range(len(self._orders)):
-            self._carry_out(self._orders[0], slots)
+            self._carry_out(self._orders[0], leases)
             self._orders.popleft()  # only now, so that `end` answers an order that has raised
-        slots.hand_out()
-        return slots.awaited()
+        leases.hand_out()
+        return leases.awaited()
 
-    def _carry_out(self, order: Order, slots: Slots) -> None:
+    def _carry_out(self, order: Order, leases: Leases) -> None:
         match order:
-            case Call():
-                slots.call(order)
+            case EnvCall():
+                leases.call(order)
             case Lease():
-                slots.acquire(order)
+                leases.acquire(order)
             case Release():
-                slots.release(order.lease)
+                leases.release(order.lease)
             case Start():
                 settle(order.future)
 
     def _why_it_ends(self, error: BaseException | None) -> MakeError:
-        if self._slots is not None and self._slots.exhausted is not None:
-            return self._slots.exhausted
+        if self._leases is not None and self._leases.exhausted is not None:
+            return self._leases.exhausted
         if error is None or self.stopping:
             return _closed
-        what = "the envs could not be started" if self._slots is None else "the thread that watches the envs has failed"
+        what = (
+            "the envs could not be started" if self._leases is None else "the thread that watches the envs has failed"
+        )
         return functools.partial(_caused_by, error, what)
 
     def _close_group(self) -> None:
         try:
-            if self._slots is not None:  # otherwise the failed start has closed it
+            if self._leases is not None:  # otherwise the failed start has closed it
                 with contextlib.suppress(Warning):  # a worker's, which a filter made an error: it is too late to raise
                     self.group.dismiss_idle()
         finally:
@@ -204,7 +218,7 @@ class Manager(SupervisingThread):
     def end(self, error: BaseException | None) -> None:
         with self._lock:
             refusal = self._refusal = self._why_it_ends(error)
-        unanswered: list[Any] = [] if self._slots is None else self._slots.unanswered()
+        unanswered: list[Any] = [] if self._leases is None else self._leases.unanswered()
         starts: list[Start] = []
         for order in (*unanswered, *self._orders):
             if isinstance(order, Start):
@@ -218,7 +232,7 @@ class Manager(SupervisingThread):
         finally:
             if self._codec is not None:
                 self._codec.close()
-            self._slots = None
+            self._leases = self._shortcut = None
             self._memory = {}
             # As from a constructor: the error itself, and only once nothing is left.
             own_type = isinstance(error, Exception) and not isinstance(error, SystemExit | StopIteration)

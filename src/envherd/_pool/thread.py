@@ -10,12 +10,12 @@ from collections import deque
 from concurrent.futures import BrokenExecutor, CancelledError, Future, InvalidStateError
 from typing import Any
 
-from envherd._pool.dispatch import HEADER, Dispatcher, WorkerQueue
+from envherd._jobs.send_ahead import HEADER, SendAheadScheduler, TimedSlot
 from envherd._runtime.diagnostics import messages
 from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.serialization.pickling import PickledCode
-from envherd._runtime.supervision.group import WorkerGroup, log
+from envherd._runtime.supervision.group import WorkerGroup
 from envherd._runtime.supervision.stats import Stats
 from envherd._runtime.supervision.thread import SupervisingThread
 from envherd.errors import WorkerError
@@ -45,7 +45,7 @@ def _fail(future: Future[Any], error: BaseException) -> None:
         future.set_exception(error)
 
 
-class Manager(Dispatcher[Task], SupervisingThread):
+class PoolThread(SendAheadScheduler[Task], SupervisingThread):
     """Other threads call `add`, `stats`, `stop` and `join`.
 
     Attributes:
@@ -53,7 +53,7 @@ class Manager(Dispatcher[Task], SupervisingThread):
     """
 
     def __init__(self, group: WorkerGroup, retries: int, max_tasks: int | None) -> None:
-        Dispatcher.__init__(self, group, max_tasks)
+        SendAheadScheduler.__init__(self, group, max_tasks)
         SupervisingThread.__init__(self, "envherd-pool")
         self.cancelling = False
         self._retries = retries
@@ -61,7 +61,6 @@ class Manager(Dispatcher[Task], SupervisingThread):
         self._questions: deque[Future[Stats]] = deque()
         self._lock = threading.RLock()  # nothing is queued once the thread has taken its last look
         self._over = False
-        self._in_hand: Task | None = None
         self._broken: BaseException | None = None
         self.adopt(group)
         self.launch()
@@ -100,12 +99,12 @@ class Manager(Dispatcher[Task], SupervisingThread):
 
     def go_on(self) -> bool:
         self.listen()
-        if self.aborting or not self.queues:
+        if self.aborting or not self.slots:
             return False
         if self.cancelling:
             self._cancel_waiting()
         self.hand_out()
-        if self.stopping and not self.again and not any(queue.jobs for queue in self.queues):
+        if self.stopping and not self.again and not any(slot.jobs for slot in self.slots):
             with self._lock:
                 if not self._waiting:
                     return False
@@ -127,8 +126,8 @@ class Manager(Dispatcher[Task], SupervisingThread):
             future = self._waiting.popleft().future
             future.cancel()
             future.set_running_or_notify_cancel()
-        for queue in self.queues:
-            self.take_back(queue)
+        for slot in self.slots:
+            self.take_back(slot)
         while self.again:  # these count as running, so they cannot be marked as cancelled
             _fail(self.again.popleft().future, CancelledError())
 
@@ -137,20 +136,19 @@ class Manager(Dispatcher[Task], SupervisingThread):
             self._break(f"the pool has stopped, because its thread raised {error!r}", error)
         with self._lock:
             self.stopping = True
-        running = [sent.job for queue in self.queues for sent in queue.jobs]
+        running = [task for slot in self.slots for task in slot.jobs]
         try:
             if self._broken is None:
                 self._cancel_waiting()
             self.group.close(_GRACE_FOR_TASKS if running else None)
         finally:
-            while (task := self.next_job()) is not None:
+            while (task := self.new_job()) is not None:
                 running.append(task)
-            for task in filter(None, (self._in_hand, *running, *self.again)):
+            for task in (*running, *self.again):
                 error = copy.copy(self._broken) or WorkerError(f"the pool was closed before task {task.number} ended")
                 error.__cause__ = self._broken and self._broken.__cause__
                 _fail(task.future, error)
-            self.queues = []
-            self._in_hand = None
+            self.slots = []
             self.again.clear()
             for worker in self.group.workers:
                 worker.requests.clear()
@@ -159,9 +157,9 @@ class Manager(Dispatcher[Task], SupervisingThread):
                 while self._questions:
                     self._questions.popleft().set_result(self.group.stats())
 
-    # Dispatcher
+    # The scheduler
 
-    def next_job(self) -> Task | None:
+    def new_job(self) -> Task | None:
         while self._waiting:
             task = self._waiting.popleft()
             if task.future.set_running_or_notify_cancel():
@@ -183,23 +181,16 @@ class Manager(Dispatcher[Task], SupervisingThread):
         else:
             job.future.set_result(result)
 
-    def raised(self, queue: WorkerQueue[Task], job: Task, failure: Failure) -> None:
-        self._in_hand = job
-        _fail(job.future, messages.as_error(failure))
-        self._in_hand = None
+    def raised(self, slot: TimedSlot[Task], failure: Failure) -> None:
+        _fail(slot.jobs[0].future, messages.as_error(failure))
+        self.finish(slot)
 
-    def lost(self, queue: WorkerQueue[Task], job: Task | None, failure: Failure) -> None:
-        self._in_hand = job
-        disconnected = queue.worker.process.disconnected  # its node was lost, so its last status may be out of date
-        refusal = self.group.restart(queue.worker, failure)
-        if refusal is not None:
-            self.queues.remove(queue)
-            if self.queues:
-                report = f"{messages.describe(failure)}\n  {refusal}"
-                log.warning("envherd: the pool goes on with %d workers, after %s", len(self.queues), report)
-            else:
-                report = f"the pool has no worker left. The last: {messages.headline(failure)}. {refusal}"
-                self._break(report.strip(), messages.as_error(failure, remark=refusal))
+    def lost(self, slot: TimedSlot[Task], job: Task | None, failure: Failure) -> None:
+        disconnected = slot.worker.process.disconnected  # its node was lost, so its last status may be out of date
+        refusal = self.restart_or_retire(slot, failure, "the pool goes on with %d workers")
+        if refusal is not None and not self.slots:
+            report = f"the pool has no worker left. The last: {messages.headline(failure)}. {refusal}"
+            self._break(report.strip(), messages.as_error(failure, remark=refusal))
         if job is not None:
             job.false_starts += 1
             begun = failure.place.item == job.number or disconnected
@@ -214,5 +205,4 @@ class Manager(Dispatcher[Task], SupervisingThread):
                 )
                 _fail(job.future, messages.as_error(failure, remark=f"{tried} {refusal or ''}".strip()))
             else:
-                self.again.appendleft(job)
-        self._in_hand = None
+                self.put_back(job)

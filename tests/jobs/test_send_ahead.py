@@ -3,7 +3,7 @@
 import pytest
 from support import wait_until
 
-from envherd._pool.dispatch import DECLINED, HEADER, Dispatcher, is_taken_back
+from envherd._jobs.send_ahead import DECLINED, HEADER, SendAheadScheduler, is_taken_back
 from envherd._runtime.ipc.status import DONE
 from envherd._runtime.options import Options
 from envherd._runtime.supervision.group import WorkerGroup, service_spec
@@ -34,12 +34,12 @@ class Recording:
         return []
 
 
-class Handing(Dispatcher):
+class Handing(SendAheadScheduler):
     """Hands out the jobs in `again`, and reads no answer."""
 
     go_on = finished = raised = lost = None
 
-    def next_job(self):
+    def new_job(self):
         return None
 
     def payload(self, job, request_id):
@@ -52,17 +52,17 @@ def test_a_job_that_was_taken_back_is_not_carried_out(times, tmp_path):
     try:
         group.start([service_spec(Recording, tmp_path)])
         group.call(group.workers, "carried_out")
-        dispatcher = Handing(group)
-        (queue,) = dispatcher.queues
-        queue.depth = 4
-        dispatcher.again.extend(range(4))
-        dispatcher._fill(0.0)
+        scheduler = Handing(group)
+        (slot,) = scheduler.slots
+        slot.capacity = 4
+        scheduler.again.extend(range(4))
+        scheduler.hand_out()
         wait_until((tmp_path / "begun").exists)
-        assert queue.worker.process.status.words[DONE] == queue.jobs[0].request.id
+        assert slot.worker.process.status.words[DONE] == next(iter(slot.worker.requests))
         for _ in range(times):
-            dispatcher.take_back(queue)
+            scheduler.take_back(slot)
         (tmp_path / "go on").touch()
-        assert list(dispatcher.again) == [2, 3]
+        assert list(scheduler.again) == [2, 3]
         assert group.call(group.workers, "carried_out") == [[0, 1]]
     finally:
         group.close()

@@ -1,0 +1,1 @@
+"""The scheduler of `Pool`, `Evaluator`, `evaluate_policy` and `AsyncEnvs`."""
