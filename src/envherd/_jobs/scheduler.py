@@ -189,6 +189,16 @@ class Scheduler(abc.ABC, Generic[Job, S]):
         """For `WorkerGroup.wait_until`: the workers that owe an answer, or are starting."""
         return [slot.worker for slot in self.slots if slot.worker.requests or not slot.worker.ready]
 
+    def wait(self, deadline: float | None) -> None:
+        """For a front end that has work of its own between turns: wait until `collect` may have something to do."""
+
+        def awaited() -> list[WorkerHandle] | None:
+            workers = self.awaited()
+            has_answer = any(request_id in worker.inbox for worker in workers for request_id in worker.requests)
+            return None if has_answer or self._seen_revision != self.group.revision else workers
+
+        self.group.wait_until(awaited, deadline)
+
     def drop_process(self, slot: S) -> None:
         """Before a worker gets a new process, which must not be sent the requests of the old one."""
         self.group.requests.cancel(slot.worker.requests.values())

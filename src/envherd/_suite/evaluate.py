@@ -20,7 +20,7 @@ from envherd._suite.progress import progress_bar
 from envherd._suite.report import Report
 from envherd._suite.results import Results
 from envherd._suite.service import Rules, SlotService
-from envherd._suite.slots import Slots
+from envherd._suite.slots import EpisodeScheduler
 from envherd._suite.video import require_encoder
 
 if TYPE_CHECKING:
@@ -138,10 +138,10 @@ def _play_missing(
     try:
         count = min(num_envs or group.cores(), len(backlog))
         group.start([service_spec(SlotService, slot, rules) for slot in range(count)])
-        slots = Slots(group, factories, plan.filmed, backlog, results)
+        scheduler = EpisodeScheduler(group, factories, plan.filmed, backlog, results)
         with progress_bar(progress, results.total, results.done, results.summary()) as show:
-            serve(SlotRows(act, plan, group, slots, lambda: show(results.done, results.summary())), PolicyTimes())
+            serve(SlotRows(act, plan, scheduler, lambda: show(results.done, results.summary())), PolicyTimes())
     finally:
         group.close()
-    if slots.build_error is not None and not results.played and not options.max_restarts:
-        raise slots.build_error  # there is nothing to report, and nobody asked to carry on after errors
+    if scheduler.build_error is not None and not results.played and not options.max_restarts:
+        raise scheduler.build_error  # there is nothing to report, and nobody asked to carry on after errors
