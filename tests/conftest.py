@@ -12,6 +12,27 @@ from support import wait_until_gone
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore Ctrl-C
 
 
+_test_modules = {}
+
+
+def pytest_collection_finish(session):
+    """Pytest has now imported every test file, and every library that any of them uses."""
+    _test_modules.update((name, sys.modules.pop(name)) for name in list(sys.modules) if name.startswith("test_"))
+    gc.freeze()  # or each collection of garbage would go through millions of objects
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_test_file_is_the_program(request):
+    """Each group of workers is given the settings of all the user's modules, which takes a second for 200 files."""
+    own = request.module.__name__
+    imported = {getattr(each, "__module__", None) for each in vars(request.module).values() if callable(each)}
+    shown = {name: module for name, module in _test_modules.items() if name == own or name in imported}
+    sys.modules.update(shown)
+    yield
+    for name in shown:
+        del sys.modules[name]
+
+
 @pytest.fixture(autouse=True)
 def no_process_is_left():
     """Fails any test after which a process that it started is still there."""

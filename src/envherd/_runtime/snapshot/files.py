@@ -79,9 +79,11 @@ def _through_modules(reach: Reach) -> set[int]:
     level += reach.modules.values()
     level += [each.__globals__ for each in reach.objects.values() if type(each) is FunctionType]
     while level:
-        fresh = {id(each): each for each in level if id(each) not in seen and type(each) is not FrameType}
+        by_id = dict(zip(map(id, level), level, strict=True))
+        fresh = set(by_id).difference(seen)
         seen.update(fresh)
-        level = list(filter(gc.is_tracked, gc.get_referents(*fresh.values())))
+        holders = [each for each in map(by_id.get, fresh) if type(each) is not FrameType]
+        level = list(filter(gc.is_tracked, gc.get_referents(*holders)))
     return seen.union(reach.objects)
 
 
