@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envherd._collector.infos import Column, InfoJoiner, objects
+from envherd._collector.infos import Column, InfoJoiner
 from envherd._collector.plan import GroupState, Plan
 from envherd._vector.buffers.leaves import nest
+from envherd._vector.buffers.schemas import objects
 from envherd._vector.buffers.step_buffer import Array
 
 
@@ -67,7 +68,7 @@ Batch.__module__ = "envherd"
 
 
 class End(NamedTuple):
-    """An episode's end. `observation` has a value for each leaf, and `info` is from `pickled_info`."""
+    """An episode's end. `observation` has a value for each leaf, and `info` is from `whole_info`."""
 
     step: int
     env: int

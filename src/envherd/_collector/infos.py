@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from envherd._env.infos import pickled_info
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.arrays import as_numpy
+from envherd._vector.buffers.schemas import objects
 from envherd._vector.buffers.step_buffer import Array
 
 _NUMBERS = frozenset({bool, int, float, *(np.dtype(code).type for code in "?bBhHiIlLqQefd")})
@@ -18,30 +20,14 @@ _IMMUTABLE = _NUMBERS | {str, type(None)}
 Form = tuple[int, ...] | None
 
 
-def objects(values: Sequence[Any]) -> Array:
-    """A flat array that holds each value as it is."""
-    array = np.empty(len(values), object)
-    for place, value in enumerate(values):
-        array[place] = value
-    return array
-
-
-def _copy_or_note(value: Any) -> Any:
+def _note(value: Any) -> str:
     """An info is no reason to fail a rollout, so what cannot be pickled is replaced by a note that says so."""
-    try:
-        return pickle.loads(pickling.dumps(value))
-    except Exception:
-        return f"<a {type(value).__qualname__}, which cannot be pickled>"
+    return f"<a {type(value).__qualname__}, which cannot be pickled>"
 
 
-def pickled_info(info: Any) -> bytes:
-    """A whole info. It is empty for an empty one."""
-    if not isinstance(info, Mapping) or not info:
-        return b""
-    try:
-        return pickling.dumps(dict(info))
-    except Exception:
-        return pickling.dumps({key: _copy_or_note(value) for key, value in info.items()})
+def whole_info(info: Any) -> bytes:
+    """The pickle of an episode's last info. It is empty for an empty one."""
+    return pickled_info(dict(info), _note) if isinstance(info, Mapping) and info else b""
 
 
 def captured(value: Any) -> Any:
@@ -53,7 +39,10 @@ def captured(value: Any) -> Any:
         return value.copy()
     if isinstance(value, list | tuple) and value and _NUMBERS.issuperset(map(type, value)):
         return np.array(value)
-    return _copy_or_note(value)
+    try:
+        return pickle.loads(pickling.dumps(value))
+    except Exception:
+        return _note(value)
 
 
 def form_of(value: Any) -> Form:
@@ -183,7 +172,7 @@ class InfoSelection:
             return result
         if not has_ended:
             return observation, reward, terminated, truncated, self.selected(info)
-        info = pickle.loads(whole) if (whole := pickled_info(info)) else {}
+        info = pickle.loads(whole) if (whole := whole_info(info)) else {}
         return observation, reward, terminated, truncated, info
 
 

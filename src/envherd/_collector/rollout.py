@@ -13,13 +13,14 @@ import numpy as np
 from gymnasium import spaces
 
 from envherd._collector.batch import End, Part
-from envherd._collector.infos import InfoRows, objects, pickled_info
+from envherd._collector.infos import InfoRows, whole_info
 from envherd._collector.plan import Group, GroupState, Plan
 from envherd._collector.policy import Policy, ReadWeights
 from envherd._runtime.serialization import pickling
 from envherd._runtime.worker.generators import global_states, set_global_states
 from envherd._vector.buffers.leaves import is_array, leaves, nest
 from envherd._vector.buffers.rewards import RewardReader
+from envherd._vector.buffers.schemas import objects
 from envherd._vector.buffers.step_buffer import Array, StepBuffer
 
 
@@ -160,7 +161,7 @@ class Rollout:
         for leaf in self._leaves:
             value = leaf.pick(observation, env)
             final.append(np.array(leaf.fit(value, env)) if is_array(leaf.space) else copy.deepcopy(value))
-        self._ends.append(End(self.step, env, final, pickled_info(info)))
+        self._ends.append(End(self.step, env, final, whole_info(info)))
         self.infos.note_last(env, info)
         if "worker_restarted" in info:
             self._valid[self.step, env - self._group.envs.start] = False

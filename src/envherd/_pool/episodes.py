@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import logging
 import pickle
-import re
 import warnings
 import zlib
 from collections.abc import Callable
@@ -17,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from envherd._env.episode import EpisodeLoop, NanReturn, WrongAction, as_float
+from envherd._env.infos import pickled_info
 from envherd._env.kinds import require_gymnasium_api
 from envherd._jobs.send_ahead import DECLINED, HEADER, is_taken_back
 from envherd._pool.reused_env import ReusedEnv
@@ -27,7 +27,6 @@ from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import BEAT, NO_RESTART, PART, STEPS
 from envherd._runtime.serialization import pickling, sharing
 from envherd._runtime.serialization.arrays import with_numpy
-from envherd._runtime.serialization.sharing import Call
 from envherd._runtime.worker.seeding import seed_globals
 from envherd._runtime.worker.serving import current_session
 
@@ -242,18 +241,3 @@ def _large_seed_advice(seed: int) -> str:
         f"The seed {seed} has more than 31 bits, which some simulators refuse. List only seeds up to {_SAFE_SEED} in "
         f"seed=, or pass one number there: the seeds that envherd derives from it all fit."
     )
-
-
-def repr_without_address(value: object) -> str:
-    """An address would differ from run to run."""
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
-
-
-def pickled_info(info: Any) -> bytes:
-    """An info that nobody may look at must not fail an episode, so a value that cannot be pickled becomes its text."""
-    try:
-        return pickling.dumps(info)
-    except pickle.PicklingError:
-        if not isinstance(info, dict):
-            return pickle.dumps(repr_without_address(info))
-        return pickle.dumps({key: Call(pickle.loads, pickled_info(value)) for key, value in info.items()})

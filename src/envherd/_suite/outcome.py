@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from envherd._pool.episodes import repr_without_address
+from envherd._env.infos import repr_without_address
 from envherd._runtime.serialization.arrays import as_numpy
 
 # An episode's return: a number, or for vector rewards a list with the shape of the env's `reward_space`.

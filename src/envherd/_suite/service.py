@@ -15,9 +15,9 @@ import numpy as np
 from gymnasium import Space
 
 from envherd._env.episode import EpisodeLoop, NanReturn, WrongAction, as_float
+from envherd._env.infos import pickled_info
 from envherd._env.kinds import check_spaces, require_gymnasium
 from envherd._env.results import wrong_info
-from envherd._pool.episodes import pickled_info
 from envherd._pool.reused_env import ReusedEnv
 from envherd._pool.vector_returns import VectorReturn
 from envherd._runtime.ipc.channel import Payload
@@ -88,7 +88,7 @@ class Turn(NamedTuple):
 
 def step_request(actions: list[Any], sound: bool) -> bytes:
     """What has a worker play `actions`. It checks their values unless they are known to be `sound`."""
-    return pickling.dumps_data(([_packed(action) for action in actions], sound), "the action")
+    return pickling.dumps(([_packed(action) for action in actions], sound), "the action")
 
 
 def _packed(value: Any) -> tuple[Any, ...]:
@@ -200,7 +200,7 @@ class SlotService:
         observation = _packed(None if ending else loop.observation)
         rest = loop.steps, perf_counter() - began, ending
         try:
-            return pickling.dumps_data((observation, loop.info, *rest), "the step")
+            return pickling.dumps((observation, loop.info, *rest), "the step")
         except pickle.PicklingError:
             info = Call(pickle.loads, pickled_info(loop.info))
             return pickling.dumps((observation, info, *rest), "the observation")

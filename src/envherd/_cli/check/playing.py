@@ -75,6 +75,8 @@ class RandomAgent:
         if self.done:
             return self._reset(None), 0.0, False
         doing("step")
-        observation, reward, terminated, truncated, _ = checked_step(self._slot.step(action), _NAME)
+        observation, reward, terminated, truncated, info = checked_step(self._slot.step(action), _NAME)
+        if not isinstance(info, dict):
+            raise wrong_info(info, _NAME)
         self.done = bool(terminated or truncated)
         return observation, reward, self.done

@@ -1,4 +1,8 @@
-"""Pickling between caller and worker. Code that the other side could not import goes by value."""
+"""Pickling between caller and worker.
+
+`_DataPickler` is tried first. It takes built-in values and small arrays, and is several times as fast as
+`_CodePickler`. That takes all else, and sends by value the code that the other side could not import.
+"""
 
 from __future__ import annotations
 
@@ -131,7 +135,7 @@ class Writable(Protocol):
     def write(self, data: Any, /) -> object: ...
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     # A plain dict: the C pickler is several times slower with cloudpickle's ChainMap.
     dispatch_table = {
         kind: reducer
@@ -145,6 +149,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         track: type | None = None,
         by_value: object = None,
         file: Writable | None = None,
+        references: Mapping[int, tuple[Any, ...]] | None = None,
     ) -> None:
         """With a `file`, the pickle goes there, and `run` returns nothing of it."""
         self._file = _LimitedFile(sharing.max_size) if sharing and sharing.max_size else io.BytesIO()
@@ -152,7 +157,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.code: list[Any] = []
         self.tracked: list[tuple[int, object]] = []
         self._functions: list[FunctionType] = []
-        self._sharing, self._track, self._by_value = sharing, track, by_value
+        self._sharing = sharing
+        self._track = track
+        self._by_value = by_value
+        self._references = references
 
     def run(self, value: object) -> bytes:
         # The lists fill while `value` is pickled, and are pickled after it.
@@ -161,6 +169,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._file.getvalue()
 
     def reducer_override(self, obj: Any) -> Any:
+        if self._references and id(obj) in self._references:
+            return self._references[id(obj)]
         kind = type(obj)
         if self._sharing is not None and (reduced := self._sharing.reduce(obj)) is not NotImplemented:
             self.code.append(kind)
@@ -241,10 +251,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _copy(cls: type) -> bytes:
-    return _Pickler(by_value=cls).run(cls)
+    return _CodePickler(by_value=cls).run(cls)
 
 
-class _LendingPickler(_Pickler):
+class _LendingPickler(_CodePickler):
     """Refers to each part that cannot be pickled, for a process that has those very objects."""
 
     def __init__(self, rules: Sharing) -> None:
@@ -263,16 +273,7 @@ class _LendingPickler(_Pickler):
         return reduced
 
 
-class _ReferringPickler(_Pickler):
-    def __init__(self, references: Mapping[int, tuple[Any, ...]]) -> None:
-        super().__init__()
-        self._references = references
-
-    def reducer_override(self, obj: Any) -> Any:
-        return self._references.get(id(obj)) or super().reducer_override(obj)
-
-
-class _DigestingPickler(_Pickler):
+class _DigestingPickler(_CodePickler):
     """Writes the same bytes for two copies of a value, where a pickle would show what each happens to share."""
 
     def persistent_id(self, obj: Any) -> object:
@@ -316,28 +317,28 @@ def _is_plain(value: Any, depth: int = 2) -> bool:
 
 def dumps(value: object, what: str = "the value") -> bytes:
     """Pickle `value`. If that fails, the PicklingError calls it `what` and names the part at fault."""
-    if _is_plain(value):
-        return pickle.dumps(value, 5)
-    return _run(_Pickler(), value, what)
+    return dumps_if_data(value) or _run(_CodePickler(), value, what)
 
 
 def dumps_referring(value: object, what: str, references: Mapping[int, tuple[Any, ...]]) -> bytes:
     """As `dumps`. `references` has, by the `id` of some objects, the function and the arguments that stand for each."""
     if _is_plain(value):
         return pickle.dumps(value, 5)
-    return _run(_ReferringPickler(references), value, what)
+    return _run(_CodePickler(references=references), value, what)
 
 
 def dump(value: object, file: Writable, what: str) -> None:
     """As `dumps`, to a file."""
-    _run(_Pickler(file=file), value, what)
+    _run(_CodePickler(file=file), value, what)
 
 
-def _run(pickler: _Pickler, value: object, what: str) -> bytes:
+def _run(pickler: _CodePickler, value: object, what: str) -> bytes:
     try:
         return pickler.run(value)
     except Exception as error:
-        raise pickle.PicklingError(find_unpicklable(value, what, error, lambda part: _Pickler().run(part))) from error
+        raise pickle.PicklingError(
+            find_unpicklable(value, what, error, lambda part: _CodePickler().run(part))
+        ) from error
 
 
 class _DataPickler(pickle.Pickler):
@@ -354,16 +355,14 @@ class _DataPickler(pickle.Pickler):
 
 def dumps_if_data(value: object) -> bytes | None:
     """None unless `value` is only data. Neither this nor the loading of its result runs any code of the user's."""
+    if type(value) in ATOMS:  # as most results of tasks are; to make a pickler would take three times as long
+        return pickle.dumps(value, 5)
     file = io.BytesIO()
     try:
         _DataPickler(file, 5).dump(value)
-    except (pickle.PicklingError, RecursionError):
+    except Exception:  # `_CodePickler` can do more, and says what is wrong if it cannot
         return None
     return file.getvalue()
-
-
-def dumps_data(value: object, what: str) -> bytes:
-    return dumps_if_data(value) or dumps(value, what)
 
 
 @dataclasses.dataclass(eq=False)
@@ -391,10 +390,12 @@ class PickledCode:
             value = self.loaded.value if isinstance(self.loaded, _Tracked) else self.loaded
             problem = self.problem
             try:
-                _Pickler(self.sharing).run(value)
+                _CodePickler(self.sharing).run(value)
             except Exception as error:  # the same again, with its traceback
                 problem = error
-            text = find_unpicklable(value, self.what, problem, lambda part: _Pickler(self.sharing).run(part), advice)
+            text = find_unpicklable(
+                value, self.what, problem, lambda part: _CodePickler(self.sharing).run(part), advice
+            )
             raise pickle.PicklingError(text) from problem
         for stored in self.sharing.stored:
             stored.fill()
@@ -439,7 +440,7 @@ def pack(value: object, what: str, rules: Sharing, track: type | None = None, by
     With `track`, it loads as `(value, [(the original's id, instance), ...])`, which lists each instance of that
     class inside `value`. The function `by_value` is sent whole, although a worker could import one of its name.
     """
-    pickler = _Pickler(rules, track, by_value)
+    pickler = _CodePickler(rules, track, by_value)
     packed = PickledCode(value if track is None else _Tracked(value, pickler.tracked), what, rules, code=pickler.code)
     try:
         packed.data = pickle.dumps(value, 5) if track is None and _is_plain(value) else pickler.run(value)
