@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import envherd
-from envherd._runtime.worker.generators import ProgramGenerators, global_states
+from envherd._runtime.worker.randomness.generators import ProgramGenerators, global_states
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import envherd
-from envherd._runtime.worker import generator_memory
-from envherd._runtime.worker.generators import GeneratorState
+from envherd._runtime.worker.randomness import generator_memory
+from envherd._runtime.worker.randomness.generators import GeneratorState
 
 
 class Wind:

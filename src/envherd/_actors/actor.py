@@ -13,7 +13,7 @@ from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import BUSY_NS, STEPS, WAITING
 from envherd._runtime.serialization import pickling
 from envherd._runtime.worker.identity import worker_info
-from envherd._runtime.worker.seeding import ProgramSeeds, derive_seed, seed_each
+from envherd._runtime.worker.randomness.seeding import ProgramSeeds, derive_seed, seed_each
 from envherd._runtime.worker.serving import ChannelClosed, current_session
 
 NO_VERSION = -1

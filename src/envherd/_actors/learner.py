@@ -27,7 +27,7 @@ from envherd._runtime.supervision.requests import Request
 from envherd._runtime.supervision.stats import Stats
 from envherd._runtime.system import openmp
 from envherd._runtime.system.interrupts import uninterrupted
-from envherd._runtime.worker.seeding import ProgramSeeds, follow_program, stop_following
+from envherd._runtime.worker.randomness.seeding import ProgramSeeds, follow_program, stop_following
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack

@@ -42,7 +42,7 @@ from envherd._runtime.supervision.front_end import single_threaded
 from envherd._runtime.supervision.group import log
 from envherd._runtime.system import limits
 from envherd._runtime.system.interrupts import uninterrupted
-from envherd._runtime.worker.seeding import follow_program, stop_following
+from envherd._runtime.worker.randomness.seeding import follow_program, stop_following
 from envherd._vector import checks
 from envherd._vector.buffers.infos import Report, as_dicts
 from envherd._vector.buffers.step_buffer import Array

@@ -21,7 +21,7 @@ from envherd._runtime.ipc.channel import Buffer
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.supervision.requests import Request
 from envherd._runtime.system.interrupts import HeldInterrupts, uninterrupted
-from envherd._runtime.worker.generators import GeneratorState, ProgramGenerators
+from envherd._runtime.worker.randomness.generators import GeneratorState, ProgramGenerators
 from envherd._vector.buffers.infos import as_dicts
 from envherd._vector.buffers.step_buffer import StepBuffer
 from envherd._vector.engine.engine import Engine

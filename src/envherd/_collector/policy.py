@@ -18,7 +18,12 @@ from envherd._collector import memory
 from envherd._collector.plan import Group, Plan, PolicyState
 from envherd._runtime.diagnostics.messages import spans
 from envherd._runtime.serialization.arrays import as_numpy
-from envherd._runtime.worker.generators import GeneratorState, ProgramGenerators, global_states, set_global_states
+from envherd._runtime.worker.randomness.generators import (
+    GeneratorState,
+    ProgramGenerators,
+    global_states,
+    set_global_states,
+)
 from envherd._vector.buffers.leaves import Leaf, is_array, leaves
 from envherd._vector.buffers.schemas import objects
 from envherd._vector.buffers.step_buffer import Array

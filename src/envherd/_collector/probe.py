@@ -15,7 +15,7 @@ from envherd._collector.plan import Group, GroupState, Plan
 from envherd._collector.policy import Policy, ReadWeights
 from envherd._collector.rollout import Rollout
 from envherd._runtime.ipc.status import BEAT
-from envherd._runtime.worker.generators import GeneratorState
+from envherd._runtime.worker.randomness.generators import GeneratorState
 from envherd._runtime.worker.serving import current_status
 from envherd._vector.buffers.step_buffer import StepBuffer
 from envherd._vector.worker.sampling import Cost, timed

@@ -17,7 +17,7 @@ from envherd._collector.infos import InfoRows, whole_info
 from envherd._collector.plan import Group, GroupState, Plan
 from envherd._collector.policy import Policy, ReadWeights
 from envherd._runtime.serialization import pickling
-from envherd._runtime.worker.generators import global_states, set_global_states
+from envherd._runtime.worker.randomness.generators import global_states, set_global_states
 from envherd._vector.buffers.leaves import is_array, leaves, nest
 from envherd._vector.buffers.rewards import RewardReader
 from envherd._vector.buffers.schemas import objects

@@ -6,8 +6,8 @@ import numbers
 from typing import Any
 
 from envherd._runtime.options import MAX_ENVS, check_count
-from envherd._runtime.worker.generators import seeded_states
-from envherd._runtime.worker.seeding import ProgramSeeds, derive_seed
+from envherd._runtime.worker.randomness.generators import seeded_states
+from envherd._runtime.worker.randomness.seeding import ProgramSeeds, derive_seed
 from envherd._vector import checks
 
 # The first numbers of the keys for `ProgramSeeds.derive`.

@@ -12,7 +12,7 @@ import numpy as np
 
 from envherd._collector.batch import Batch
 from envherd._collector.plan import Group, GroupState, PolicyState
-from envherd._runtime.worker.generators import seeded_states, validate_globals
+from envherd._runtime.worker.randomness.generators import seeded_states, validate_globals
 from envherd._vector.replay import formats
 from envherd._vector.replay.episodes import Checkpoint
 from envherd._vector.replay.formats import count, field, reading, require

@@ -15,19 +15,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from envherd._env.episode import EpisodeLoop, NanReturn, WrongAction, as_float
 from envherd._env.infos import pickled_info
 from envherd._env.kinds import require_gymnasium_api
+from envherd._episodes.episode import EpisodeLoop, NanReturn, WrongAction, as_float
+from envherd._episodes.reused_env import ReusedEnv
+from envherd._episodes.saved_state import SavedState
+from envherd._episodes.vector_returns import VectorReturn, reward_shape
 from envherd._jobs.send_ahead import DECLINED, HEADER, is_taken_back
-from envherd._pool.reused_env import ReusedEnv
-from envherd._pool.saved_state import SavedState
-from envherd._pool.vector_returns import VectorReturn, reward_shape
 from envherd._runtime.diagnostics.messages import add_note
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import BEAT, NO_RESTART, PART, STEPS
 from envherd._runtime.serialization import pickling, sharing
 from envherd._runtime.serialization.arrays import with_numpy
-from envherd._runtime.worker.seeding import seed_globals
+from envherd._runtime.worker.randomness.seeding import seed_globals
 from envherd._runtime.worker.serving import current_session
 
 log = logging.getLogger("envherd")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from envherd._pool.saved_state import variables_of_modules
+from envherd._episodes.saved_state import variables_of_modules
 from envherd._runtime.options import Options
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.serialization.sharing import Call

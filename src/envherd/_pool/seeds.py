@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from envherd._runtime.options import MAX_EPISODES, at_most, check_count
-from envherd._runtime.worker.seeding import derive_seed
+from envherd._runtime.worker.randomness.seeding import derive_seed
 
 Seeding = Literal["common", "independent", "antithetic"]
 

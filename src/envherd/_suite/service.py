@@ -14,18 +14,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
-from envherd._env.episode import EpisodeLoop, NanReturn, WrongAction, as_float
 from envherd._env.infos import pickled_info
 from envherd._env.kinds import check_spaces, require_gymnasium
 from envherd._env.results import wrong_info
-from envherd._pool.reused_env import ReusedEnv
-from envherd._pool.vector_returns import VectorReturn
+from envherd._episodes.episode import EpisodeLoop, NanReturn, WrongAction, as_float
+from envherd._episodes.reused_env import ReusedEnv
+from envherd._episodes.vector_returns import VectorReturn
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import BEAT, NO_RESTART, STEPS
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.sharing import Call
-from envherd._runtime.worker.generators import GeneratorState
-from envherd._runtime.worker.seeding import seed_globals
+from envherd._runtime.worker.randomness.generators import GeneratorState
+from envherd._runtime.worker.randomness.seeding import seed_globals
 from envherd._runtime.worker.serving import current_status
 from envherd._suite.outcome import Return, as_success
 from envherd._suite.video import FILMING, Video

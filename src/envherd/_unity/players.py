@@ -19,7 +19,7 @@ from envherd._runtime.supervision.group import WorkerGroup, service_spec
 from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._runtime.supervision.requests import Request
 from envherd._runtime.system.interrupts import uninterrupted
-from envherd._runtime.worker.seeding import derive_seed
+from envherd._runtime.worker.randomness.seeding import derive_seed
 from envherd._unity.launch import TAIL_SIZE, Launch
 from envherd._unity.service import PlayerService
 from envherd._unity.side_channels import Message, SideChannelRouter, SideChannels

@@ -26,7 +26,7 @@ from mlagents_envs.timers import hierarchical_timer
 from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.options import Options
 from envherd._runtime.supervision.handle import WorkerHandle
-from envherd._runtime.supervision.restarts import RestartPolicy
+from envherd._runtime.supervision.limits.restarts import RestartPolicy
 from envherd._unity.launch import Launch
 from envherd._unity.players import Players
 from envherd._unity.steps import UnityStep

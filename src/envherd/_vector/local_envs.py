@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from envherd._runtime.worker.generators import GeneratorState
+from envherd._runtime.worker.randomness.generators import GeneratorState
 from envherd._vector.buffers.writers import InfoWriter, StepWriter
 from envherd._vector.replay.log import Progress, Steps, Stretch, own_copy
 from envherd._vector.service import EnvService

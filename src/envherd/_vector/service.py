@@ -13,8 +13,9 @@ from envherd._runtime import system
 from envherd._runtime.diagnostics.messages import spans
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.serialization import pickling
-from envherd._runtime.worker import generator_memory, identity, imports
+from envherd._runtime.worker import identity, imports
 from envherd._runtime.worker.context import program_seeds
+from envherd._runtime.worker.randomness import generator_memory
 from envherd._runtime.worker.serving import current_status
 from envherd._vector import flavours  # noqa: F401 - every layout needs it, so the fork server is to import it
 from envherd._vector.buffers.layout import RESET, Adapt, Description, InterruptedEpisode, Layout

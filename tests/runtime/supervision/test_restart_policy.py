@@ -6,8 +6,8 @@ from fakes import ready_worker
 
 from envherd._runtime.diagnostics.failure import Kind
 from envherd._runtime.options import Options
-from envherd._runtime.supervision.restarts import RestartPolicy
-from envherd._runtime.worker.seeding import derive_seed
+from envherd._runtime.supervision.limits.restarts import RestartPolicy
+from envherd._runtime.worker.randomness.seeding import derive_seed
 
 
 def refusal(worker, now=0, tries=0, failure=None, **options):

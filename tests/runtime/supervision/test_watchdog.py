@@ -7,7 +7,7 @@ from envherd._runtime.diagnostics import messages
 from envherd._runtime.diagnostics.failure import Kind
 from envherd._runtime.ipc.status import BEAT, ITEM, PART, STEPS
 from envherd._runtime.options import Options
-from envherd._runtime.supervision.watchdog import Watchdog
+from envherd._runtime.supervision.limits.watchdog import Watchdog
 
 
 def watched(**options):

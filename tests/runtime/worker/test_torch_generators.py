@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import envherd
-from envherd._runtime.worker import torch_generators
-from envherd._runtime.worker.generators import GeneratorState
-from envherd._runtime.worker.seeding import seed_globals
+from envherd._runtime.worker.randomness import torch_generators
+from envherd._runtime.worker.randomness.generators import GeneratorState
+from envherd._runtime.worker.randomness.seeding import seed_globals
 
 torch = pytest.importorskip("torch")
 gym = pytest.importorskip("gymnasium")

@@ -14,8 +14,8 @@ from envherd._cli.check.contract import Inspector
 from envherd._cli.check.playing import RandomAgent, build, close
 from envherd._cli.finding import Finding, counted
 from envherd._cli.target import Target
-from envherd._runtime.worker.generators import global_states
-from envherd._runtime.worker.seeding import seed_globals
+from envherd._runtime.worker.randomness.generators import global_states
+from envherd._runtime.worker.randomness.seeding import seed_globals
 
 _MB = 1 << 20
 SEED = 0

@@ -19,7 +19,7 @@ from envherd._runtime.serialization import pickling, sharing
 from envherd._runtime.serialization.exceptions import Raised
 from envherd._runtime.system import limits
 from envherd._runtime.worker import context, identity, serving
-from envherd._runtime.worker.generators import GeneratorState, ProgramGenerators
+from envherd._runtime.worker.randomness.generators import GeneratorState, ProgramGenerators
 
 
 class _Broadcast:

@@ -28,7 +28,7 @@ from envherd._runtime.worker.inherit import inspection
 from envherd._runtime.worker.inherit.inspection import Report, Watched
 from envherd._runtime.worker.inherit.libraries import is_opaque, own_objects
 from envherd._runtime.worker.inherit.scope import Scope
-from envherd._runtime.worker.seeding import seed_sequence
+from envherd._runtime.worker.randomness.seeding import seed_sequence
 
 # Has a process import some modules and describe some globals. None if it has failed.
 Ask = Callable[[list[str], list[Global], Scope], Report | None]

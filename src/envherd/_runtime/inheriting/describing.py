@@ -18,7 +18,7 @@ from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.sharing import InheritOnly, Sharing, TooLarge
 from envherd._runtime.worker.inherit import nodes
 from envherd._runtime.worker.inherit.nodes import Node, Payload
-from envherd._runtime.worker.seeding import seed_sequence
+from envherd._runtime.worker.randomness.seeding import seed_sequence
 
 _MAX_DEPTH = 8
 _MAX_NODES = 5000

@@ -30,9 +30,9 @@ from envherd._runtime.serialization.unpicklable import ADVICE
 from envherd._runtime.supervision.first_start import start_and_compare
 from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._runtime.supervision.inheritance import Inheritance
-from envherd._runtime.supervision.memory_limit import MemoryLimit
+from envherd._runtime.supervision.limits.memory_limit import MemoryLimit
+from envherd._runtime.supervision.limits.restarts import RestartPolicy
 from envherd._runtime.supervision.requests import Request, WaitTimedOut
-from envherd._runtime.supervision.restarts import RestartPolicy
 from envherd._runtime.supervision.supervisor import Supervisor
 from envherd._runtime.system.interrupts import uninterrupted
 from envherd._runtime.worker.serving import INSPECTION, Setup

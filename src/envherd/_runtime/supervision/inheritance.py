@@ -28,7 +28,7 @@ from envherd._runtime.worker import context, output
 from envherd._runtime.worker.inherit.settings import Settings
 from envherd._runtime.worker.inherit.sources import Sources
 from envherd._runtime.worker.logs import LogSetup
-from envherd._runtime.worker.seeding import ProgramSeeds
+from envherd._runtime.worker.randomness.seeding import ProgramSeeds
 
 log = logging.getLogger("envherd")
 

@@ -16,10 +16,10 @@ from envherd._runtime.ipc.channel import CARRIED, DEBUG, READY, START_FAILED, WA
 from envherd._runtime.options import Options
 from envherd._runtime.supervision.debugging import DebugConsole
 from envherd._runtime.supervision.handle import WorkerHandle
+from envherd._runtime.supervision.limits.watchdog import Watchdog
 from envherd._runtime.supervision.notices import RestartNotices
 from envherd._runtime.supervision.requests import PendingRequests
 from envherd._runtime.supervision.stats import Stats, WorkerStats
-from envherd._runtime.supervision.watchdog import Watchdog
 from envherd._runtime.system.interrupts import uninterrupted
 from envherd._runtime.worker import output
 from envherd.errors import WorkerError

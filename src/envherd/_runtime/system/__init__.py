@@ -17,9 +17,9 @@ else:
     from socket import socketpair as socket_pair
 
     from envherd._runtime.system.posix import machine, worker
+    from envherd._runtime.system.posix.launching.reaper_client import ReaperClient as launch
     from envherd._runtime.system.posix.machine import describe_exit
     from envherd._runtime.system.posix.memory import MemoryFile, SharedFile
-    from envherd._runtime.system.posix.reaper_client import ReaperClient as launch
 
 __all__ = [
     "MemoryFile",

@@ -13,7 +13,7 @@ from envherd._runtime.worker.inherit.applying.carrier import Carrier
 from envherd._runtime.worker.inherit.settings import Listener, Settings
 from envherd._runtime.worker.inherit.sources import Sources
 from envherd._runtime.worker.logs import LogSetup
-from envherd._runtime.worker.seeding import ProgramSeeds
+from envherd._runtime.worker.randomness.seeding import ProgramSeeds
 
 _prepared: Common | None = None
 _seeds: ProgramSeeds | None = None

@@ -13,7 +13,7 @@ from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.options import Options
 from envherd._runtime.supervision.group import service_spec
 from envherd._runtime.supervision.handle import WorkerHandle
-from envherd._runtime.worker.seeding import derive_env_seed
+from envherd._runtime.worker.randomness.seeding import derive_env_seed
 from envherd._vector.buffers.layout import InterruptedEpisode
 from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.engine.history import History

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from envherd._runtime.diagnostics.messages import spans
 from envherd._runtime.supervision.group import log
 from envherd._runtime.system.interrupts import uninterrupted
-from envherd._runtime.worker.seeding import derive_env_seed
+from envherd._runtime.worker.randomness.seeding import derive_env_seed
 from envherd._vector.buffers.infos import Report
 from envherd._vector.buffers.layout import RESET_OPTIONS, RESTORE
 from envherd._vector.buffers.leaves import leaves

@@ -12,8 +12,8 @@ from typing import Any
 
 import gymnasium
 
-from envherd._runtime.worker import generators
-from envherd._runtime.worker.generators import kind_of, state_of
+from envherd._runtime.worker.randomness import generators
+from envherd._runtime.worker.randomness.generators import kind_of, state_of
 from envherd._vector.worker.layers import attribute, attribute_values, existing_dict, layers
 
 # Among so many entries of one attribute's containers, the outermost first, generators are looked for.

@@ -9,7 +9,7 @@ import gymnasium
 
 from envherd._env.kinds import check_spaces
 from envherd._runtime.worker.identity import worker_info
-from envherd._runtime.worker.seeding import ProgramSeeds
+from envherd._runtime.worker.randomness.seeding import ProgramSeeds
 from envherd._vector.buffers.layout import Adapt, Description
 from envherd._vector.buffers.rewards import vector_space
 from envherd._vector.worker import packing

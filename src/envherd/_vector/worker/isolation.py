@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from envherd._runtime.worker.generators import GeneratorState
+from envherd._runtime.worker.randomness.generators import GeneratorState
 from envherd._vector.worker.layers import attribute
 
 

@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode
 
 from envherd._env.results import checked_reset
 from envherd._runtime.ipc.status import RESETTING, Status
-from envherd._runtime.worker.seeding import seed_globals
+from envherd._runtime.worker.randomness.seeding import seed_globals
 from envherd._vector.buffers.layout import RESET_OPTIONS, RESTORE, InterruptedEpisode, Setters
 from envherd._vector.buffers.rewards import NO_REWARD
 from envherd._vector.worker import wrappers

@@ -20,7 +20,7 @@ from gymnasium import Space
 
 from envherd._runtime.serialization.pickling import ATOMS
 from envherd._runtime.worker.output import SharedStateWarning
-from envherd._runtime.worker.seeding import seed_sequence
+from envherd._runtime.worker.randomness.seeding import seed_sequence
 from envherd._vector.worker.layers import attribute
 from envherd._vector.worker.packages import KNOWN, package_of
 from envherd._vector.worker.shared_state import (

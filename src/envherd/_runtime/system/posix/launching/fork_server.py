@@ -18,8 +18,8 @@ assert sys.platform != "win32"
 
 from envherd._runtime.system.interface import IMPORTS_VARIABLE, WORKER_MODULE
 from envherd._runtime.system.posix import job_signals, linux
-from envherd._runtime.system.posix.children import Signals
-from envherd._runtime.system.posix.link import Link
+from envherd._runtime.system.posix.launching.children import Signals
+from envherd._runtime.system.posix.launching.link import Link
 
 
 def prepare(link: Link, preload: list[str]) -> None:

@@ -28,8 +28,9 @@ from typing import NoReturn
 assert sys.platform != "win32"
 
 from envherd._runtime.system.interface import CALLER_VARIABLE, WORKER_MODULE, OpenFile, Snapshot
-from envherd._runtime.system.posix import descendants, descriptors, fork_server, linux, machine
-from envherd._runtime.system.posix.link import Link
+from envherd._runtime.system.posix import descendants, linux, machine
+from envherd._runtime.system.posix.launching import descriptors, fork_server
+from envherd._runtime.system.posix.launching.link import Link
 
 # Only a parent learns how a process ended. A reaper that ends with workers open has been killed.
 _UNKNOWN_EXIT = -signal.SIGKILL
@@ -64,7 +65,7 @@ class ReaperPlan:
             "preload": preload,
             "snapshot": snapshot,
         }
-        return [*self.command, "envherd._runtime.system.posix.reaper", json.dumps(settings)]
+        return [*self.command, "envherd._runtime.system.posix.launching.reaper", json.dumps(settings)]
 
 
 class ForkedReaper:

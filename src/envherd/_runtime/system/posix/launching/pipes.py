@@ -10,7 +10,7 @@ import sys
 assert sys.platform != "win32"
 
 from envherd._runtime.system.interface import LOG, STACK, STDERR, STDOUT
-from envherd._runtime.system.posix.link import Link
+from envherd._runtime.system.posix.launching.link import Link
 from envherd._runtime.system.streams import Overflow, Tails
 
 

@@ -30,7 +30,7 @@ from envherd._program.code import uses
 from envherd._program.installed import is_installed
 from envherd._program.modules import is_users
 from envherd._runtime.serialization import pickling, sharing
-from envherd._runtime.worker.seeding import derive_seed, seed_sequence
+from envherd._runtime.worker.randomness.seeding import derive_seed, seed_sequence
 from envherd._vector.worker.layers import attribute_values
 
 _WITHOUT_STATE = (

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from envherd._runtime.worker import torch_generators
+from envherd._runtime.worker.randomness import torch_generators
 
 # A digest of a generator's state, and a number that tells apart those who found it in that state.
 Root = tuple[int, int]

@@ -18,8 +18,8 @@ import numpy as np
 
 from envherd._env.kinds import is_env
 from envherd._env.results import checked_reset
-from envherd._pool.saved_state import SavedState, is_generator, reachable
-from envherd._runtime.worker.seeding import seed_globals
+from envherd._episodes.saved_state import SavedState, is_generator, reachable
+from envherd._runtime.worker.randomness.seeding import seed_globals
 from envherd._vector.worker import wrappers
 from envherd._vector.worker.layers import attribute, layers
 

@@ -29,9 +29,10 @@ from typing import Any, NamedTuple
 assert sys.platform != "win32"
 
 from envherd._runtime.system.interface import STACK_WAIT, WORKER_MODULE, Ended, StackDump, Started, closing_times
-from envherd._runtime.system.posix import children, descendants, fork_server, job_signals, linux, machine, worker
-from envherd._runtime.system.posix.link import Link
-from envherd._runtime.system.posix.pipes import Pipes
+from envherd._runtime.system.posix import descendants, job_signals, linux, machine, worker
+from envherd._runtime.system.posix.launching import children, fork_server
+from envherd._runtime.system.posix.launching.link import Link
+from envherd._runtime.system.posix.launching.pipes import Pipes
 
 _FORK_SERVER = -1
 _FORKS_AT_ONCE = 4

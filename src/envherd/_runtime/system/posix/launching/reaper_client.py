@@ -22,10 +22,10 @@ from envherd._program import program_thread
 from envherd._runtime.system import streams
 from envherd._runtime.system.interface import Ended, OutputSink, StackDump, Started, Startup
 from envherd._runtime.system.posix import linux
-from envherd._runtime.system.posix.link import Link
+from envherd._runtime.system.posix.launching.link import Link
+from envherd._runtime.system.posix.launching.snapshot import ForkedReaper, ReaperPlan, start_reaper
 from envherd._runtime.system.posix.machine import describe_exit
 from envherd._runtime.system.posix.memory import MemoryFile
-from envherd._runtime.system.posix.snapshot import ForkedReaper, ReaperPlan, start_reaper
 
 _log = logging.getLogger("envherd")
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from envherd._runtime.worker import generator_memory, seeding, torch_generators
-from envherd._runtime.worker.seeding import global_bit_generator
+from envherd._runtime.worker.randomness import generator_memory, seeding, torch_generators
+from envherd._runtime.worker.randomness.seeding import global_bit_generator
 
 _TORCH = "torch.Generator"
 _KIND_OF_CLASS = {
