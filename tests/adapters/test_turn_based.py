@@ -145,7 +145,7 @@ def test_a_vector_env_replays_a_game_after_a_kill(make):
 def test_the_refusal_of_a_game_advises_only_what_works(front_end, make):
     with pytest.raises(TypeError, match=r"envherd\.pettingzoo\.TurnBased\(game\)") as caught:
         front_end([make], num_workers=0)
-    assert ("parallel_env" in str(caught.value)) == (front_end is ParallelVectorEnv and make is rps_v2.env)
+    assert ("parallel_env" in str(caught.value)) == (make is rps_v2.env)
 
 
 class Unequal(Knockout):

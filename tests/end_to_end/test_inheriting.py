@@ -805,7 +805,7 @@ def test_a_number_that_workers_choose_otherwise_than_the_program_is_named(progra
                 return super().reset(**options)
         """,
     )
-    assert "sim.level was made on demand, and the workers have made other data" in done.stderr
+    assert "sim.level is 5 in your program" in done.stderr
 
 
 @pytest.mark.parametrize(("call", "is_named"), [("Engine(**options)", False), ("Engine()", True)])

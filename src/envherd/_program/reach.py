@@ -24,6 +24,8 @@ from envherd._program.walk import is_a
 # Code that mentions one of these can read a name that it does not spell out.
 _READ_ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
 _READ_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "dir", "__dict__"})
+# These lead to the import system, and so to any tool that has hooked into it.
+_SET_BY_IMPORT = frozenset({"__builtins__", "__loader__", "__spec__"})
 _IMPORTERS = frozenset({"import_module", "__import__"})
 # The strings of a longer container are data, and no names.
 _MAX_NAMES = 1000
@@ -148,7 +150,7 @@ class Reach:
 
     def _read(self, module: Any, names: Iterable[str]) -> list[Any]:
         held = walk.namespace(module)
-        found = held.keys() & names
+        found = (held.keys() & names) - _SET_BY_IMPORT
         self.globals.update(Global(home_of(module), name) for name in found)
         return [held.get(name) for name in found]
 
@@ -187,7 +189,7 @@ class Reach:
         if not self._is_followed(home):
             return bases
         module = sys.modules.get(home)
-        found = [*bases, type(cls), *self._read(module, walk.qualified_name(cls).split(".")[:1])]
+        found = [*bases, type(cls), *self._read(module, _global_name(walk.qualified_name(cls)))]
         members = walk.attributes(cls)
         if module is None or is_users(module):
             self._note_names([each for name, each in members.items() if name != "__module__"])
@@ -218,10 +220,10 @@ class Reach:
         if is_own:
             wanted = set(code.uses(function.__code__).globals if names.isdisjoint(_READ_ANY_GLOBAL) else held)
         if walk.namespace(module := sys.modules.get(home)) is held:
-            found += self._read(module, {*wanted, function.__qualname__.partition(".")[0]})
+            found += self._read(module, {*wanted, *_global_name(function.__qualname__)})
             found.append(module if is_own and home != "__main__" else None)
         else:  # it has travelled by value
-            found += (held.get(name) for name in wanted)
+            found += (held.get(name) for name in wanted - _SET_BY_IMPORT)
         found += self._read(sys.modules["builtins"], wanted - held.keys())
         found += self._imported_by(function, names if is_own else set())
         # As in `sim.physics.GRAVITY`. The list grows on the way.
@@ -252,6 +254,11 @@ class Reach:
         self.imports.update(name for name in loaded if names or name.partition(".")[0] == package)
         self.imported_late.update(loaded if names else ())
         return [sys.modules[name] for name in loaded]
+
+
+def _global_name(qualified: str) -> list[str]:
+    """The one under which a worker finds a function or a class. One that a function has defined is sent whole."""
+    return [] if "<locals>" in qualified else qualified.split(".")[:1]
 
 
 def functions_in(module: ModuleType) -> Iterator[tuple[FunctionType, type | None]]:
