@@ -33,6 +33,7 @@ nav:
       - Envs under asyncio: asyncio.md
       - PettingZoo: pettingzoo.md
       - Simulators: simulators.md
+      - An env in another Python: external.md
       - Unity: unity.md
       - Clusters: cluster.md
       - Troubleshooting: troubleshooting.md

@@ -25,6 +25,7 @@ NAMES = [
     "actors",
     "async_envs",
     "multi_agent",
+    "external",
     "cluster",
 ]
 

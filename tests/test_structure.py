@@ -17,7 +17,7 @@ LAYERS = {
         "errors _extras _pacing _program",
         "_runtime",
         "_env _jobs",
-        "_vector _actors _async",
+        "_vector _actors _async _external",
         "_episodes",
         "_pool _collector _suite",
         "__init__ _sb3 _pettingzoo _tianshou _unity",
@@ -63,11 +63,11 @@ LAYERS = {
     ],
     "_runtime/backends": ["interface", "local in_process", "ray", "choice"],
     "_runtime/system": [
-        "interface interrupts signals memfd keyboard omp_runtimes own_core",
+        "interface interrupts signals memfd keyboard monitor omp_runtimes own_core",
         "streams inspection",
         "posix windows",
         "__init__",
-        "limits",
+        "limits command",
         "openmp",
     ],
     "_runtime/system/posix": ["linux", "descendants job_signals machine memory", "worker", "launching"],
@@ -88,6 +88,7 @@ LAYERS = {
         "engine",
         "states front_end",
     ],
+    "_external": ["far boot events failures interpreter", "connection", "env"],
     "_cli": [
         "finding target",
         "sandbox terminal",
@@ -117,7 +118,8 @@ def files():
 
 def test_the_public_names():
     assert sorted(envherd.__all__) == [
-        *("Actors", "AsyncEnvs", "Batch", "Collector", "Evaluator", "Pool", "RemoteError", "ResourceLimitError"),
+        *("Actors", "AsyncEnvs", "Batch", "Collector", "Evaluator", "ExternalEnv", "Pool", "RemoteError"),
+        "ResourceLimitError",
         *("VectorEnv", "WorkerCrashed", "WorkerError", "WorkerTimeout", "evaluate_policy", "make_vec", "worker_info"),
     ]
     modules = {path.stem for path in SOURCE.iterdir() if re.match(r"[a-z0-9]+(\.py)?$", path.name)}

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from envherd._async.envs import AsyncEnvs
     from envherd._collector.batch import Batch
     from envherd._collector.collector import Collector
+    from envherd._external.env import ExternalEnv
     from envherd._pool.evaluator import Evaluator
     from envherd._pool.pool import Pool
     from envherd._runtime.worker.identity import worker_info
@@ -23,6 +24,7 @@ __all__ = [
     "Batch",
     "Collector",
     "Evaluator",
+    "ExternalEnv",
     "Pool",
     "RemoteError",
     "ResourceLimitError",
@@ -42,6 +44,7 @@ _HOMES = {
     "Batch": "envherd._collector.batch",
     "Collector": "envherd._collector.collector",
     "Evaluator": "envherd._pool.evaluator",
+    "ExternalEnv": "envherd._external.env",
     "Pool": "envherd._pool.pool",
     "VectorEnv": "envherd._vector.gym_env",
     "evaluate_policy": "envherd._suite.evaluate",

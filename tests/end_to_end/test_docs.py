@@ -17,8 +17,8 @@ OPTIONAL = {
     "cma": r"\bcma\b",
     "pettingzoo": "pettingzoo",
 }
-# The tests of Ray and of Unity run these pages' samples.
-ELSEWHERE = {"cluster.md", "unity.md"}
+# The tests of Ray, of Unity and of an old Python run these pages' samples.
+ELSEWHERE = {"cluster.md", "external.md", "unity.md"}
 SAMPLES = [
     pytest.param(sample, id=f"{page.name}-{number}")
     for page in PAGES

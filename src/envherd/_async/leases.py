@@ -150,6 +150,9 @@ class Leases(Scheduler[Lease, LeaseSlot]):
         self._end_call(slot)
 
     def raised(self, slot: LeaseSlot, failure: Failure) -> None:
+        if failure.lost_a_process:
+            super().raised(slot, failure)
+            return
         assert slot.call is not None
         self._codec.fail(slot.call, failure)
         self._end_call(slot)

@@ -90,8 +90,8 @@ class AsyncEnvService:
     def _call_rare(self, name: str, member: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         """An attribute, a member of an inner layer, or nothing."""
         if member is _MISSING:
-            is_wrapped = isinstance(self._env, gymnasium.Wrapper)
-            member = self._env.get_wrapper_attr(name) if is_wrapped else getattr(self._env, name)
+            is_gymnasiums = isinstance(self._env, gymnasium.Env)
+            member = self._env.get_wrapper_attr(name) if is_gymnasiums else getattr(self._env, name)
         if callable(member):
             return member(*args, **kwargs)
         if args or kwargs:

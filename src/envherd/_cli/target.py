@@ -11,6 +11,7 @@ import importlib.util
 import inspect
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -20,6 +21,8 @@ from typing import Any
 import gymnasium
 
 from envherd._env.kinds import require_gymnasium
+from envherd._external.env import ExternalEnv
+from envherd._external.interpreter import Interpreter
 
 Env = gymnasium.Env[Any, Any]
 
@@ -223,3 +226,49 @@ class Target:
         env = f'"{self.name}"' if self.is_id else self.name
         workers = "" if num_workers is None else f", num_workers={num_workers}"
         return "\n".join([*imports, f"envs = envherd.make_vec({env}, num_envs={num_envs}{workers})"])
+
+
+@dataclasses.dataclass(frozen=True)
+class ExternalTarget(Target):
+    """An env in another Python, which alone can say whether the name leads to one."""
+
+    python: str | tuple[str, ...] = ""
+
+    def _arguments(self) -> dict[str, Any]:
+        python = self.python if isinstance(self.python, str) else list(self.python)
+        return {"id" if self.is_id else "entry_point": self.text.strip(), "python": python}
+
+    def resolved(self) -> Target:
+        return self
+
+    def factory(self) -> Callable[[], Env]:
+        return functools.partial(ExternalEnv, **self._arguments())
+
+    def __call__(self) -> Env:
+        try:
+            return self.factory()()
+        except (ModuleNotFoundError, FileNotFoundError) as error:
+            raise TargetError(str(error)) from None
+
+    def code(self, num_envs: int, num_workers: int | None) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments().items()).removeprefix("id=")
+        workers = "" if num_workers is None else f", num_workers={num_workers}"
+        make = f"lambda: envherd.ExternalEnv({arguments})"
+        return f"import envherd\nenvs = envherd.make_vec({make}, num_envs={num_envs}{workers})"
+
+
+def parse_target(text: str, python: str | None) -> Target:
+    """`python` is the option `--python`: a path, or else a command line."""
+    if python is None:
+        return Target.parse(text)
+    source, _, name = text.strip().rpartition(":")
+    if not name or name.endswith(".py"):
+        raise TargetError(f"{text!r} names no env. {_FORMS}")
+    try:
+        is_path = " " not in python or os.path.exists(os.path.expanduser(python))
+        command = python if is_path else tuple(shlex.split(python))
+        Interpreter.find(command)
+    except (OSError, TypeError, ValueError) as error:
+        raise TargetError(f"--python {python!r} cannot be run: {error}") from None
+    is_factory = bool(source) and all(map(str.isidentifier, name.split(".")))
+    return ExternalTarget(text, source, name, not is_factory, command)

@@ -37,6 +37,12 @@ def seconds_above_zero(value: float) -> float:
 EnvArgument = Annotated[
     str, typer.Argument(metavar="ENV", help="A Gymnasium id, module:factory or file.py:factory.", show_default=False)
 ]
+PythonOption = Annotated[
+    str | None,
+    typer.Option(
+        "--python", metavar="PYTHON", help="Run the env in this interpreter, venv or conda folder, or command."
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 VerboseOption = Annotated[bool, typer.Option("--verbose", help="Pass on what the env prints, logs and warns.")]
 TimeoutOption = Annotated[

@@ -49,7 +49,8 @@ _KINDS = (
         ("gym.Env",),
         "an env of the old `gym` package",
         "Install shimmy, and return `shimmy.GymV21CompatibilityV0(env=env)` if its step gives four values, "
-        "or `shimmy.GymV26CompatibilityV0(env=env)` if it gives five.",
+        "or `shimmy.GymV26CompatibilityV0(env=env)` if it gives five. Or leave it in a Python of its own, "
+        'and return `envherd.ExternalEnv("module:Name-v0", python="path/to/its/venv")`.',
     ),
     _TURN_BASED,
     _Kind(

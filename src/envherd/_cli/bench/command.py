@@ -16,7 +16,7 @@ from envherd._cli import terminal
 from envherd._cli.bench.contenders import APART, ASYNC, LIMIT, OWN, PACKED, SYNC, Comparison, Costs, Row, survey
 from envherd._cli.finding import counted
 from envherd._cli.sandbox import SandboxError, isolated
-from envherd._cli.target import Target, TargetError
+from envherd._cli.target import TargetError, parse_target
 from envherd._runtime import system
 from envherd._runtime.options import MAX_ENVS
 from envherd._runtime.system import limits
@@ -144,13 +144,14 @@ def bench(
         float, typer.Option(metavar="SECONDS", help="The length of a turn.", callback=terminal.seconds_above_zero)
     ] = 0.2,
     policy: Annotated[bool, typer.Option("--policy", help="Choose the actions with a small torch policy.")] = False,
+    python: terminal.PythonOption = None,
     timeout: terminal.TimeoutOption = 30,
     as_json: terminal.JsonOption = False,
     verbose: terminal.VerboseOption = False,
 ) -> None:
     """Measure envherd beside Gymnasium's vector envs, on your env."""
     with terminal.working(verbose) as advance:
-        target = Target.parse(env)
+        target = parse_target(env, python)
         if policy and importlib.util.find_spec("torch") is None:
             raise TargetError("--policy needs torch, which is not installed:\n    pip install torch")
         others_load = psutil.cpu_percent(0.2) / 100

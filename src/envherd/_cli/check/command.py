@@ -10,7 +10,7 @@ import typer
 
 from envherd._cli import terminal
 from envherd._cli.check.examination import Examination
-from envherd._cli.target import Target
+from envherd._cli.target import parse_target
 from envherd._runtime import system
 from envherd._runtime.options import MAX_ENVS
 
@@ -47,6 +47,7 @@ def check(
         float | None,
         typer.Option(metavar="MINUTES", help="Play for so long, to find what is rare.", callback=_time_if_given),
     ] = None,
+    python: terminal.PythonOption = None,
     timeout: terminal.TimeoutOption = 30,
     as_json: terminal.JsonOption = False,
     verbose: terminal.VerboseOption = False,
@@ -54,7 +55,7 @@ def check(
     """Run your env in workers, and say what is wrong with it."""
     with terminal.working(verbose) as advance:
         longest = min(filter(None, (seconds, minutes and 60 * minutes)), default=math.inf if steps else 5)
-        examination = Examination(Target.parse(env), steps or (10**12 if minutes else 3000), longest, timeout)
+        examination = Examination(parse_target(env, python), steps or (10**12 if minutes else 3000), longest, timeout)
         examination.run(advance)
     findings = examination.findings
     code = _code(examination, num_envs)

@@ -54,11 +54,13 @@ class _Holdings:
         self.threads = me.num_threads()
         self.memory = me.memory_info().rss
         self.children = 0
+        self.childrens_seconds = 0.0
         for child in me.children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 if child.status() != psutil.STATUS_ZOMBIE:
                     self.memory += child.memory_info().rss
                     self.children += 1
+                    self.childrens_seconds += sum(child.cpu_times()[:2])
 
 
 def _memory(marks: list[_Holdings]) -> Finding:
@@ -136,6 +138,7 @@ def play(target: Target, most_steps: float, most_seconds: float) -> tuple[list[F
     inspector = Inspector(env.observation_space)
     me = psutil.Process()
     inspector.look(agent.begin(), 0.0)
+    begun = _Holdings(0)
     marks: list[_Holdings] = []
     seconds = computing = 0.0
     pauses = slow_steps = 0
@@ -161,6 +164,8 @@ def play(target: Target, most_steps: float, most_seconds: float) -> tuple[list[F
                 break
         pauses += me.num_ctx_switches().voluntary
         marks.append(_Holdings(agent.steps))
+    # A simulator in a process of its own needs a core too.
+    computing += max(0.0, marks[-1].childrens_seconds - begun.childrens_seconds)
     generators = _generators()
     close(env)
     sleep(0.001)  # after this, a system that counts pauses has counted one

@@ -7,6 +7,7 @@ import enum
 
 from envherd._runtime.serialization.exceptions import Place, Raised
 from envherd._runtime.system.interface import StackDump
+from envherd.errors import WorkerCrashed
 
 
 class WrongEnvError(TypeError):
@@ -68,6 +69,11 @@ class Failure:
     @property
     def is_wrong_env(self) -> bool:
         return self.raised is not None and WrongEnvError.__qualname__ in self.raised.types
+
+    @property
+    def lost_a_process(self) -> bool:
+        """Whether it raised because a process of its own has crashed, as an `ExternalEnv` does. Its env is lost too."""
+        return self.raised is not None and WorkerCrashed.__qualname__ in self.raised.types
 
     @property
     def building(self) -> bool:

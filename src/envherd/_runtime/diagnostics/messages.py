@@ -22,6 +22,8 @@ class RemoteTraceback(Exception):
     """The `__cause__` of an exception from a worker: its traceback there, as text."""
 
     __module__ = "envherd"
+    # Those that it tells of, innermost first, if they lie in an `ExternalEnv`'s process.
+    remote_frames: Sequence[Frame] = ()
 
 
 class RemoteExit(RemoteError, SystemExit):
@@ -95,7 +97,7 @@ def evidence(failure: Failure, max_frames: int = _MAX_FRAMES) -> list[str]:
     """Indented lines that say where the worker was, and what it last printed."""
     lines = []
     dump = failure.death.dump
-    stack = failure.raised.frames if failure.raised else _frames(dump.stack)
+    stack = failure.raised.frames if failure.raised else frames_of(dump.stack)
     # Below the worker's own first frame, a snapshot has those of the program that it was forked from.
     stack = list(itertools.takewhile(lambda frame: not _is_snapshots_start(frame), stack))
     theirs = [frame for frame in stack if not is_ours(frame.file) and not frame.file.startswith("<frozen")]
@@ -189,7 +191,7 @@ def spans(numbers: Iterable[int]) -> str:
     return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
 
 
-def _frames(dump: str) -> list[Frame]:
+def frames_of(dump: str) -> list[Frame]:
     """The frames in a `faulthandler` dump, innermost first."""
     threads = re.split(r"^(?=Current thread|Thread 0x|Stack \()", dump, flags=re.MULTILINE)
     # The thread that crashed, if it runs Python; otherwise the main thread, which is listed last.

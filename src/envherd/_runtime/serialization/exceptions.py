@@ -83,10 +83,11 @@ class Raised:
         for form in (error, _ByState(error)):
             with contextlib.suppress(Exception):
                 pickles.append(pickling.dumps(form))
+        own = [Frame(each.filename, each.lineno, each.name) for each in traceback.extract_tb(frames)][::-1]
         return cls(
             types=tuple(kind.__qualname__ for kind in type(error).__mro__),
             traceback="".join(traceback.format_exception(type(error), error, frames)).rstrip(),
-            frames=[Frame(each.filename, each.lineno, each.name) for each in traceback.extract_tb(frames)][::-1],
+            frames=[*getattr(error.__cause__, "remote_frames", ()), *own],
             place=place,
             pickles=pickles,
             text=text,

@@ -245,9 +245,8 @@ class WorkerGroup(Supervisor):
         worker.spawned = monotonic() + self.policy.pause(worker)
         beat = min([10.0, *(limit / 4 for limit in (self.options.timeout, self.options.warn_after) if limit)])
         given = self._inheritance.context, self._inheritance.initializer.for_worker(), worker.service_spec
-        setup = Setup(
-            worker.index, worker.restarts, worker.processes, worker.label, self._workers_per_core, beat, *given
-        )
+        terms = self._workers_per_core, beat, self.options.max_worker_memory is not None
+        setup = Setup(worker.index, worker.restarts, worker.processes, worker.label, *terms, *given)
         worker.processes += 1
         self.describe(worker)
         worker.process.send(SETUP, 0, pickle.dumps(setup))
@@ -368,7 +367,7 @@ class WorkerGroup(Supervisor):
             return
         remark: str | None = ""
         may_restart = self._successor is not None and not self._constructing
-        if may_restart and (request.restart_on_error or failure is worker.failure):
+        if may_restart and (request.restart_on_error or failure is worker.failure or failure.lost_a_process):
             if request.restarts and self._repeats(failure):
                 request.restarts -= 1
                 if worker.restart_times:

@@ -16,10 +16,10 @@ CAUSES = {
 }
 
 
-def describe_signal(number: int) -> tuple[str, str]:
-    """What happened ("was killed by SIGSEGV"), and the likely cause as a sentence."""
+def describe_signal(number: int | str) -> tuple[str, str]:
+    """What happened ("was killed by SIGSEGV"), and the likely cause as a sentence. It takes a signal's name too."""
     try:
-        name = signal.Signals(number).name
+        name = number if isinstance(number, str) else signal.Signals(number).name
     except ValueError:
         name = f"signal {number}"
     return f"was killed by {name}", CAUSES.get(name, "Another process sent that signal.")

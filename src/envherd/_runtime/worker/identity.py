@@ -52,6 +52,8 @@ class Identity(NamedTuple):
 
 _claims: list[socket.socket] = []
 _me: Identity | None = None
+# Whether this is a worker under `max_worker_memory`, which counts it and its descendants.
+memory_is_limited = False
 
 
 def swap(me: Identity | None) -> Identity | None:

@@ -101,6 +101,7 @@ class Setup(NamedTuple):
     label: str
     workers_per_core: float
     beat: float
+    memory_is_limited: bool
     context: bytes
     initializer: bytes
     service_spec: bytes
@@ -262,6 +263,7 @@ class Session:
         identity.swap(identity.Identity(identity.WorkerInfo(setup.worker, setup.restarts), status))
         self._poller.adapt(setup.workers_per_core)
         self._beat = setup.beat
+        identity.memory_is_limited = setup.memory_is_limited
         status.words[BEGAN_AT_NS] = perf_counter_ns()
         identity.set_title(setup.label)
         debugger.install(self._ask_caller)

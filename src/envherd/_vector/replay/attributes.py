@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from envherd._env.proxy import Proxy
 from envherd._vector.replay import generators
 from envherd._vector.replay.episodes import Digests
 from envherd._vector.worker import wrappers
@@ -128,7 +129,8 @@ class Attributes:
     def _values(self) -> Iterator[tuple[str, Any]]:
         for label, layer in self._layers.items():
             skipped = (*wrappers.support_of(layer).incidental, generators.SEED, "_cached_spec", "spec")
-            for name, value in getattr(layer, "__dict__", {}).items():
+            values = layer._checksums() if isinstance(layer, Proxy) else getattr(layer, "__dict__", {})
+            for name, value in values.items():
                 if name not in skipped:
                     yield f"{label}.{name}", value
 

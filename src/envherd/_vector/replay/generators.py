@@ -12,6 +12,7 @@ from typing import Any
 
 import gymnasium
 
+from envherd._env.proxy import Proxy
 from envherd._runtime.worker.randomness import generators
 from envherd._runtime.worker.randomness.generators import kind_of, state_of
 from envherd._vector.worker.layers import attribute, attribute_values, existing_dict, layers
@@ -151,6 +152,8 @@ class Generators:
             states["global"] = generators.global_states()
         if self._emulator is not None:  # sticky actions have a generator of their own, inside it
             states["emulator"] = self._emulator.cloneState(include_rng=True).__getstate__()
+        if isinstance(self._base, Proxy):
+            states["external"] = self._base._generator_states()
         return states
 
     def restore(self, states: dict[str, Any]) -> None:
@@ -162,6 +165,8 @@ class Generators:
             object.__setattr__(self._base, SEED, states["seed"])
         if "global" in states:
             generators.set_global_states(states["global"])
+        if "external" in states and isinstance(self._base, Proxy):
+            self._base._set_generator_states(states["external"])
         if "emulator" in states and self._emulator is not None:
             kind_of_state: Any = type(self._emulator.cloneState())
             saved = kind_of_state.__new__(kind_of_state)

@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from envherd._env.proxy import Proxy
 from envherd._runtime.serialization import pickling
 from envherd._vector.replay.episodes import Appended, Lists
 from envherd._vector.worker.layers import labelled_layers
@@ -38,6 +39,8 @@ def holder_labelled(label: str) -> Any:
 
 def read(holder: Any, path: str) -> Any:
     """The value at a dotted path, or `_ABSENT`. What a wrapper's `__getattr__` forwards is not its own."""
+    if isinstance(holder, Proxy):
+        return holder._read(path, _ABSENT)
     first, *rest = path.split(".")
     try:
         value = object.__getattribute__(holder, first)
@@ -58,6 +61,9 @@ def parent(holder: Any, path: str) -> Any:
 
 
 def write(holder: Any, path: str, value: Any) -> None:
+    if isinstance(holder, Proxy):
+        holder._write(path, value)
+        return
     first, *_ = path.split(".")
     if (owner := parent(holder, path)) is None:
         raise ValueError(
@@ -68,6 +74,8 @@ def write(holder: Any, path: str, value: Any) -> None:
 
 
 def is_read_only(holder: Any, path: str) -> bool:
+    if isinstance(holder, Proxy):
+        return holder._is_read_only(path)
     found = inspect.getattr_static(type(parent(holder, path)), path.rpartition(".")[2], None)
     return isinstance(found, property) and found.fset is None
 

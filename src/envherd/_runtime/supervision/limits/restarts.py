@@ -34,7 +34,8 @@ class RestartPolicy:
         if not failure.place.restart_helps:
             return ""
         if not self._allowed:
-            return "" if failure.raised or failure.starting else "To carry on after this, pass max_restarts=."
+            is_an_error = failure.raised and not failure.lost_a_process
+            return "" if is_an_error or failure.starting else "To carry on after this, pass max_restarts=."
         if max(len(times), tries) >= self._allowed:
             within = f" within restart_window={window:g} seconds" if window and len(times) >= tries else ""
             starts = f" It failed to start {worker.start_failures} times in a row." if worker.start_failures > 1 else ""

@@ -1,0 +1,1 @@
+"""`ExternalEnv`: an env that runs in another Python."""
