@@ -1,5 +1,6 @@
 """Envs and wrappers with state that outlives an episode. Workers import this module."""
 
+import functools
 import os
 import random
 import time
@@ -99,10 +100,12 @@ class Heavy(gym.Wrapper):
     """Takes 200 MB when it is told to, until its process ends."""
 
     def swell(self):
-        _ballast[:] = _ballast or [np.ones(200_000_000, np.uint8)]
+        _ballast(200_000_000)
 
 
-_ballast = []
+@functools.cache
+def _ballast(size):
+    return np.ones(size, np.uint8)
 
 
 class InnerGenerator(Drift):

@@ -59,6 +59,7 @@ LAYERS = {
         "walk",
         "modules accessors",
         "description reach",
+        "checksums",
         "evidence",
     ],
     "_runtime/backends": ["interface", "local in_process", "ray", "choice"],

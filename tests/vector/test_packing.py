@@ -296,13 +296,13 @@ def test_packed_mujoco_envs_draw_in_their_own_contexts():
 
 def pays_for_slowed_layers():
     """Its reward counts inner layers whose attributes have moved into a `__dict__`. All its layers are Gymnasium's."""
-    inner = gym.make("CartPole-v1")
 
     def count(_):
+        inner = sys._getframe(1).f_locals["self"].env  # a closure that held it would have it watched
         parts = [part for layer in (inner, inner.unwrapped) for part in gc.get_referents(layer)]
         return sum(type(part) is dict and bool({"env", "state"} & part.keys()) for part in parts)
 
-    return gym.wrappers.TransformReward(inner, count)
+    return gym.wrappers.TransformReward(gym.make("CartPole-v1"), count)
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="other Pythons store attributes in other ways")

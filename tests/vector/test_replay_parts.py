@@ -124,14 +124,14 @@ def test_a_plain_attribute_that_has_changed_is_found(before, after):
         env.value = before
         env.handle = object()
         watcher.after_reset()
-    assert watchers[1].compare(watchers[0].digests(thorough=True)) == ((), ())
+    assert watchers[1].compare(watchers[0].digests(thorough=True)) == ((), (), ())
     envs[0].value = after
-    assert watchers[1].compare(watchers[0].digests(thorough=True)) == (("Drift.value",), ())
+    assert watchers[1].compare(watchers[0].digests(thorough=True)) == (("Drift.value",), (), ())
 
 
 def test_checksums_do_not_depend_on_the_order_of_a_set(monkeypatch):
-    program = "from envherd._vector.replay.attributes import _Checksum as C; s = set('abcdefg')\n"
-    program += "print(C(99).of([s, dict.fromkeys(s)]))"
+    program = "from envherd._program.checksums import Checksum; s = set('abcdefg')\n"
+    program += "print(Checksum([s, {frozenset(s)}], callable).number)"
     answers = set()
     for seed in "12":
         monkeypatch.setenv("PYTHONHASHSEED", seed)

@@ -13,6 +13,7 @@ import datetime
 import decimal
 import enum
 import functools
+import gc
 import hashlib
 import io
 import itertools
@@ -53,6 +54,7 @@ CODE_TYPES = (
     property,
 )
 
+_GLOBAL_GENERATORS = [getattr(each, "__self__", each) for each in (random.getstate, np.random.get_state)]
 _MAX_NODES = 100_000  # for each root
 _MAX_TEXT = 60
 _LONG = 100
@@ -62,6 +64,7 @@ _VALUES = (
     *(bool, int, float, complex, str, bytes, bytearray, array.array, range, re.Pattern, itertools.count),
     *(decimal.Decimal, datetime.datetime, datetime.date, datetime.time, datetime.timedelta),
 )
+_ITERATORS = ("builtins", "itertools", "collections", "_collections")
 _HANDLES: Any = (io.IOBase.__base__, socket.socket, threading.Thread)
 # Values from these modules are type hints, or Python's own bookkeeping.
 _IGNORED = frozenset({"typing", "typing_extensions", "__future__", "logging", "weakref", "_weakrefset", "_abc", "abc"})
@@ -179,6 +182,10 @@ def is_generator(value: Any) -> bool:
     return is_a(value, GENERATORS) or (home_of(value), walk.qualified_name(type(value))) == ("torch._C", "Generator")
 
 
+def is_global_generator(value: Any) -> bool:
+    return value is _GLOBAL_GENERATORS[0] or value is _GLOBAL_GENERATORS[1]
+
+
 class Describer:
     """Makes one description.
 
@@ -215,7 +222,7 @@ class Describer:
         return self
 
     def _append(self, value: Any, node: Node | None = None) -> int:
-        self.description.nodes.append(node or _node(value))
+        self.description.nodes.append(node or node_of(value))
         self.objects.append(value)
         return len(self.objects) - 1
 
@@ -235,10 +242,7 @@ class Describer:
     def _parts(self, value: Any) -> dict[str, int]:
         found: dict[str, int] = {}
         keys = []
-        parts = _of_enum(value) if is_a(value, enum.EnumMeta) else walk.parts(value)
-        for form, key, part in (*parts, *_position(value)):
-            if form is Form.ATTRIBUTE and (type(key) is not str or _is_bookkeeping(key, part)):
-                continue
+        for form, key, part in parts_of(value):
             step = _STEPS[form].format(_key_text(key) if form in (Form.KEY, Form.RESULT) else key)
             while step in found:  # two objects that read alike are keys of one dict
                 step += "'"
@@ -250,7 +254,15 @@ class Describer:
         return found
 
 
-def _is_bookkeeping(name: str, value: Any) -> bool:
+def parts_of(value: Any) -> Iterator[walk.Part]:
+    """Those that a description has."""
+    parts = _of_enum(value) if is_a(value, enum.EnumMeta) else walk.parts(value)
+    for part in (*parts, *_position(value)):
+        if part.form is not Form.ATTRIBUTE or (type(part.key) is str and not is_bookkeeping(part.key, part.value)):
+            yield part
+
+
+def is_bookkeeping(name: str, value: Any) -> bool:
     """A special method counts, and so does what a decorator has wrapped. `__doc__` or `__slotnames__` does not."""
     return name[:2] == "__" == name[-2:] and not (callable(value) or name == "__self__")
 
@@ -266,12 +278,15 @@ def _position(value: Any) -> Iterator[walk.Part]:
     """How far an iterator has come."""
     if type(value) is types.GeneratorType:
         yield walk.Part(Form.ATTRIBUTE, "gi_frame.f_lasti", value.gi_frame and value.gi_frame.f_lasti)
+        # A loop's iterator is in no variable.
+        held = (each for each in gc.get_referents(value, value.gi_frame) if _is_native_iterator(each))
+        yield from (walk.Part(Form.POSITION, place, part) for place, part in enumerate(held))
     elif _is_native_iterator(value):
         yield from (walk.Part(Form.POSITION, place, part) for place, part in enumerate(_reduced(value) or ()))
 
 
 def _is_native_iterator(value: Any) -> bool:
-    return home_of(value) in ("builtins", "itertools") and walk.in_class(type(value), "__next__") is not MISSING
+    return home_of(value) in _ITERATORS and walk.in_class(type(value), "__next__") is not MISSING
 
 
 def _reduced(iterator: Any) -> tuple[Any, ...] | None:
@@ -282,7 +297,7 @@ def _reduced(iterator: Any) -> tuple[Any, ...] | None:
     return None
 
 
-def _node(value: Any) -> Node:
+def node_of(value: Any) -> Node:
     """Without its parts."""
     if is_atom(value):
         return Node(DATA, _value_text(value))
@@ -399,7 +414,7 @@ def _key_text(key: Any, depth: int = _KEY_DEPTH) -> str:
     """Equal for a key, or a member of a set, and its copy in another process."""
     if is_a(key, tuple | list):  # a cache keeps its arguments in a list
         return ", ".join(_key_text(each, depth - 1) for each in walk.members(key)) if depth else "..."
-    node = _node(key)
+    node = node_of(key)
     if node.kind != HOLDER or is_a(key, enum.Enum) or not depth:
         return node.text
     fields = (f"{name}={_key_text(part, depth - 1)}" for name, part in walk.attributes(key).items() if is_atom(part))

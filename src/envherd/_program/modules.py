@@ -96,3 +96,17 @@ def is_users(module: object) -> bool:
     """Whether a module is the user's own code."""
     file = attribute(module, "__file__")
     return not is_installed(file) if isinstance(file, str) else attribute(module, "__name__") == "__main__"
+
+
+def is_users_function(function: FunctionType) -> bool:
+    file = function.__code__.co_filename
+    is_generated = file == "<string>"  # as the methods of a library's dataclass are
+    return function.__globals__.get("__name__") == "__main__" or not (is_generated or is_installed(file))
+
+
+def is_users_class(cls: type) -> bool:
+    """One that has travelled by value may have no module here."""
+    home = home_of(cls)
+    if home in sys.modules:
+        return home == "__main__" or is_users(sys.modules[home])
+    return any(type(each) is FunctionType and is_users_function(each) for each in walk.attributes(cls).values())

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from envherd._program import code, walk
 from envherd._program.installed import is_installed
-from envherd._program.modules import home_of, is_users, packages_used
+from envherd._program.modules import home_of, is_users, is_users_function, packages_used
 from envherd._program.walk import is_a
 
 # Code that mentions one of these can read a name that it does not spell out.
@@ -241,14 +241,7 @@ class Reach:
 
     def _imported_by(self, function: FunctionType, names: set[str]) -> list[Any]:
         """The modules, among those that the program has, that a function imports. `names` are those in its code."""
-        imported = set(names) if not names.isdisjoint(_IMPORTERS) else set()
-        for each in code.uses(function.__code__).imports if code.has_import(function.__code__) else ():
-            try:
-                name = importlib.util.resolve_name("." * each.level + each.module, function.__globals__["__package__"])
-            except (ImportError, KeyError):
-                name = each.module
-            imported.update([name, name.partition(".")[0], *(f"{name}.{member}" for member in each.names)])
-        loaded = [name for name in imported if sys.modules.get(name) is not None]
+        loaded = _imports(function, names)
         # A package imports others for features that are seldom used, as Gymnasium does pygame to render.
         package = str(function.__globals__.get("__name__")).partition(".")[0]
         self.imports.update(name for name in loaded if names or name.partition(".")[0] == package)
@@ -259,6 +252,40 @@ class Reach:
 def _global_name(qualified: str) -> list[str]:
     """The one under which a worker finds a function or a class. One that a function has defined is sent whole."""
     return [] if "<locals>" in qualified else qualified.split(".")[:1]
+
+
+def _imports(function: FunctionType, names: set[str]) -> list[str]:
+    """The loaded modules that a function imports. It may import any of `names` by a call."""
+    imported = set(names) if not names.isdisjoint(_IMPORTERS) else set()
+    for each in code.uses(function.__code__).imports if code.has_import(function.__code__) else ():
+        try:
+            name = importlib.util.resolve_name("." * each.level + each.module, function.__globals__["__package__"])
+        except (ImportError, KeyError):
+            name = each.module
+        imported.update([name, name.partition(".")[0], *(f"{name}.{member}" for member in each.names)])
+    return [name for name in imported if sys.modules.get(name) is not None]
+
+
+def variables(function: FunctionType) -> list[tuple[dict[str, Any], str]]:
+    """The globals that one function of the user's can use, in its own module and in others of the user's.
+
+    Each is given as its namespace and its name. It may have no value yet.
+    """
+    if not is_users_function(function):
+        return []
+    does = code.uses(function.__code__)
+    names = set(code.mentioned(function.__code__))
+    own = function.__globals__
+    found = [(own, name) for name in (does.globals if names.isdisjoint(_READ_ANY_GLOBAL) else list(own))]
+    held = [*(own.get(name) for _, name in found), *(sys.modules[name] for name in sorted(_imports(function, names)))]
+    seen = {id(own)}
+    for each in held:  # it grows, as for `sim.physics.GRAVITY`
+        if type(each) is ModuleType and is_users(each) and id(members := vars(each)) not in seen:
+            seen.add(id(members))
+            used = sorted(does.attributes | (members.keys() & names))
+            found += ((members, name) for name in used)
+            held += map(members.get, used)
+    return [(namespace, name) for namespace, name in found if name[:2] != "__"]
 
 
 def functions_in(module: ModuleType) -> Iterator[tuple[FunctionType, type | None]]:

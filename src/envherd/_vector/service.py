@@ -131,7 +131,7 @@ class EnvService:
             if takeover.interrupted.running and (state.episode or state.obstacle):
                 self.replays[index] = f"was not replayed, so its episode ends in a truncation: {outcome.obstacle}"
         elif outcome.attributes.lost:
-            lost = attributes.described(outcome.attributes.lost)
+            lost = attributes.described(outcome.attributes.lost, outcome.attributes.unknown)
             self.replays[index] = f"was replayed and goes on with its episode, but {lost}"
         else:
             self.replays[index] = None

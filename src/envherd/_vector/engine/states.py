@@ -215,14 +215,15 @@ def _explain(outcomes: list[Outcome]) -> None:
     """Log why envs were not restored. Those with the same reason share a line."""
     sentences: dict[str, list[int]] = {}
     for env, outcome in enumerate(outcomes):
-        lost, built = outcome.attributes
+        lost, built, unknown = outcome.attributes
+        differing = attributes.described(lost + built, unknown)
         if outcome.obstacle is not None:
             text = f"not restored, and a new episode has begun: {outcome.obstacle}"
-            text += f". Also, {attributes.described(lost + built)}" if lost or built else ""
+            text += f". Also, {differing}" if lost or built else ""
         elif lost:
-            text = f"not restored. The episode was replayed and goes on, but {attributes.described(lost + built)}"
+            text = f"not restored. The episode was replayed and goes on, but {differing}"
         elif built:
-            text = f"restored, but {attributes.described(built)}, unless it belongs to one process, as a pid does"
+            text = f"restored, but {differing}, unless it belongs to one process, as a pid does"
         else:
             continue
         sentences.setdefault(text, []).append(env)

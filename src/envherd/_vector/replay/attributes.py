@@ -1,207 +1,253 @@
-"""In a worker: checksums of an env's plain attributes, which show the state that a replay has not brought back.
+"""In a worker: checksums of all that an env holds, which show the state that a replay has not brought back.
 
-A plain value is a number, text, None, a NumPy array, or a container or a Python object that holds only plain values.
+All of the user's own wrappers and envs is compared, with their classes and the globals that their code uses. What is
+too large to read, or hides its state, is unknown, and so not the same. In a library's layer such an attribute, or one
+that holds native objects, is the simulator, for which the replay's results must answer.
 """
 
 from __future__ import annotations
 
-import enum
-import zlib
-from collections import deque
-from collections.abc import Collection, Iterator
-from types import SimpleNamespace
+from collections.abc import Callable, Collection, Iterable, Iterator
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import gymnasium
-import numpy as np
 
 from envherd._env.proxy import Proxy
-from envherd._vector.replay import generators
+from envherd._program import walk
+from envherd._program.checksums import NOTHING, WHOLE, Checksum, Checksums
+from envherd._program.code import uses
+from envherd._program.modules import is_users_class, is_users_function
+from envherd._vector.replay import earlier_checksums, generators
 from envherd._vector.replay.episodes import Digests
-from envherd._vector.worker import wrappers
-from envherd._vector.worker.layers import attribute, labelled_layers
+from envherd._vector.worker import packing, wrappers
+from envherd._vector.worker.layers import attribute, attribute_values, labelled_layers
+from envherd._vector.worker.packages import package_of
 
-# How many entries of one attribute are read, at each episode's start and for a saved state. An entry of an array
-# counts as a 64th. Of a larger value only the size is compared.
-_QUICK_BUDGET = 64
-_THOROUGH_BUDGET = 250_000
-_MAX_DEPTH = 8
-_ATOMS = (type(None), bool, int, float, complex, enum.Enum)
-# Their envs are known to need no first look until a call is made: see `Attributes`.
+# How many objects of one attribute are read at each episode's start. For a saved state the limit is `WHOLE`.
+_QUICK = 100
+_SKIPPED = (generators.SEED, "_cached_spec", "spec")
+# Their layers hold no state that a replay misses, beyond what `wrappers.py` has, unless other code gets at them.
 _KNOWN_PACKAGES = (*wrappers.PACKAGES, "ale_py")
 
 
-class _NotPlain(Exception):
-    pass
-
-
-def _is_written_in_python(kind: Any) -> bool:
-    """A class with a native base has that one's `__new__`, and may hold more than its attributes show."""
-    return kind.__new__ is object.__new__
-
-
-class _Checksum:
-    """Equal values give the same in every process."""
-
-    def __init__(self, budget: float, layers: Collection[int] = ()) -> None:
-        """`layers` are the ids of the env and its wrappers, which are compared one by one and never as values."""
-        self._budget = budget
-        self._layers = layers
-
-    def _affords(self, entries: float) -> bool:
-        if entries > self._budget:
-            return False
-        self._budget -= entries
-        return True
-
-    def of(self, value: Any, depth: int = 0) -> int:
-        if isinstance(value, np.generic):
-            value = value.item()
-        if isinstance(value, _ATOMS):
-            return zlib.crc32(repr(value).encode())
-        if isinstance(value, str | bytes | bytearray):
-            if not self._affords(len(value) / 64):
-                return len(value)
-            return zlib.crc32(value.encode(errors="surrogatepass") if isinstance(value, str) else value)
-        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            shape = zlib.crc32(repr(value.shape).encode())
-            return zlib.crc32(value.tobytes(), shape) if self._affords(value.size / 64) else shape
-        if depth == _MAX_DEPTH or id(value) in self._layers:
-            raise _NotPlain
-        if isinstance(value, SimpleNamespace) or _is_written_in_python(type(value)):
-            value = attribute(value, "__dict__")
-        if not isinstance(value, list | tuple | deque | dict | set | frozenset):
-            raise _NotPlain
-        if not self._affords(len(value)):
-            return len(value)
-        if isinstance(value, set | frozenset):  # their order differs between processes, so each entry stands alone
-            parts = sorted(_Checksum(_QUICK_BUDGET, self._layers).of(entry, depth + 1) for entry in value)
-        elif isinstance(value, dict):  # and so may that of a dict which was filled from a set
-            parts = sorted(zlib.crc32(b"%d" % self.of(key, depth + 1), self.of(value[key], depth + 1)) for key in value)
-        else:
-            parts = [self.of(entry, depth + 1) for entry in value]
-        return zlib.crc32(repr(parts).encode())
-
-
-def _package(layer: Any) -> str:
-    return type(layer).__module__.partition(".")[0]
-
-
 class Differences(NamedTuple):
-    """Attributes, as "Label.attribute", that are not what they were in another env.
+    """Places, such as "Label.attribute" or "the global train.STEPS", that are not what they were in another env.
 
     Attributes:
-        lost: those that had changed as one of the envs ran.
+        lost: those that had changed as one of the envs ran, or may have.
         built: those that have been as they are since each env's first reset, as a pid or a port has.
+        unknown: those among `lost` that could not be compared.
     """
 
     lost: tuple[str, ...] = ()
     built: tuple[str, ...] = ()
+    unknown: tuple[str, ...] = ()
+
+
+def _is_attribute(name: str) -> bool:
+    return " " not in name
+
+
+def _is_users(code: Any) -> bool:
+    return is_users_class(code) if walk.is_a(code, type) else is_users_function(code)
+
+
+def _holds_function(checksum: Checksum) -> bool:
+    """A function is told by its line, which an edit of the script since the save has moved."""
+    return any(type(each) is FunctionType for each in checksum.code.values())
+
+
+def _remade_iterators(layer: Any, kept: Iterable[str]) -> Iterator[str]:
+    """The attributes to which the setter of a kept property gives a new iterator, which reads unlike the old one."""
+    for path in kept:
+        setter = getattr(getattr(walk.in_class(type(layer), path), "fset", None), "__code__", None)
+        for name in () if setter is None else uses(setter).attributes:
+            if walk.in_class(type(attribute(layer, name)), "__next__") is not walk.MISSING:
+                yield name
 
 
 class Attributes:
-    """Tells the attributes that change as an env runs from those that do not, by a first look after its first reset.
+    """Tells the places that change as an env runs from those that do not, by a first look after its first reset.
 
-    To list an object's attributes makes it slower (see `layers.py`). So an env that is all Gymnasium's gets its first
-    look only when a call or a saved state needs one.
+    To list an object's attributes makes it slower (see `layers.py`). So an env that is all Gymnasium's is listed only
+    when a call or a saved state needs that, or when a function that a wrapper was given can get at it.
     """
 
-    def __init__(self, env: Any, kept: Collection[str]) -> None:
+    def __init__(self, env: Any, kept: Collection[str], saved: Callable[[], Iterable[Any]] = tuple) -> None:
+        """`saved` gives the generators and spaces whose states are put back."""
         self._env = env
-        self.find_layers(kept)
-        # By `thorough`, what the first look found.
-        self._first: dict[bool, dict[str, int]] = {}
-        self._before_calls: dict[bool, dict[str, int]] = {}
+        self._saved = saved
+        self._checksums = Checksums()
+        self._first: dict[str, int | None] = {}
+        # What the places were before the first reset, where that counts as their first look.
+        self._before_reset: dict[str, int | None] = {}
+        # Those that have passed the limit at a reset. They are not tried at each later one.
+        self._too_large: set[str] = set()
+        self._unknown: dict[str, None] = {}  # those among them that are not the simulator
         self._has_been_reset = False
+        self._is_listed = False
+        self.find_layers(kept)
 
     def find_layers(self, kept: Collection[str]) -> None:
         """Again when one has been replaced."""
-        layers = labelled_layers(self._env)
-        self._known = all(_package(layer) in _KNOWN_PACKAGES for layer in layers.values())
+        self._layers = labelled_layers(self._env)
+        self._ids = set(map(id, self._layers.values()))
         self._kept = kept
-        self._ids = set(map(id, layers.values()))
-        self._layers = {
-            label: layer
-            for label, layer in layers.items()
-            if not (isinstance(layer, gymnasium.Wrapper) and _package(layer) in wrappers.PACKAGES)
-        }
+        self._is_known = all(package_of(layer) in _KNOWN_PACKAGES for layer in self._layers.values())
+        self._libraries = {label for label, layer in self._layers.items() if not is_users_class(type(layer))}
+        self._checksums.meet(map(type, self._layers.values()))
+        self.find_places()
 
-    def _values(self) -> Iterator[tuple[str, Any]]:
+    def find_places(self) -> None:
+        """Of a layer that is not listed, only what it has been given from elsewhere counts, such as a function."""
+        self._listed: list[tuple[str, Any, set[str]]] = []
+        self._given: list[tuple[str, Any, str]] = []
         for label, layer in self._layers.items():
-            skipped = (*wrappers.support_of(layer).incidental, generators.SEED, "_cached_spec", "spec")
-            values = layer._checksums() if isinstance(layer, Proxy) else getattr(layer, "__dict__", {})
-            for name, value in values.items():
-                if name not in skipped:
-                    yield f"{label}.{name}", value
+            is_described = isinstance(layer, gymnasium.Wrapper) and package_of(layer) in wrappers.PACKAGES
+            if self._is_listed and not is_described:
+                kept = [name.partition(".")[2] for name in self._kept]
+                skipped = {*_SKIPPED, *wrappers.support_of(layer).incidental, *_remade_iterators(layer, kept)}
+                self._listed.append((label, layer, skipped))
+            elif not all(map(packing.is_stock_value, self._without_layers(attribute_values(layer)))):
+                given = (name for name, value in walk.attributes(layer).items() if not packing.is_stock_value(value))
+                self._given += ((f"{label}.{name}", layer, name) for name in given)
 
-    def _checksums(self, thorough: bool) -> dict[str, int | None]:
-        """None stands for a value that is not plain."""
-        found: dict[str, int | None] = {}
-        for name, value in self._values():
-            try:
-                found[name] = _Checksum(_THOROUGH_BUDGET if thorough else _QUICK_BUDGET, self._ids).of(value)
-            except _NotPlain:
-                found[name] = None
+    def _without_layers(self, values: list[Any]) -> list[Any]:
+        return [value for value in values if id(value) not in self._ids]
+
+    def _values(self, with_kept: bool = False) -> dict[str, Any]:
+        """A kept function may go by its name, and so leave its state behind."""
+        values = {name: attribute(layer, key) for name, layer, key in self._given}
+        for label, layer, skipped in self._listed:
+            own = layer._checksums() if isinstance(layer, Proxy) else walk.attributes(layer)
+            values.update({f"{label}.{key}": each for key, each in own.items() if key not in skipped})
+        return {name: each for name, each in values.items() if with_kept or name not in self._kept or callable(each)}
+
+    def _take(self, limit: int, skipped: Collection[str] = ()) -> dict[str, Checksum]:
+        shut = self._ids.union(map(id, self._saved()))
+        values = self._values(with_kept=limit == WHOLE)  # these may hold code that has state elsewhere
+        found = self._checksums.take(values.items(), lambda value: id(value) in shut, limit, skipped)
+        for name in self._kept:
+            if not callable(values.get(name)):
+                found.pop(name, None)
         return found
 
-    def _plain(self, thorough: bool) -> dict[str, int]:
-        return {name: checksum for name, checksum in self._checksums(thorough).items() if checksum is not None}
+    def _is_simulator(self, name: str, checksum: Checksum) -> bool:
+        """For a place that could not all be read."""
+        if name.partition(".")[0] not in self._libraries:
+            return False
+        return not any(map(_is_users, checksum.code.values())) and all(name != each[0] for each in self._given)
+
+    def _numbers(self, found: dict[str, Checksum]) -> dict[str, int | None]:
+        """None stands for what is unknown."""
+        return {
+            name: checksum.number if checksum.is_whole else None
+            for name, checksum in found.items()
+            if (checksum.is_whole and not checksum.has_native) or not self._is_simulator(name, checksum)
+        }
+
+    def _look(self) -> dict[str, int | None]:
+        """At all that must be watched so far."""
+        if not (self._is_listed or self._is_known):
+            return self._list()
+        found = self._take(WHOLE) if self._is_listed or self._given else {}
+        is_reached = any(not self._ids.isdisjoint(checksum.stopped_at) for checksum in found.values())
+        return self._list() if is_reached and not self._is_listed else self._numbers(found)
+
+    def _list(self) -> dict[str, int | None]:
+        self._is_listed = True
+        self.find_places()
+        return self._numbers(self._take(WHOLE))
 
     def look_first(self) -> None:
-        if not self._first:
-            self._first = {thorough: self._plain(thorough) for thorough in (False, True)}
+        """For a call or a saved state."""
+        if not self._is_listed:
+            self._first = {**self._list(), **self._first}
 
     def before_reset(self) -> None:
-        """A call before the first reset has needed an early look. Of that, only what the calls changed is to stay."""
+        """What a call has changed by now has changed. So has a class or a global that the first reset changes."""
         if self._has_been_reset:
             return
-        for thorough, first in self._first.items():
-            changed = [name for name, checksum in self._plain(thorough).items() if first.get(name) != checksum]
-            self._before_calls[thorough] = {name: first.get(name, -1) for name in changed}
+        has_been_called = self._is_listed
+        for name, number in self._look().items():
+            if not _is_attribute(name) or (has_been_called and self._first.get(name, NOTHING) != number):
+                self._before_reset[name] = self._first.get(name, NOTHING if _is_attribute(name) else number)
 
     def after_reset(self) -> None:
-        if self._has_been_reset:
-            return
-        self._has_been_reset = True
-        self._first = {}
-        if not self._known or any(self._before_calls.values()):
-            self.look_first()
-        for thorough, first in self._first.items():
-            first.update(self._before_calls.get(thorough, {}))
+        if not self._has_been_reset:
+            self._has_been_reset = True
+            self.find_places()
+            self._first = {**self._look(), **self._before_reset}
 
-    def digests(self, thorough: bool = False) -> Digests | None:
-        """None before the first look."""
-        if not self._first:
+    def _has_changed(self, name: str, number: int | None) -> bool:
+        """A class or a global that comes into reach later gets its first look then."""
+        if name not in self._first:
+            self._first[name] = NOTHING if _is_attribute(name) else number
+        return self._first[name] != number
+
+    def digests(self, thorough: bool = False, at_reset: bool = False) -> Digests | None:
+        """None if nothing is watched."""
+        if not (self._is_listed or self._given):
             return None
-        first = self._first[thorough]
-        digests = Digests({}, {}, thorough)
-        for name, checksum in self._plain(thorough).items():
-            if first.get(name) != checksum:
-                digests.changed[name] = checksum
+        found = self._take(WHOLE) if thorough else self._take(_QUICK, self._too_large)
+        now = self._numbers(found)
+        if at_reset:
+            self._too_large.update(name for name, checksum in found.items() if not checksum.is_whole)
+            self._unknown.update({name: None for name, number in now.items() if number is None})
+        unknown = [] if thorough else [name for name in self._unknown if name not in found]
+        digests = Digests({}, {}, thorough, unknown)
+        for name, number in now.items():
+            if number is None:
+                unknown.append(name)
+            elif self._has_changed(name, number):
+                digests.changed[name] = number
             elif thorough:
-                digests.unchanged[name] = checksum
+                digests.unchanged[name] = number
         return digests
 
     def compare(self, digests: Digests) -> Differences:
         """With those of the env whose episode this one has replayed."""
         self.look_first()
-        now = self._checksums(digests.thorough)
-        first = self._first[digests.thorough]
+        self.find_places()
+        found = self._take(WHOLE)
+        now = self._numbers(found)
+        values = self._values()
+        theirs = {**digests.changed, **digests.unchanged}
+        if digests.unknown is None:
+            differing = earlier_checksums.differing(values, theirs, digests.thorough, self._ids)
+        else:
+            # What has come to be since the save counts too, unless a library's env has made it, as it does to render.
+            new = (name for name in now if digests.thorough and name.partition(".")[0] not in self._libraries)
+            theirs = {**{name: NOTHING for name in new if self._has_changed(name, now[name])}, **theirs}
+            differing = [name for name in theirs if now.get(name, NOTHING) != theirs[name]]
+        unknown = [name for name in digests.unknown or () if name not in self._kept]
         lost = []
         built = []
-        for name, checksum in {**digests.changed, **digests.unchanged}.items():
-            # A value that is no longer plain, such as a window in the place of None, cannot be compared.
-            if name in self._kept or now.get(name, -1) in (None, checksum):
+        for name in differing:
+            if name in unknown or (name not in now and (name in found or name in self._kept)):
                 continue
-            if name in digests.unchanged and now.get(name) == first.get(name):
-                built.append(name)
-            else:
+            if name not in digests.unchanged or self._has_changed(name, now.get(name, NOTHING)):
                 lost.append(name)
-        return Differences(tuple(lost), tuple(built))
+            elif name in now and not _holds_function(found[name]):
+                built.append(name)
+        return Differences((*lost, *unknown), tuple(built), tuple(unknown))
 
 
-def described(names: Collection[str]) -> str:
-    """The attributes, and the option that would keep them."""
-    keep = list(dict.fromkeys(name.partition(".")[2] for name in names))
-    verb = "differs" if len(names) == 1 else "differ"
-    return f"{', '.join(names)} {verb} from before. To put that back, pass keep={keep!r}"
+def described(names: Collection[str], unknown: Collection[str] = ()) -> str:
+    """The places, and what would keep them. Those that are `unknown` could not be compared."""
+    sentences = []
+    if differing := [name for name in names if name not in unknown]:
+        sentences.append(f"{', '.join(differing)} {'differs' if len(differing) == 1 else 'differ'} from before")
+    if unknown:
+        sentences.append(f"{', '.join(unknown)} may differ, being too large to compare or hiding how far it has come")
+    if keep := list(dict.fromkeys(name.partition(".")[2] for name in names if _is_attribute(name))):
+        sentences.append(f"To put that back, pass keep={keep!r}")
+    if not all(map(_is_attribute, names)):
+        sentences.append(
+            "A global or a class's attribute cannot be put back: make it an attribute of the env or a wrapper, and "
+            "name that in keep=. If it is only a cache, use functools.cache"
+        )
+    if unknown:
+        sentences.append("An array that never changes is read only once if you set its flags.writeable to False")
+    return ". ".join(sentences)

@@ -35,17 +35,19 @@ class Setting(NamedTuple):
 
 
 class Digests(NamedTuple):
-    """Checksums of an env's plain attributes, by names such as "Curriculum.level".
+    """Checksums of what an env holds, by names such as "Curriculum.level".
 
     Attributes:
         changed: of those that have changed since the env's first reset.
         unchanged: of the others. They are taken only if `thorough`.
-        thorough: large values were read whole, and not just measured.
+        thorough: large values were read too.
+        unknown: the names that have no checksum. None in an earlier release's state: see `earlier_checksums.py`.
     """
 
     changed: dict[str, int]
     unchanged: dict[str, int]
     thorough: bool = False
+    unknown: list[str] | None = None
 
 
 class Snapshot(NamedTuple):

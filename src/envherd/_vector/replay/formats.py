@@ -13,6 +13,7 @@ import numpy as np
 from envherd._runtime.serialization import pickling
 from envherd._vector.replay import generators
 from envherd._vector.replay.episodes import Checkpoint, Digests, EnvState, Episode, Setting, Snapshot
+from envherd._vector.replay.kept import storable
 
 FORMAT = 3
 _SETTING_KINDS = ("set_attr", "configure", "reset_options")
@@ -37,7 +38,7 @@ def _dump_settings(settings: list[Setting]) -> list[tuple[str, str, Any]]:
 
 def dump_kept(kept: bytes) -> dict[str, Any]:
     values: dict[str, Any] = pickle.loads(kept) if kept else {}
-    return values
+    return {name: storable(value) for name, value in values.items()}
 
 
 def _dump_snapshot(snapshot: Snapshot) -> dict[str, Any]:
@@ -176,7 +177,8 @@ def _load_snapshot(stored: Any, version: int) -> Snapshot:
     if digests is not None:
         changed = dict(field(digests, "changed", Mapping))
         unchanged = dict(field(digests, "unchanged", Mapping))
-        digests = Digests(changed, unchanged, field(digests, "thorough", bool))
+        unknown = field({"unknown": None, **digests}, "unknown", list, optional=True)
+        digests = Digests(changed, unchanged, field(digests, "thorough", bool), unknown)
     return Snapshot(pickled, load_kept(stored), digests)
 
 

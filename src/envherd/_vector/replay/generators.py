@@ -5,19 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import operator
 import pickle
 from collections.abc import Iterator, Mapping
+from types import BuiltinMethodType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import gymnasium
 
 from envherd._env.proxy import Proxy
+from envherd._program import walk
+from envherd._program.description import is_global_generator
+from envherd._program.modules import is_users_class
 from envherd._runtime.worker.randomness import generators
 from envherd._runtime.worker.randomness.generators import kind_of, state_of
 from envherd._vector.worker.layers import attribute, attribute_values, existing_dict, layers
 
-# Among so many entries of one attribute's containers, the outermost first, generators are looked for.
+# Among so many entries of what one attribute holds, the outermost first, generators are looked for.
 _MAX_ENTRIES = 256
 # Gymnasium's interface is the property, and its own classes keep the generator and its seed behind it.
 _PROPERTY = "np_random"
@@ -30,24 +33,43 @@ _USUAL_PROPERTIES: Any = (gymnasium.Env.np_random, gymnasium.Wrapper.np_random, 
 Path = str | tuple[Any, ...]
 
 
-def _keys_to_generators(attribute_value: Any) -> Iterator[tuple[Any, ...]]:
-    """The ways through containers and spaces to each generator, and to each space, which may come to have one."""
+def _parts(value: Any) -> dict[Any, Any]:
+    """By key, what a container, a space, a function or an object of the user's holds."""
+    if isinstance(value, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
+        value = value.spaces
+    is_container = walk.is_a(value, (dict, *walk.SEQUENCES))
+    if is_container and len(value) > _MAX_ENTRIES:
+        return {}
+    is_code = walk.is_a(value, (FunctionType, MethodType, BuiltinMethodType, functools.partial))
+    if not (is_container or is_code or type(value) is SimpleNamespace or is_users_class(type(value))):
+        return {}
+    return {key: part for _, key, part in walk.parts(value) if type(key) in (str, int)}
+
+
+def _keys_to_generators(attribute_value: Any, others: set[int]) -> Iterator[tuple[Any, ...]]:
+    """The ways to each generator, and to each space, which may come to have one. None leads through `others`."""
     entries: list[tuple[tuple[Any, ...], Any]] = [((), attribute_value)]
     for keys, value in entries:  # it grows
-        if kind_of(value) is not None or isinstance(value, gymnasium.Space):
+        if walk.is_atom(value) or id(value) in others or is_global_generator(value) or walk.is_a(value, type):
+            continue
+        if kind_of(value) is not None or walk.is_a(value, gymnasium.Space):
             yield keys
-        parts = value.spaces if isinstance(value, gymnasium.spaces.Dict | gymnasium.spaces.Tuple) else value
-        if isinstance(parts, dict | list | tuple) and len(entries) + len(parts) <= _MAX_ENTRIES:
-            items = parts.items() if isinstance(parts, dict) else enumerate(parts)
-            entries += [((*keys, key), part) for key, part in items if type(key) in (str, int)]
+        if len(entries) + len(parts := _parts(value)) <= _MAX_ENTRIES:
+            entries += [((*keys, key), part) for key, part in parts.items()]
 
 
 def _found_at(holder: Any, path: Path) -> Any:
     """None if the holder has nothing there."""
     if isinstance(path, str):
         return getattr(holder, path, None) if path == _PROPERTY else attribute(holder, path)
+    return functools.reduce(_part, path[1:], attribute(holder, path[0]))
+
+
+def _part(value: Any, key: Any) -> Any:
     with contextlib.suppress(LookupError, TypeError):
-        return functools.reduce(operator.getitem, path[1:], attribute(holder, path[0]))
+        if type(value) is dict:  # the usual case, which `_parts` would copy at each reset
+            return value[key]
+        return value[key] if walk.is_a(value, (list, tuple, gymnasium.Space)) else _parts(value)[key]
     return None
 
 
@@ -61,11 +83,11 @@ def _paths(holder: Any, others: set[int]) -> list[Path]:
     """Of a holder's generators, and of Gymnasium's own, which may come to be. `others` are the ids of all holders."""
     usual = attribute(holder, _USUAL)
     paths: list[Path] = [_USUAL] if usual is not None or isinstance(holder, gymnasium.Space) else []
-    values = (value for value in attribute_values(holder) if value is not usual and id(value) not in others)
-    if any(next(_keys_to_generators(value), None) is not None for value in values):
-        for name, value in getattr(holder, "__dict__", {}).items():
-            if name != _USUAL and id(value) not in others:
-                paths += [name] if kind_of(value) else [(name, *keys) for keys in _keys_to_generators(value)]
+    values = (value for value in attribute_values(holder) if value is not usual)
+    if any(next(_keys_to_generators(value, others), None) is not None for value in values):
+        for name, value in walk.attributes(holder).items():
+            for keys in _keys_to_generators(value, others) if name != _USUAL else ():
+                paths.append(name if kind_of(value) else (name, *keys))
     if _has_own_property(holder):
         paths.append(_PROPERTY)
     return paths
@@ -102,10 +124,13 @@ def _put_back(holder: Any, path: Path, kind: str, state: Any, done: dict[int, An
         object.__setattr__(holder, path, generator)
     elif found is not None and len(path) > 1 and isinstance(container := _found_at(holder, path[:-1]), dict | list):
         container[path[-1]] = generator
+    elif len(path) > 1 and isinstance(path[-1], str) and is_users_class(type(owner := _found_at(holder, path[:-1]))):
+        object.__setattr__(owner, path[-1], generator)
 
 
 class Generators:
-    """Finds them among the attributes of an env and its wrappers, and inside the containers and spaces there."""
+    """Finds them among the attributes of an env and its wrappers, and inside the containers, spaces, closures and
+    objects of the user's there."""
 
     def __init__(self, env: Any, with_globals: bool) -> None:
         self._env = env
@@ -134,6 +159,12 @@ class Generators:
         self._places = [(place, path) for place, holder in enumerate(self._holders) for path in _paths(holder, ids)]
         self._dicts = [each for each in map(existing_dict, self._holders) if each is not None]
         self._size = self._count_attributes()
+
+    def objects(self) -> list[Any]:
+        """The generators and the spaces whose states `capture` takes."""
+        if self._size < 0:
+            self.look_again()
+        return [*self._holders, *(_found_at(self._holders[place], path) for place, path in self._places)]
 
     def capture(self) -> dict[str, Any]:
         if self._size != self._count_attributes():

@@ -32,6 +32,21 @@ class _Reference:
         return holder_labelled, (self.label,)
 
 
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """A kept value that `pickle` alone cannot store, such as a closure. Stored states name this class."""
+
+    data: bytes
+
+
+def storable(value: Any) -> Any:
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return Packed(pickling.dumps(value, "the state"))
+    return value
+
+
 def holder_labelled(label: str) -> Any:
     """What a kept value's reference to a holder is loaded as. Stored states name this function."""
     return (_holders.get() or {}).get(label, _Reference(label))
@@ -100,7 +115,7 @@ def unpickled(kept: bytes, holders: Mapping[str, Any]) -> dict[str, Any]:
     token = _holders.set(holders)
     try:
         values: dict[str, Any] = pickle.loads(kept) if kept else {}
-        return values
+        return {name: pickle.loads(each.data) if type(each) is Packed else each for name, each in values.items()}
     finally:
         _holders.reset(token)
 

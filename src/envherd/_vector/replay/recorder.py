@@ -44,15 +44,18 @@ class Recorder:
         self._wrappers = wrappers.supported(env)
         self.outbox = outbox
         self.kept = KeptAttributes(env, layout.keep)
-        self.attributes = Attributes(env, self.kept.names())
         self._generators = None
         if layout.logged:
             self._generators = Generators(env, with_globals=not packing.is_stock(env))
+        self.attributes = Attributes(env, self.kept.names(), self._saved_generators)
         self.muted = False
         self._arguments = b""
         self._start: Snapshot | None = None
         self._reporting = False
         self._may_make_generators = True
+
+    def _saved_generators(self) -> list[Any]:
+        return [] if self._generators is None else self._generators.objects()
 
     def _follow_layers(self) -> None:
         """A reset or a call may replace the env inside a wrapper."""
@@ -117,7 +120,7 @@ class Recorder:
         if self._logged:
             self.attributes.after_reset()
         if self._reporting and self._start is not None:
-            if (digests := self.attributes.digests()) is not None:
+            if (digests := self.attributes.digests(at_reset=True)) is not None:
                 self._start = self._start._replace(digests=digests)
             self.outbox.started(self._index)
 
@@ -132,11 +135,13 @@ class Recorder:
         if self._logged:
             self.attributes.look_first()
         if thorough:
+            self.attributes.find_places()
             self._look_for_generators()
         return self._capture()._replace(digests=self.attributes.digests(thorough))
 
     def changes_since(self, before: Snapshot) -> Snapshot | None:
         """The parts of a new snapshot that differ from an earlier one, if any does."""
+        self.attributes.find_places()  # the call may have given a wrapper a function
         now = self.snapshot()
         if now == before:
             return None

@@ -34,14 +34,14 @@ def _is_stock_class(cls: type) -> bool:
     return all(comes_from(each, _BASES) for each in (*cls.__mro__, *functions))
 
 
-def _is_stock_value(value: Any) -> bool:
+def is_stock_value(value: Any) -> bool:
     kind = type(value)
     if kind in ATOMS or kind is np.ndarray:
         return True
     if issubclass(kind, type):
         return comes_from(value, _BASES) or package_of(value) == "numpy"
     if kind is FunctionType:
-        return comes_from(value, _BASES) and all(map(_is_stock_value, _closure(value)))
+        return comes_from(value, _BASES) and all(map(is_stock_value, _closure(value)))
     may_be_global = issubclass(kind, ModuleType | random.Random | np.random.RandomState)
     return not (may_be_global or callable(value) or is_users_class(kind))
 
@@ -53,7 +53,7 @@ def _closure(function: FunctionType) -> Iterator[Any]:
 def is_stock(env: Any) -> bool:
     """Whether it is made only of layers that never draw from a global generator, and holds no code from elsewhere."""
     return all(
-        _is_stock_class(type(layer)) and all(map(_is_stock_value, attribute_values(layer)))  # type: ignore[arg-type]
+        _is_stock_class(type(layer)) and all(map(is_stock_value, attribute_values(layer)))  # type: ignore[arg-type]
         for layer in layers(env)
     )
 

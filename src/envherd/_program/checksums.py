@@ -1,0 +1,281 @@
+"""Sums up the description of an object in one number, to tell later, or in another process, whether it has changed."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import gc
+import io
+import marshal
+import pickle
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from envherd._program import description, reach, walk
+from envherd._program.description import CODE, HANDLE, HOLDER, NATIVE, TABLE, UNKNOWN
+from envherd._program.modules import is_users_class, is_users_function
+from envherd._program.walk import MISSING, is_a
+
+# A limit counts objects and their attributes. So many plain entries of a container, or bytes of an array, take as long to read as one.
+_ENTRIES = 50
+_BYTES = 2500
+# All that the walk can be asked to read takes about a second.
+WHOLE = 250_000
+# The checksum of None, and of an object into which the walk cannot see. A window takes the place of a None.
+NOTHING = zlib.crc32(b"None")
+_CONTAINERS = (dict, *walk.SEQUENCES, *walk.SETS)
+# What `marshal` writes in full, and in the same way in every process.
+_SCALARS = frozenset(map(id, {*walk.ATOMS, *np.sctypeDict.values()} - {np.void, np.object_}))
+_FLAT = _SCALARS.union(map(id, (list, tuple, dict, np.ndarray)))
+_FLAT_DEPTH = 8
+_DISALLOW_INSTANTIATION = 1 << 7
+_flags: Callable[[type], int] = vars(type)["__flags__"].__get__
+
+
+# By id: the classes whose instances have been found to be no more than their attributes, each with its checksum.
+_plain_classes: dict[int, tuple[type, int]] = {}
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class Checksum:
+    """Of one object and all that it holds. Classes and modules are told by their names.
+
+    Attributes:
+        number: the same for equal objects, whatever the limit. It says nothing unless `is_whole`.
+        is_whole: false if the limit was passed, or if some part is known to have a state that cannot be read.
+        has_native: some part is a library's handle, or keeps its state in C code. It counts as None.
+        code: by id, the functions and classes that were met.
+        stopped_at: the ids of the objects that were left shut.
+    """
+
+    def __init__(self, value: Any, is_shut: Callable[[Any], bool], limit: float = WHOLE) -> None:
+        self._is_shut = is_shut
+        self._left = limit
+        self._done: dict[int, tuple[int, Any]] = {}  # it holds the objects, so that no id comes again
+        self.number = 0
+        self.is_whole = True
+        self.has_native = False
+        self.code: dict[int, Any] = {}
+        self.stopped_at: set[int] = set()
+        try:
+            self.number = self._of(value)
+        except Exception:  # it is too large or too deep, or another thread has changed it meanwhile
+            self.is_whole = False
+
+    def _spend(self, objects: float) -> None:
+        self._left -= objects
+        if self._left < 0:
+            raise _TooLarge
+
+    def _of(self, value: Any) -> int:
+        if walk.is_atom(value):
+            data = marshal.dumps(value, 2)  # version 2 does not show which objects are shared
+            return NOTHING if value is None else self._of_bytes(data, 1 / _ENTRIES)
+        if id(value) in self._done:
+            return self._done[id(value)][0]
+        if self._is_shut(value):
+            self.stopped_at.add(id(value))
+            return NOTHING
+        self._done[id(value)] = 0, value  # for a cycle
+        number = self._of_object(value)
+        self._done[id(value)] = number, value
+        return number
+
+    def _of_bytes(self, data: bytes, objects: float = 0) -> int:
+        self._spend(objects + len(data) / _BYTES)
+        return zlib.crc32(data)
+
+    def _of_object(self, value: Any) -> int:
+        kind = type(value)
+        self._spend(1)
+        self.code[id(kind)] = kind
+        if id(kind) in _plain_classes:
+            return self._of_instance(value)
+        if (data := self._flat(value)) is not None:
+            return self._of_bytes(data)
+        if issubclass(kind, type | FunctionType):
+            self.code[id(value)] = value
+        if walk.in_class(kind, "__array__") is not MISSING and not is_users_class(kind):
+            value = self._readable(value)
+            kind = type(value)
+            if kind is bytes:
+                return self._of(value)
+        node = description.node_of(value)
+        is_env = node.kind == HANDLE and walk.in_class(kind, "step") is not MISSING
+        is_native = node.kind == NATIVE or (node.kind == HOLDER and _is_bare_native(value))
+        if is_native or (node.kind == HANDLE and not is_env and not is_users_class(kind)):
+            return self._of_native(value)
+        self.is_whole &= node.kind != UNKNOWN
+        if node.kind == HOLDER and walk.is_written_in_python(kind) and not issubclass(kind, enum.Enum):
+            _plain_classes[id(kind)] = kind, zlib.crc32(node.text.encode(errors="replace"))
+            return self._of_instance(value)
+        parts = []
+        if issubclass(kind, walk.SETS):  # its order differs between processes
+            return zlib.crc32(repr(sorted(self._of(each) for each in walk.values(value))).encode())
+        if node.kind in (HOLDER, HANDLE, TABLE) or (node.kind == CODE and _is_open_code(value)):
+            parts = [(self._of(key), self._of(part)) for _, key, part in description.parts_of(value)]
+        return zlib.crc32(f"{node.text}{parts}".encode(errors="replace"))
+
+    def _of_instance(self, value: Any) -> int:
+        """What the general way would find, in a fifth of the time."""
+        held = walk.attributes(value)
+        self._spend(len(held))
+        data = self._flat(held) or repr([(name, self._of(part)) for name, part in held.items()]).encode()
+        return zlib.crc32(data, _plain_classes[id(type(value))][1])
+
+    def _flat(self, value: Any) -> bytes | None:
+        """All of an array, or of plain data in built-in containers. It is read a level at a time, and all in C."""
+        kind = type(value)
+        if id(kind) not in _FLAT:
+            if not issubclass(kind, _CONTAINERS) or walk.attributes(value):
+                return None
+            value = walk.items(value) if issubclass(kind, dict) else walk.members(value)
+        level = [value]
+        for _ in range(_FLAT_DEPTH):
+            kinds = set(map(id, map(type, level)))
+            arrays = [each for each in level if type(each) is np.ndarray] if id(np.ndarray) in kinds else ()
+            if not kinds <= _FLAT or (arrays and any(each.dtype.hasobject for each in arrays)):
+                return None
+            if arrays and sum(each.nbytes for each in arrays) > self._left * _BYTES:
+                raise _TooLarge
+            level = [] if kinds <= _SCALARS else gc.get_referents(*level)
+            self._spend(len(level) / _ENTRIES)
+            if not level:
+                with contextlib.suppress(ValueError):  # an array of dates, or one with gaps
+                    if issubclass(kind, walk.SETS):
+                        return b"".join(sorted(marshal.dumps(each, 2) for each in value))
+                    return marshal.dumps(value, 2)
+                break
+        return None
+
+    def _readable(self, array: Any) -> Any:
+        """A library's array or table, such as a tensor or a `DataFrame`, in a form that the description can read."""
+        if is_a(array, np.ndarray) or hasattr(array, "is_cpu"):
+            self._spend(array.nbytes / _BYTES)
+            return array if getattr(array, "is_cpu", True) else array.detach().cpu()
+        self._spend(getattr(array, "size", 0) * 8 / _BYTES if isinstance(getattr(array, "size", 0), int) else 0)
+        return pickle.dumps(array, 5)
+
+    def _of_native(self, value: Any) -> int:
+        """To read an iterator is to change it, and of those that hide their state only a file shows how far it is."""
+        self.has_native = True
+        if is_a(value, io.IOBase):
+            is_read = not value.closed and value.readable() and value.seekable()
+            return self._of(value.tell()) if is_read else NOTHING
+        self.is_whole &= walk.in_class(type(value), "__next__") is MISSING
+        return NOTHING
+
+
+def _is_bare_native(value: Any) -> bool:
+    """As a lock is. Only C code can make one, so its class has no `__new__` to show that it is native."""
+    return bool(_flags(type(value)) & _DISALLOW_INSTANTIATION) and next(description.parts_of(value), None) is None
+
+
+def _is_open_code(value: Any) -> bool:
+    """A library's function that exists only once holds nothing of an env's."""
+    if type(value) is FunctionType:
+        return is_users_function(value) or "<" in value.__code__.co_name + value.__qualname__
+    return not is_a(value, type | ModuleType)
+
+
+def _is_fixed(value: Any) -> bool:
+    """Whether it is seen at a glance that nothing in it can change."""
+    kind = type(value)
+    if kind is FunctionType:
+        held = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+        return not value.__dict__ and value.__code__.co_freevars in ((), ("__class__",)) and all(map(_is_fixed, held))
+    if kind is np.ndarray:
+        owns = not is_a(value.base, np.ndarray) or _is_fixed(value.base)
+        return owns and not (value.flags.writeable or value.dtype.hasobject)
+    if kind is tuple:
+        return _SCALARS.issuperset(map(id, map(type, value)))
+    return walk.is_atom(value) or issubclass(kind, type | ModuleType)
+
+
+class Checksums:
+    """Takes those of named values again and again, and of the state that the user's code among them keeps elsewhere.
+
+    That is in the globals which its functions use and the attributes of its classes. These are named in words, as
+    "the global train.STEPS" and "the class attribute Bonus.total".
+    """
+
+    def __init__(self) -> None:
+        self._globals: dict[str, tuple[Mapping[str, Any], str]] = {}
+        self._classes: dict[int, type] = {}
+        self._users_classes: list[tuple[str, Mapping[str, Any]]] = []
+        # By where each function was defined, its globals. A lambda may be made anew at each reset.
+        self._functions: dict[tuple[str, int], object] = {}
+        # By name: a value that cannot change, with its checksum.
+        self._fixed: dict[str, tuple[Any, Checksum]] = {}
+
+    def meet(self, code: Iterable[Any]) -> None:
+        """Have the state of these functions and classes read from now on."""
+        for each in code:
+            if type(each) is FunctionType:
+                self._meet_function(each)
+            elif id(each) not in self._classes:
+                self._classes[id(each)] = each
+                self.meet(walk.mro(each))
+                if is_users_class(each):
+                    self._users_classes.append((walk.qualified_name(each), walk.namespace(each)))
+
+    def _meet_function(self, function: FunctionType) -> None:
+        place = function.__code__.co_filename, function.__code__.co_firstlineno
+        if self._functions.get(place) is function.__globals__:
+            return
+        self._functions[place] = function.__globals__
+        for namespace, key in reach.variables(function):
+            name = f"the global {namespace.get('__name__')}.{key}"
+            # Each pickle of a script's code brings its own copy of the script's globals.
+            if self._globals.setdefault(name, (namespace, key))[0] is not namespace:
+                self._globals[f"{name} (a later copy)"] = namespace, key
+
+    def _elsewhere(self) -> Iterator[tuple[str, Any]]:
+        for name, (namespace, key) in list(self._globals.items()):
+            yield name, namespace.get(key)
+        for name, members in list(self._users_classes):
+            for key, value in list(members.items()):
+                if key[:2] != "__" or not description.is_bookkeeping(key, value):
+                    yield f"the class attribute {name}.{key}", value
+
+    def take(
+        self,
+        values: Iterable[tuple[str, Any]],
+        is_shut: Callable[[Any], bool],
+        limit: float = WHOLE,
+        skipped: Collection[str] = (),
+    ) -> dict[str, Checksum]:
+        """`limit` holds for each name."""
+
+        def is_left_shut(value: Any) -> bool:
+            """A cache is declared to give what it would compute. Without arguments, it holds a singleton."""
+            is_cache = type(value) is walk.CACHE and any(part.key for part in _results(value))
+            return is_cache or description.is_global_generator(value) or is_shut(value)
+
+        found: dict[str, Checksum] = {}
+        waiting = [*values, *self._elsewhere()]
+        while waiting:
+            known = len(self._globals) + len(self._users_classes)
+            for name, value in waiting:
+                fixed = self._fixed.get(name)
+                if fixed is not None and fixed[0] is value and not (type(value) is FunctionType and value.__dict__):
+                    found[name] = fixed[1]
+                elif name not in skipped:
+                    checksum = found[name] = Checksum(value, is_left_shut, limit)
+                    self.meet(checksum.code.values())
+                    if checksum.is_whole and _is_fixed(value):
+                        self._fixed[name] = value, checksum
+            has_grown = known != len(self._globals) + len(self._users_classes)
+            waiting = [each for each in self._elsewhere() if each[0] not in found] if has_grown else []
+        return found
+
+
+def _results(cache: Any) -> Iterator[walk.Part]:
+    return (part for part in walk.parts(cache) if part.form is walk.Form.RESULT)
