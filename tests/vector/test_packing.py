@@ -167,6 +167,24 @@ class Stamping(gym.RewardWrapper):
         Stamping.last = reward
 
 
+class StampingTheEnv(gym.RewardWrapper):
+    def reward(self, reward):
+        type(self.unwrapped).stamp = reward
+
+
+def stamp(cls, reward):
+    cls.stamp = reward
+
+
+class Checking(gym.RewardWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.total = 0
+
+    def reward(self, reward):
+        self.total += type(reward) is float
+
+
 class OnlyReading(gym.Wrapper):
     def __init__(self, env):
         super().__init__(env)
@@ -188,6 +206,10 @@ class OnlyReading(gym.Wrapper):
         (OnlyReading, False),
         (WithConstants, True),
         (Stamping, False),
+        (StampingTheEnv, False),
+        (lambda env: rewarded(lambda reward: stamp(env.unwrapped.__class__, reward))(env), False),
+        (lambda env: rewarded(lambda reward: stamp(gym.Env, reward))(env), False),
+        (Checking, True),
         (rewarded(lambda reward, note=SEEN.append: note(reward)), False),
         (lambda env: Holding(env, {"inside": [SEEN]}), False),
         (lambda env: Holding(env, []), True),
@@ -273,6 +295,49 @@ def test_envs_packed_on_request_keep_their_own_generators_variables_and_folder(t
             return [envs.step(np.zeros(3, int))[1].tolist() for _ in range(3)]
 
     assert rewards(1) == rewards(3) == rewards("auto")
+
+
+def setting_errors(index, when):
+    def reward(_):
+        found = np.geterr()["under"] == "raise"
+        if when == "step":
+            np.seterr(under="raise" if index else "ignore")
+        return float(found)
+
+    if when == "build" and index:
+        np.seterr(under="raise")
+    return rewarded(reward)(gym.make("CartPole-v1"))
+
+
+@pytest.mark.parametrize("when", ["build", "step"])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_packed_envs_keep_their_own_settings_of_numpy(when, workers):
+    env_fns = [functools.partial(setting_errors, index, when) for index in (1, 0, 1)]
+    with envherd.VectorEnv(env_fns, num_workers=workers) as envs:
+        envs.reset(seed=0)
+        envs.step([0] * 3)
+        assert envs.step([0] * 3)[1].tolist() == [1, 0, 1]
+        assert np.geterr()["under"] == "ignore"
+
+
+def test_packed_envs_keep_their_own_callbacks_of_mujoco():
+    pytest.importorskip("mujoco")
+
+    def make(push):
+        import mujoco
+
+        env = gym.make("InvertedPendulum-v5")
+        if push:
+            mujoco.set_mjcb_control(lambda model, data: data.ctrl.fill(push))
+        return env
+
+    def observations(workers):
+        with envherd.VectorEnv([functools.partial(make, push) for push in (1, 0, -1)], num_workers=workers) as envs:
+            envs.reset(seed=0)
+            return envs.step(np.zeros((3, 1), np.float32))[0]
+
+    apart = observations(3)
+    assert apart[0, 2] > apart[1, 2] > apart[2, 2] and np.array_equal(observations(1), apart)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="renders through Mesa's EGL")

@@ -140,6 +140,7 @@ def said(env_fn, workers):
         (lambda: World(lambda env: remember()), "a default of remember"),
         (lambda: World(lambda env: setattr(type(env), "fresh", 1)), "World.fresh"),
         (lambda: World(lambda env: env.action_space.sample()), "World.action_space"),
+        (lambda: World(lambda env: setattr(gym.Env, "fresh", 1)), "Env.fresh"),
         (lambda: World(take_a_turn), "test_watching.TURNS"),
         (lambda: World(take_a_ticket), "test_watching.TICKETS"),
         (lambda: World(read_the_tape), "test_watching.TAPE"),

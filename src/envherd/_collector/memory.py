@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import sys
@@ -10,7 +9,8 @@ from collections.abc import Collection, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from envherd._program import walk
+from envherd._program import reach, walk
+from envherd._program.checksums import Checksum
 from envherd._runtime.serialization import pickling
 
 
@@ -39,8 +39,8 @@ def _members(holder: Any) -> dict[str, Any]:
             members = {**_members(members["__wrapped__"]), **walk.attributes(holder)}
             del members["__wrapped__"]
         else:
-            with contextlib.suppress(ValueError):  # one of its variables has no value yet
-                members = {**inspect.getclosurevars(holder).globals, **members}
+            used = {name: namespace[name] for namespace, name in reach.variables(holder) if name in namespace}
+            members = {**used, **members}
     return {name: value.__self__ if isinstance(value, MethodType) else value for name, value in members.items()}
 
 
@@ -71,8 +71,10 @@ def _fingerprint(value: Any) -> object:
     if value is None or type(value) in (bool, int, float, str):
         return repr(value)
     digest = pickling.digest(value)
-    # What has no pickle, such as a lock or an inference session, could not be kept either.
-    return digest if isinstance(digest, bytes) else id(value)
+    if isinstance(digest, bytes):
+        return digest
+    checksum = Checksum(value, lambda part: False)  # such as a generator, or a counter beside a lock
+    return checksum.number if checksum.is_whole else object()
 
 
 def advice(paths: Collection[str]) -> str:

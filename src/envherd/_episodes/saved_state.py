@@ -14,6 +14,7 @@ import enum
 import functools
 import io
 import logging
+import math
 import operator
 import pathlib
 import random
@@ -26,10 +27,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
-from envherd._program.code import uses
-from envherd._program.installed import is_installed
-from envherd._program.modules import is_users
+from envherd._program import description, reach, walk
+from envherd._program.modules import is_users_class
+from envherd._program.walk import MISSING
 from envherd._runtime.serialization import pickling, sharing
+from envherd._runtime.worker.randomness import generators
 from envherd._runtime.worker.randomness.seeding import derive_seed, seed_sequence
 from envherd._vector.worker.layers import attribute_values
 
@@ -37,14 +39,13 @@ _WITHOUT_STATE = (
     *pickling.ATOMS,
     *(np.generic, np.dtype, np.ufunc, range, slice, enum.Enum, pathlib.PurePath, logging.Logger),
     *(types.ModuleType, types.MemberDescriptorType, types.GetSetDescriptorType),
-    type(functools.lru_cache(print)),  # declared to give what it would compute
+    walk.CACHE,  # declared to give what it would compute
 )
-_CONTAINERS = (list, tuple, deque, set, frozenset)
+_CONTAINERS = (dict, *walk.SEQUENCES, *walk.SETS)
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _CODE = (type, types.FunctionType, staticmethod, classmethod, property, functools.partial, *_METHODS)
 # NumPy gives an unseeded generator 128 bits of entropy.
 _LARGEST_SEED = 2**64
-_MISSING: Any = object()
 
 
 class _Variable(NamedTuple):
@@ -60,10 +61,10 @@ class _Variable(NamedTuple):
         try:
             return self.get()
         except (AttributeError, KeyError, ValueError):
-            return _MISSING
+            return MISSING
 
     def assign(self, value: Any) -> None:
-        if value is _MISSING:
+        if value is MISSING:
             self.delete()
         else:
             self.set(value)
@@ -79,49 +80,18 @@ def _global(namespace: dict[str, Any], name: str) -> _Variable:
     return _Variable(namespace, name, *(functools.partial(each, namespace, name) for each in accessors))
 
 
-def _is_users_function(value: Any) -> bool:
-    if not isinstance(value, types.FunctionType):
-        return False
-    file = value.__code__.co_filename
-    is_generated = file == "<string>"  # as the methods of a library's dataclass are
-    return value.__globals__.get("__name__") == "__main__" or not (is_generated or is_installed(file))
-
-
-def _is_users_class(kind: type) -> bool:
-    home = kind.__module__
-    return home == "__main__" or is_users(sys.modules.get(home)) or any(map(_is_users_function, vars(kind).values()))
-
-
 def _class_attributes(kind: type) -> dict[str, Any]:
     """Without the data that Python itself keeps in a class."""
-    return {
-        name: value
-        for name, value in vars(kind).items()
-        if not name.startswith(("__", "_abc_")) or isinstance(value, types.FunctionType)
-    }
+    members = walk.namespace(kind).items()
+    return {name: each for name, each in members if name != "_abc_impl" and not description.is_bookkeeping(name, each)}
 
 
 def _set_class_attributes(kind: type, attributes: dict[str, Any]) -> None:
     for name in _class_attributes(kind).keys() - attributes.keys():
         delattr(kind, name)
     for name, value in attributes.items():
-        if vars(kind).get(name, _MISSING) is not value:
+        if vars(kind).get(name, MISSING) is not value:
             setattr(kind, name, value)
-
-
-def _variables(function: types.FunctionType, with_globals: bool) -> list[_Variable]:
-    found = [_attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
-    if with_globals and _is_users_function(function):
-        found += [_global(function.__globals__, name) for name in uses(function.__code__).globals]
-        modules = [each for each in map(_Variable.value, found) if type(each) is types.ModuleType and is_users(each)]
-        names = function.__code__.co_names
-        found += [_global(vars(module), name) for module in modules for name in names if name in vars(module)]
-    return found
-
-
-def _own_dict(value: Any) -> dict[str, Any] | None:
-    found = _attribute(value, "__dict__").value()
-    return found if type(found) is dict else None
 
 
 def _slots(kind: type) -> list[str]:
@@ -132,11 +102,8 @@ def _slots(kind: type) -> list[str]:
 
 def _is_written_in_python(value: Any) -> bool:
     """Whether its attributes are all that it holds."""
-    kind: Any = type(value)
-    makers = (vars(base).get("__new__") for base in kind.__mro__)
-    native_maker = next(each for each in makers if isinstance(each, types.BuiltinFunctionType))
-    has_attributes = _own_dict(value) is not None or hasattr(kind, "__slots__")
-    return has_attributes and native_maker in (object.__new__, types.SimpleNamespace.__new__)
+    has_attributes = type(walk.namespace(value)) is dict or hasattr(type(value), "__slots__")
+    return has_attributes and (isinstance(value, types.SimpleNamespace) or walk.is_written_in_python(type(value)))
 
 
 def _entries(container: Any) -> list[Any]:
@@ -167,7 +134,7 @@ def _memory_owner(array: np.ndarray[Any, Any]) -> Any:
 
 
 def is_generator(value: Any) -> bool:
-    return isinstance(value, np.random.Generator | np.random.RandomState | Space) or type(value) is random.Random
+    return isinstance(value, Space) or generators.kind_of(value) in ("Generator", "RandomState", "Random")
 
 
 def _children(value: Any, with_globals: bool) -> Iterator[Any]:
@@ -175,19 +142,22 @@ def _children(value: Any, with_globals: bool) -> Iterator[Any]:
     if isinstance(value, _Variable):
         yield value.value()
     elif isinstance(value, type):
-        if with_globals and _is_users_class(value):
+        if with_globals and is_users_class(value):
             yield from (*value.__bases__, *_class_attributes(value).values())
     elif isinstance(value, types.FunctionType):
-        yield from (value.__defaults__, value.__kwdefaults__, vars(value), *_variables(value, with_globals))
+        yield from (value.__defaults__, value.__kwdefaults__, vars(value))
+        yield from (_attribute(cell, "cell_contents") for cell in value.__closure__ or ())
+        yield from (_global(*place) for place in (reach.variables(value) if with_globals else ()))
     elif isinstance(value, _CODE):
-        names = "__self__", "__func__", "fget", "fset", "func", "args", "keywords"
-        yield from (_attribute(value, name).value() for name in names)
+        yield from attribute_values(value)
     elif isinstance(value, np.ndarray):
         yield from value.flat if value.dtype.hasobject else [_memory_owner(value)]
     else:
-        if isinstance(value, (dict, *_CONTAINERS)):
+        if isinstance(value, _CONTAINERS):
             yield from _entries(value)
-        yield from (type(value), _own_dict(value), *(_attribute(value, name) for name in _slots(type(value))))
+        own = walk.namespace(value)
+        yield from (type(value), own if type(own) is dict else None)
+        yield from (_attribute(value, name) for name in _slots(type(value)))
 
 
 def _key(value: Any) -> object:
@@ -195,42 +165,21 @@ def _key(value: Any) -> object:
 
 
 def _is_stateless(value: Any) -> bool:
-    return value is _MISSING or issubclass(type(value), _WITHOUT_STATE)
+    return value is MISSING or issubclass(type(value), _WITHOUT_STATE)
 
 
 def reachable(root: object, without: Iterable[object] = (), with_globals: bool = False) -> dict[object, Any]:
     """All that an object holds, with the classes of all that, in the form in which `SavedState` takes `others`."""
     stops = set(map(id, without))
-    found: dict[object, Any] = {}
-    waiting = [root]
-    while waiting:
-        value = waiting.pop()
-        if _is_stateless(value) or _key(value) in found or id(value) in stops:
-            continue
-        found[_key(value)] = value
+
+    def leads_to(value: Any) -> Iterable[Any]:
         if issubclass(type(value), (np.ndarray, _Variable, *_CODE)):
-            waiting += _children(value, with_globals)
-            waiting += value.__mro__ if isinstance(value, type) else ()
+            found = [*_children(value, with_globals), *(value.__mro__ if isinstance(value, type) else ())]
         else:
-            waiting += attribute_values(value)  # to ask for its `__dict__` would make a simulator slower
-    return found
+            found = attribute_values(value)  # to ask for its `__dict__` would make a simulator slower
+        return (each for each in found if not _is_stateless(each) and id(each) not in stops)
 
-
-def variables_of_modules(root: object) -> Iterator[tuple[Any, str]]:
-    """The globals and class attributes that an object's code refers to, in those of the user's modules that workers
-    import. Each is given as its module or class, and its name."""
-
-    def imported(name: Any) -> Any:
-        module = sys.modules.get(name)
-        return module if module is not None and is_users(module) and not pickling.goes_by_value(module) else None
-
-    for value in reachable(root, with_globals=True).values():
-        if isinstance(value, _Variable) and isinstance(value.holder, dict):
-            module = imported(value.holder.get("__name__"))
-            if module is not None and vars(module) is value.holder and value.name in value.holder:
-                yield module, value.name
-        elif isinstance(value, type) and "<" not in value.__qualname__ and imported(value.__module__) is not None:
-            yield from ((value, name) for name, each in _class_attributes(value).items() if not isinstance(each, _CODE))
+    return {_key(each): each for each in walk.Walk(leads_to, math.inf).add([root]).objects.values()}
 
 
 class _Part(NamedTuple):
@@ -351,7 +300,7 @@ class SavedState:
         holds_handle = sum(map(self._save, list(_children(value, self._with_globals)))) > 0 or is_handle
         if isinstance(value, _CODE) or key in self._roots:
             return False
-        if holds_handle and not isinstance(value, (dict, *_CONTAINERS)):
+        if holds_handle and not isinstance(value, _CONTAINERS):
             self._parts[first:] = [_Part(part.is_same) for part in self._parts[first:]]
         return holds_handle
 
@@ -368,7 +317,7 @@ class SavedState:
         if isinstance(value, _Variable):
             parts.append(_entries_part(lambda: [value.value()], functools.partial(value.assign, value.value())))
         elif isinstance(value, type):
-            if self._with_globals and _is_users_class(value):
+            if self._with_globals and is_users_class(value):
                 put_back = functools.partial(_set_class_attributes, value, _class_attributes(value))
                 parts.append(_entries_part(lambda: _entries(_class_attributes(value)), put_back))
         elif isinstance(value, dict | list | deque | set):
@@ -393,18 +342,16 @@ class SavedState:
         if isinstance(generator, Space | random.Random):  # neither shows whether it was given a seed
             self._generators.append(generator.seed)
             return
-        is_legacy = isinstance(generator, np.random.RandomState)
-        bits = generator._bit_generator if is_legacy else generator.bit_generator
+        kind = generators.kind_of(generator)
+        assert kind is not None
+        bits = generator._bit_generator if kind == "RandomState" else generator.bit_generator
         entropy = getattr(seed_sequence(bits), "entropy", None)
         is_unseeded = isinstance(entropy, int) and entropy >= _LARGEST_SEED
-        saved = generator.get_state(legacy=False) if is_legacy else bits.state
+        saved = generators.state_of(generator, kind)
 
         def seed(number: int) -> None:
-            state = {**saved, **type(bits)(number).state} if is_unseeded else saved
-            if is_legacy:
-                generator.set_state(state)
-            else:
-                bits.state = state
+            seeded = generators.state_of(type(bits)(number), "BitGenerator") if is_unseeded else {}
+            generators.set_state(generator, kind, {**saved, **seeded})
 
         self._generators.append(seed)
 

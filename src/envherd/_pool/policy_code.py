@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
-from envherd._episodes.saved_state import variables_of_modules
+from envherd._episodes.saved_state import reachable
+from envherd._program import description, reach, walk
+from envherd._program.modules import home_of, is_at_home, is_users
 from envherd._runtime.options import Options
+from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.serialization.sharing import Call
 from envherd._runtime.serialization.unpicklable import ADVICE
@@ -16,6 +22,24 @@ def _after_setting(values: list[tuple[Any, str, Any]], policy_fn: Any) -> Any:
     for holder, name, value in values:
         setattr(holder, name, value)
     return policy_fn
+
+
+def _is_imported(name: Any) -> bool:
+    """Whether it is a module of the user's that workers import."""
+    module = sys.modules.get(name)
+    return module is not None and is_users(module) and not pickling.goes_by_value(module)
+
+
+def _variables(policy_fn: object) -> Iterator[tuple[Any, str]]:
+    """The globals and class attributes of such modules that it refers to, each as its module or class and its name."""
+    for value in reachable(policy_fn, with_globals=True).values():
+        for namespace, name in reach.variables(value) if type(value) is FunctionType else ():
+            home = namespace.get("__name__")
+            if name in namespace and _is_imported(home) and vars(module := sys.modules[str(home)]) is namespace:
+                yield module, name
+        if isinstance(value, type) and is_at_home(value) and _is_imported(home_of(value)):
+            data = (name for name, each in vars(value).items() if not walk.is_a(each, description.CODE_TYPES))
+            yield from ((value, name) for name in data if not name.startswith(("__", "_abc_")))
 
 
 class PolicyCode:
@@ -42,7 +66,7 @@ class PolicyCode:
 
     def _pack_variables(self) -> dict[tuple[Any, str], PickledCode]:
         """Without those that workers can only inherit, such as a lock."""
-        packed = {place: self._pack(vars(place[0])[place[1]]) for place in variables_of_modules(self._policy_fn)}
+        packed = {place: self._pack(vars(place[0])[place[1]]) for place in _variables(self._policy_fn)}
         return {place: code.check() for place, code in packed.items() if code.problem is None}
 
     def update(self) -> None:

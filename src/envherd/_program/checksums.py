@@ -20,7 +20,7 @@ from envherd._program.description import CODE, HANDLE, HOLDER, NATIVE, TABLE, UN
 from envherd._program.modules import is_users_class, is_users_function
 from envherd._program.walk import MISSING, is_a
 
-# A limit counts objects and their attributes. So many plain entries of a container, or bytes of an array, take as long to read as one.
+# A limit counts objects and their attributes. So many entries of a container, or bytes of an array, count as one.
 _ENTRIES = 50
 _BYTES = 2500
 # All that the walk can be asked to read takes about a second.
@@ -113,7 +113,8 @@ class Checksum:
         if is_native or (node.kind == HANDLE and not is_env and not is_users_class(kind)):
             return self._of_native(value)
         self.is_whole &= node.kind != UNKNOWN
-        if node.kind == HOLDER and walk.is_written_in_python(kind) and not issubclass(kind, enum.Enum):
+        is_python = walk.is_written_in_python(kind) and not _flags(kind) & _DISALLOW_INSTANTIATION
+        if node.kind == HOLDER and is_python and not issubclass(kind, enum.Enum):
             _plain_classes[id(kind)] = kind, zlib.crc32(node.text.encode(errors="replace"))
             return self._of_instance(value)
         parts = []
@@ -199,6 +200,11 @@ def _is_fixed(value: Any) -> bool:
     return walk.is_atom(value) or issubclass(kind, type | ModuleType)
 
 
+def _has_arguments(key: Any) -> bool:
+    """A cache keeps a single number or text as it is."""
+    return not is_a(key, tuple | list) or bool(key)
+
+
 class Checksums:
     """Takes those of named values again and again, and of the state that the user's code among them keeps elsewhere.
 
@@ -256,7 +262,7 @@ class Checksums:
 
         def is_left_shut(value: Any) -> bool:
             """A cache is declared to give what it would compute. Without arguments, it holds a singleton."""
-            is_cache = type(value) is walk.CACHE and any(part.key for part in _results(value))
+            is_cache = type(value) is walk.CACHE and any(_has_arguments(key) for key, _ in walk.cached(value))
             return is_cache or description.is_global_generator(value) or is_shut(value)
 
         found: dict[str, Checksum] = {}
@@ -275,7 +281,3 @@ class Checksums:
             has_grown = known != len(self._globals) + len(self._users_classes)
             waiting = [each for each in self._elsewhere() if each[0] not in found] if has_grown else []
         return found
-
-
-def _results(cache: Any) -> Iterator[walk.Part]:
-    return (part for part in walk.parts(cache) if part.form is walk.Form.RESULT)

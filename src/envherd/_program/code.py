@@ -85,6 +85,7 @@ class Uses:
         chains: the dotted global names that it uses.
         assigned: the globals that it assigns, and the dotted names of the attributes that it assigns on globals.
         attributes: the names of all attributes that it assigns, on any object.
+        assigns_elsewhere: it assigns an attribute of something other than `self`.
         rebound: the variables of the function around it that it assigns.
         read: the globals, attributes and variables of the function around it that it reads.
         changes_items: it assigns an item, or calls a method by which a container changes.
@@ -98,6 +99,7 @@ class Uses:
     attributes: set[str] = dataclasses.field(default_factory=set)
     rebound: list[str] = dataclasses.field(default_factory=list)
     read: set[str] = dataclasses.field(default_factory=set)
+    assigns_elsewhere: bool = False
     changes_items: bool = False
     dynamic: bool = False
     finds_class: bool = False
@@ -115,6 +117,14 @@ def _is_attribute(step: Instruction) -> bool:
     return step.opname in ("LOAD_ATTR", "LOAD_METHOD")
 
 
+def _stores_on_self(steps: list[Instruction], at: int) -> bool:
+    """For `self.total += 1`, the object was loaded and copied just before the attribute was read."""
+    if steps[at - 1].opname in ("SWAP", "ROT_TWO"):
+        reads = (place for place in range(at - 1, 1, -1) if steps[place - 1].opname in ("COPY", "DUP_TOP"))
+        at = next((place for place in reads if steps[place].argval == steps[at].argval), 1) - 1
+    return steps[at - 1][:2] in (("LOAD_FAST", "self"), ("LOAD_DEREF", "self"))
+
+
 @functools.lru_cache(maxsize=4096)
 def uses(code: CodeType) -> Uses:
     found = Uses()
@@ -128,6 +138,7 @@ def uses(code: CodeType) -> Uses:
                 found.chains.append([step.argval])
             elif step.opname in _ATTRIBUTE_STORES:
                 found.attributes.add(step.argval)
+                found.assigns_elsewhere |= not _stores_on_self(steps, at)
             elif step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"):
                 found.changes_items = True
             elif step.opname == "STORE_DEREF" and step.argval in code.co_freevars:

@@ -345,9 +345,7 @@ def _kind_and_text(value: Any) -> tuple[int, str]:
     if _is_native_iterator(value):
         return HOLDER if _reduced(value) is not None else UNKNOWN, name
     has_parts = issubclass(kind, _NATIVE_HOLDERS) or next(walk.parts(value), None) is not None
-    is_empty = all(
-        type(walk.namespace(base).get("__new__")) is not types.BuiltinFunctionType for base in walk.mro(kind)[:-1]
-    )
+    is_empty = walk.is_written_in_python(kind)
     return HOLDER if has_parts or is_empty or home_of(value) == "_contextvars" else NATIVE, name
 
 

@@ -95,6 +95,11 @@ def in_class(cls: type, name: str) -> Any:
     return MISSING
 
 
+def is_written_in_python(cls: type) -> bool:
+    """A class with a native base has that one's `__new__`, and may hold more than its attributes show."""
+    return all(type(_class_dict(base).get("__new__")) is not types.BuiltinFunctionType for base in mro(cls)[:-1])
+
+
 def namespace(value: Any) -> Mapping[str, Any]:
     """The `__dict__` of a module, a class, a function or an instance. It is empty if there is none."""
     kind = type(value)
@@ -181,12 +186,14 @@ def _parts_of_native(value: Any) -> Iterator[Part]:
         yield Part(Form.ATTRIBUTE, "func", function)
         yield from (Part(Form.ARGUMENT, key, part) for key, part in (*enumerate(positional), *keywords.items()))
     elif kind is CACHE:
-        yield from (Part(Form.RESULT, key, part) for key, part in _cached(value))
+        yield from (Part(Form.RESULT, key, part) for key, part in cached(value))
     elif kind is contextvars.ContextVar:
         if (held := program_thread.call(lambda: value.get(MISSING))) is not MISSING:
             yield Part(Form.RESULT, (), held)
     elif kind is types.GeneratorType and value.gi_frame is not None:
         yield from (Part(Form.VARIABLE, name, part) for name, part in dict(value.gi_frame.f_locals).items())
+    elif kind is types.CellType:
+        yield from (Part(Form.ATTRIBUTE, "cell_contents", part) for part in gc.get_referents(value))
     elif kind is types.MappingProxyType:
         (mapping,) = gc.get_referents(value)
         yield from parts(mapping)
@@ -194,7 +201,7 @@ def _parts_of_native(value: Any) -> Iterator[Part]:
         yield Part(Form.ATTRIBUTE, "__self__", value.__self__)
 
 
-def _cached(cache: Any) -> list[tuple[Any, Any]]:
+def cached(cache: Any) -> list[tuple[Any, Any]]:
     """The arguments and results of a function under `functools.lru_cache`. Only the garbage collector shows them."""
     held = [each for each in gc.get_referents(cache) if each is not namespace(cache)]
     table = next((each for each in reversed(held) if type(each) is dict), {})

@@ -49,7 +49,8 @@ class _Checksum:
             return zlib.crc32(value.tobytes(), shape) if self._affords(value.size / 64) else shape
         if depth == _MAX_DEPTH or id(value) in self._layers:
             raise _NotPlain
-        if isinstance(value, SimpleNamespace) or type(value).__new__ is object.__new__:
+        kind: Any = type(value)
+        if isinstance(value, SimpleNamespace) or kind.__new__ is object.__new__:
             value = attribute(value, "__dict__")
         if not isinstance(value, list | tuple | deque | dict | set | frozenset):
             raise _NotPlain

@@ -73,7 +73,7 @@ class Builder:
         state = self._states[index] = self.isolation.capture(env)
         obstacle = self._judge.obstacle(env, make)
         if obstacle is None and self.isolation.differs(state) and not env.metadata.get("envherd_pack"):
-            obstacle = "its factory changes the working folder or an environment variable"
+            obstacle = "its factory changes the working folder, an environment variable or a library's setting"
         self.descriptions[index] = Description(
             observation_space=env.observation_space,
             action_space=env.action_space,
@@ -102,6 +102,9 @@ class Builder:
         for env, make in zip(self.envs.values(), self._factories, strict=True):
             reached.add_env(env)
             handed_in.add_factory(make)
+        for state in self._states.values() if reached.calls_setters else ():
+            state.calls_setters = True
+            state.only_generators = False
         watch = Watch(Baseline(reached, [handed_in]), reached.doubts(), warns=packed)
         if (building := self._after_first if packed else self._before_first) is not None:
             watch.note(building.changed())

@@ -9,18 +9,25 @@ from collections.abc import Iterator
 from typing import Any
 
 from envherd._runtime.worker.randomness.generators import GeneratorState
+from envherd._vector.worker import process_settings
 from envherd._vector.worker.layers import attribute
 
 
 @dataclasses.dataclass(eq=False)
 class ProcessState:
-    """One env's working folder, its variables where they differ from the process's, and its global generators."""
+    """One env's working folder, its global generators, and its variables and settings where they are not the process's.
+
+    Attributes:
+        calls_setters: the env may change its settings as it runs, so they are read again whenever it is left.
+    """
 
     folder: str
     variables: dict[str, str | None]
+    settings: process_settings.Settings
     generators: GeneratorState
     env: Any
     only_generators: bool = False
+    calls_setters: bool = False
 
 
 def _set_variables(variables: dict[str, str | None]) -> None:
@@ -48,6 +55,7 @@ class Isolation:
     def __init__(self) -> None:
         self._folder = os.getcwd()
         self._variables = dict(os.environ)
+        self._settings = process_settings.read()
         self._first_generators = GeneratorState()
         self.active: ProcessState | None = None
 
@@ -55,7 +63,10 @@ class Isolation:
     def sparing_imports(self, module: object) -> Iterator[None]:
         """An import listener. What an import sets is for the whole process, since the import happens once."""
         before = dict(os.environ)
+        settings = process_settings.read()
         yield
+        self._settings.update(process_settings.changed(settings))
+        self._settings = {**settings, **self._settings}  # with the libraries that it has brought
         for name, value in _differences(before).items():
             self._variables.pop(name, None)
             self._variables.update({} if value is None else {name: value})
@@ -67,16 +78,17 @@ class Isolation:
 
     def capture(self, env: Any) -> ProcessState:
         """The state as it is now, which becomes the active one."""
-        state = ProcessState(os.getcwd(), _differences(self._variables), GeneratorState(), env)
+        settings = process_settings.changed(self._settings)
+        state = ProcessState(os.getcwd(), _differences(self._variables), settings, GeneratorState(), env)
         state.only_generators = not (self.differs(state) or gl_renderer(env))
         self.active = state
         return state
 
     def differs(self, state: ProcessState) -> bool:
-        return state.folder != self._folder or bool(state.variables)
+        return state.folder != self._folder or bool(state.variables or state.settings)
 
     def leave(self) -> None:
-        """Save the active state, and go back to the process's own folder and variables."""
+        """Save the active state, and go back to the process's own folder, variables and settings."""
         if (state := self.active) is None:
             return
         self.active = None
@@ -86,6 +98,9 @@ class Isolation:
         if state.folder != self._folder:
             os.chdir(self._folder)
         _set_variables({name: self._variables.get(name) for name in state.variables})
+        if state.calls_setters:
+            state.settings = process_settings.changed(self._settings)
+        process_settings.apply({key: self._settings[key] for key in state.settings})
 
     def enter(self, state: ProcessState) -> None:
         if state is self.active:
@@ -98,6 +113,7 @@ class Isolation:
         if state.folder != self._folder:
             os.chdir(state.folder)
         _set_variables(state.variables)
+        process_settings.apply(state.settings)
         # MuJoCo draws in whichever GL context is current.
         if (viewer := getattr(gl_renderer(state.env), "viewer", None)) is not None:
             viewer.make_context_current()

@@ -10,6 +10,8 @@ import gc
 from collections.abc import Iterator
 from typing import Any
 
+from envherd._program import walk
+
 
 def attribute(holder: Any, name: str) -> Any:
     """A stored attribute, or None. Neither a property nor `__getattr__` is run."""
@@ -31,7 +33,10 @@ def existing_dict(holder: Any) -> dict[str, Any] | None:
 
 
 def attribute_values(holder: Any) -> list[Any]:
-    return [*gc.get_referents(holder), *(existing_dict(holder) or {}).values()]
+    """All that an object holds, whether or not its attributes have moved into a `__dict__`."""
+    own = existing_dict(holder)
+    held = walk.referents(holder)
+    return held if own is None else [*(each for each in held if each is not own), *own.values()]
 
 
 def layers(env: Any) -> Iterator[Any]:

@@ -11,7 +11,8 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from envherd._program.modules import home_of
-from envherd._runtime.serialization.pickling import ATOMS
+from envherd._program.walk import ATOMS
+from envherd._vector.worker.process_settings import SETTERS
 
 
 def _names(text: str) -> frozenset[str]:
@@ -36,9 +37,7 @@ STATELESS = WRAPPERS | _names(
     _functools heapq _heapq itertools json math operator _operator random _random re statistics types typing"""
 )
 # Packages that are so but for these names, each of which sets something for the whole process.
-STATELESS_EXCEPT = {
-    "numpy": _names("set_numeric_ops set_printoptions set_string_function setbufsize seterr seterrcall seterrobj")
-}
+STATELESS_EXCEPT = {"numpy": _names("set_numeric_ops set_string_function seterrobj").union(SETTERS["numpy"])}
 # Packages of which only these names are so, and the constants. OpenCV, for one, has a generator that cannot be saved.
 STATELESS_ONLY = {
     "cv2": _names("GaussianBlur blur copyMakeBorder cvtColor flip medianBlur resize rotate threshold"),

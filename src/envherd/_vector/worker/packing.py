@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from envherd._runtime.serialization.pickling import ATOMS
+from envherd._program import walk
+from envherd._program.modules import is_users_class
 from envherd._vector.worker.layers import attribute_values, layers
 from envherd._vector.worker.packages import NEVER_DRAW, PACKABLE_ENVS, comes_from, package_of
-from envherd._vector.worker.shared_state import SharedState, class_members, is_users_class
+from envherd._vector.worker.shared_state import SharedState, class_members
 
 _BASES = NEVER_DRAW | {"builtins", "typing", "abc"}
 
@@ -36,18 +37,18 @@ def _is_stock_class(cls: type) -> bool:
 
 def is_stock_value(value: Any) -> bool:
     kind = type(value)
-    if kind in ATOMS or kind is np.ndarray:
+    if kind in walk.ATOMS or kind is np.ndarray:
         return True
     if issubclass(kind, type):
         return comes_from(value, _BASES) or package_of(value) == "numpy"
     if kind is FunctionType:
-        return comes_from(value, _BASES) and all(map(is_stock_value, _closure(value)))
+        return comes_from(value, _BASES) and all(is_stock_value(part) for part in _closure(value) if part is not value)
     may_be_global = issubclass(kind, ModuleType | random.Random | np.random.RandomState)
     return not (may_be_global or callable(value) or is_users_class(kind))
 
 
 def _closure(function: FunctionType) -> Iterator[Any]:
-    return (value for cell in function.__closure__ or () for value in attribute_values(cell) if value is not function)
+    return (part.value for part in walk.parts(function) if part.form is walk.Form.VARIABLE)
 
 
 def is_stock(env: Any) -> bool:

@@ -11,30 +11,29 @@ import enum
 import functools
 import io
 import logging
-import random
 import re
 import sys
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from envherd._program import walk
 from envherd._program.code import Uses, uses
-from envherd._program.modules import home_of, is_users
+from envherd._program.description import is_global_generator
+from envherd._program.modules import home_of, is_users, is_users_class
 from envherd._runtime.serialization import kept_globals, sharing
 from envherd._runtime.serialization.pickling import ATOMS
 from envherd._vector.worker.layers import attribute, attribute_values, layers
 from envherd._vector.worker.packages import KNOWN, STATELESS, WRAPPERS, package_of, stateful_use
+from envherd._vector.worker.process_settings import SETTER_NAMES
 
 _MAX_OBJECTS = 20_000
-_MAX_ITEMS = 500
 _STANDARD = sys.stdlib_module_names - {"ctypes", "_ctypes"}
 _CONSTANTS = (np.number, np.bool_, np.dtype, np.ufunc, enum.Enum, range, slice, re.Pattern, PurePath, logging.Logger)
-_CONTAINERS = (list, tuple, set, frozenset, deque)
 # These hold others, and cannot be changed themselves.
 _FIXED_HOLDERS = (tuple, frozenset, MethodType, functools.partial, classmethod, staticmethod, property)
 _DESCRIPTORS = ("member_descriptor", "getset_descriptor", "_tuplegetter", "_abc_data", "cached_property")
@@ -45,15 +44,6 @@ class Named(NamedTuple):
 
     name: str
     value: Any
-
-
-def is_users_class(cls: type) -> bool:
-    module = sys.modules.get(home_of(cls))
-    return module is None or is_users(module) or home_of(cls) == "__main__"
-
-
-def is_global_generator(value: Any) -> bool:
-    return any(value is getattr(function, "__self__", function) for function in (random.random, np.random.random))
 
 
 def _is_constant(value: Any) -> bool:
@@ -76,25 +66,9 @@ def _can_change(value: Any) -> bool:
     return not (is_library_function and package_of(value if wrapped is None else wrapped) in KNOWN)
 
 
-def parts(value: Any) -> Iterable[Any]:
-    """What an object holds."""
-    kind = type(value)
-    if issubclass(kind, dict):
-        return islice(dict.values(value), _MAX_ITEMS)
-    if issubclass(kind, _CONTAINERS):
-        return islice(value, _MAX_ITEMS)
-    if kind is functools.partial:
-        return value.func, *value.args, *value.keywords.values()
-    if kind is functools.cached_property:
-        return (value.func,)
-    if issubclass(kind, classmethod | staticmethod):
-        return (value.__func__,)
-    return (part for part in attribute_values(value) if type(part) is not dict or not _is_dict_of(value, part))
-
-
-def _is_dict_of(holder: Any, part: dict[Any, Any]) -> bool:
-    name = next(iter(part), None)
-    return type(name) is str and attribute(holder, name) is part[name] and attribute(holder, "__dict__") is part
+def _parts(value: Any) -> list[Any]:
+    """A partial's keywords are in a dict of its own, which nothing changes."""
+    return walk.values(value) if type(value) is functools.partial else attribute_values(value)
 
 
 class SharedState:
@@ -102,11 +76,12 @@ class SharedState:
 
     Attributes:
         names: by dotted name, each global that their code uses, as its namespace and its key there.
-        classes: their classes, and those that they use, outside the known packages.
+        classes: their classes, and those outside the known packages that they use.
         changeable: by id, the shared objects that can change.
         own: by id, the other objects that can change. They may have been handed in from somewhere shared.
         assigned: the shared names that their code assigns.
         unseen: the packages that they use and that were not looked into.
+        calls_setters: their code names a function that is among `process_settings.SETTERS`.
     """
 
     def __init__(self) -> None:
@@ -116,6 +91,9 @@ class SharedState:
         self.own: dict[int, Named] = {}
         self.assigned: list[str] = []
         self.unseen: list[str] = []
+        self.calls_setters = False
+        self._finds_class = False
+        self._assigns_elsewhere = False
         self._seen: dict[tuple[int, bool], Any] = {}  # with the objects, so that no id is used again
         self._queue: deque[tuple[Any, str, bool]] = deque()
         self._followed: set[str] = set()  # installed packages that an env's layers come from
@@ -138,10 +116,11 @@ class SharedState:
         self._layers.update(map(id, stack))
         self._followed.update(package_of(cls) for layer in stack for cls in type(layer).__mro__)
         for layer in stack:
+            self.classes += (cls for cls in type(layer).__mro__ if package_of(cls) in WRAPPERS)
             name = type(layer).__qualname__
             self._queue.append((type(layer), name, True))
             is_known = package_of(layer) in WRAPPERS  # it only reads its data, but runs what it is given
-            for part in parts(layer):
+            for part in _parts(layer):
                 if not is_known or callable(part) or is_users_class(type(part)):
                     self._queue.append((part, f"an attribute of {name}", False))
         return self._follow()
@@ -173,6 +152,8 @@ class SharedState:
                 self._visit(value, name, shared)
             except Exception:  # a proxy that will not be looked at
                 self.unseen.append(package_of(type(value)))
+        if self._finds_class and self._assigns_elsewhere:  # as in `type(self.unwrapped).gravity = 5`
+            self.assigned.append("an attribute of a class")
         return self
 
     def _may_look_into(self, value: Any, attributes: Sequence[str] = ()) -> bool:
@@ -212,9 +193,9 @@ class SharedState:
         kind = type(value)
         if _can_change(value):
             (self.changeable if shared else self.own)[id(value)] = Named(name, value)
-        if is_open(kind) or self._may_look_into(kind):
+        if _is_open(kind) or self._may_look_into(kind):
             self._queue.append((kind, name, True))
-            self._queue.extend((part, name, shared) for part in parts(value))
+            self._queue.extend((part, name, shared) for part in _parts(value) if not walk.is_atom(part))
 
     def _visit_class(self, cls: type) -> None:
         self._queue.extend((base, base.__qualname__, True) for base in cls.__bases__)
@@ -234,8 +215,13 @@ class SharedState:
             if does.finds_class or isinstance(method, classmethod):
                 self._check_assignments(does, cls, cls.__qualname__)
 
+    def _note_class(self, value: Any) -> None:
+        """Code that names the class of a known env or wrapper may assign to that too."""
+        self._finds_class |= isinstance(value, type) and package_of(value) in WRAPPERS and hasattr(value, "step")
+
     def _check_assignments(self, does: Uses, holder: Any, name: str) -> None:
         """Code that holds a class, a module or a function, and assigns a name that this has, may assign it there."""
+        self._note_class(holder)
         if isinstance(holder, type | ModuleType | FunctionType) and package_of(holder) not in KNOWN:
             spaces = holder.__mro__ if isinstance(holder, type) else (holder,)
             keys = {key for each in spaces if package_of(each) not in KNOWN for key in vars(each)}
@@ -245,6 +231,9 @@ class SharedState:
 
     def _visit_function(self, function: FunctionType, shared: bool) -> None:
         does = uses(function.__code__)
+        self.calls_setters |= not SETTER_NAMES.isdisjoint(does.read)
+        self._finds_class |= does.finds_class
+        self._assigns_elsewhere |= does.assigns_elsewhere or does.dynamic
         namespace = function.__globals__
         module = str(namespace.get("__name__"))
         # A function that travels by value brings its own copy of a script's globals, each time that it is loaded.
@@ -262,7 +251,7 @@ class SharedState:
                 self._queue.append((sys.modules[imported], imported, True))
             elif imported.partition(".")[0] not in STATELESS:
                 self.unseen.append(imported.partition(".")[0])
-        held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values(), *vars(function).values()]
+        held = (part.value for part in walk.parts(function) if part.form is not walk.Form.VARIABLE)
         self._queue.extend((each, f"a default of {function.__qualname__}", exists_once) for each in held)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             label = f"{name} in the closure of {function.__qualname__}"
@@ -285,6 +274,7 @@ class SharedState:
             if not issubclass(type(value), ModuleType):
                 break
             if not self._may_look_into(value, chain[place:]):
+                self._note_class(functools.reduce(walk.attribute, chain[place:], value))
                 return
             name = home_of(value)
             namespace = vars(value)
@@ -292,9 +282,9 @@ class SharedState:
         self._queue.append((value, name, shared))
 
 
-def is_open(kind: type) -> bool:
+def _is_open(kind: type) -> bool:
     """Whether instances of a library's class are plain holders of other objects."""
-    holders = (dict, *_CONTAINERS, *_FIXED_HOLDERS)
+    holders = (dict, *walk.SEQUENCES, *walk.SETS, *_FIXED_HOLDERS)
     return issubclass(kind, holders) or package_of(kind) in ("types", "argparse", "functools")
 
 

@@ -2,136 +2,53 @@
 
 from __future__ import annotations
 
-import functools
-import gc
-import io
-import itertools
-import random
 import warnings
-import zlib
-from collections import deque
 from collections.abc import Iterable
 from time import perf_counter
-from types import CellType, FunctionType, GeneratorType, ModuleType
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 
-from envherd._runtime.serialization.pickling import ATOMS
+from envherd._program import walk
+from envherd._program.checksums import Checksum
+from envherd._program.description import is_global_generator
 from envherd._runtime.worker.output import SharedStateWarning
 from envherd._runtime.worker.randomness.seeding import seed_sequence
 from envherd._vector.worker.layers import attribute
-from envherd._vector.worker.packages import KNOWN, package_of
-from envherd._vector.worker.shared_state import (
-    SharedState,
-    class_members,
-    is_global_generator,
-    is_open,
-    is_users_class,
-    parts,
-)
+from envherd._vector.worker.shared_state import SharedState, class_members
 
-# One look at one name goes through so many objects, and so many of an array's values, at most.
-_MAX_OBJECTS = 2000
+# One look at one name goes through so many objects at most. Of a larger array it takes so many values.
+_MAX_OBJECTS = 5000
 _MAX_VALUES = 1 << 18
 _MAX_SECONDS_BETWEEN_LOOKS = 30.0
 # So many of a cache's results are watched.
 _MAX_RESULTS = 32
-_CACHE = type(functools.cache(len))
 
 
-def _array_print(array: Any) -> object:
-    stride = -(-array.size // _MAX_VALUES) or 1
-    return array.shape, zlib.crc32((array if stride == 1 else array.flat[::stride]).tobytes())
+def _is_unwatched(value: Any) -> bool:
+    """A function's defaults and closure have names of their own. That a cache fills changes no result."""
+    if walk.is_a(value, Space):  # to seed a shared space does no harm, but to sample from it does
+        bits = getattr(attribute(value, "_np_random"), "bit_generator", None)
+        seed = seed_sequence(bits)
+        return bits is None or seed is None or type(bits)(seed).state == bits.state
+    return type(value) is walk.CACHE or (type(value) is FunctionType and not vars(value)) or is_global_generator(value)
 
 
-def _space_print(space: Space[Any]) -> object:
-    """To seed a shared space does no harm, but to sample from it does."""
-    bits = getattr(attribute(space, "_np_random"), "bit_generator", None)
-    seed = seed_sequence(bits)
-    if bits is None or seed is None or type(bits)(seed).state == bits.state:
-        return None
-    return repr(bits.state)
-
-
-def _own_print(value: Any) -> object:
-    """Changes when `value` does, leaving aside the objects that it holds."""
-    kind = type(value)
-    if kind in ATOMS or issubclass(kind, np.generic):
-        return value if value == value else "nan"
-    if issubclass(kind, np.ndarray):
-        return _array_print(value)
-    if issubclass(kind, dict | list | set) or kind is deque:
-        return len(value)
-    if is_global_generator(value):
-        return None
-    if issubclass(kind, random.Random):
-        return None if kind is random.SystemRandom else value.getstate()
-    if kind is np.random.Generator:
-        return repr(value.bit_generator.state)
-    if kind is np.random.RandomState:
-        return repr(value.get_state(legacy=False))
-    if issubclass(kind, Space):
-        return _space_print(value)
-    if kind is bytearray:
-        return zlib.crc32(value)
-    if kind is itertools.count:
-        return repr(value)
-    if kind is GeneratorType:
-        return value.gi_frame and value.gi_frame.f_lasti
-    if issubclass(kind, io.IOBase):
-        return value.tell() if value.readable() and value.seekable() else None
-    if kind.__module__ == "builtins" and hasattr(kind, "__length_hint__"):
-        return value.__length_hint__()
-    if package_of(kind) == "torch":
-        return getattr(value, "_version", None)  # a tensor counts its changes
-    return None
-
-
-def _held(value: Any) -> Iterable[Any]:
-    kind = type(value)
-    if kind is FunctionType:
-        return () if package_of(value) in KNOWN else vars(value).values()
-    if kind is GeneratorType:
-        return value.gi_frame.f_locals.values() if value.gi_frame else ()
-    if kind in ATOMS or hasattr(kind, "cache_info"):  # that a cache fills changes no result
-        return ()
-    is_iterator = kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__")
-    return parts(value) if kind is CellType or is_iterator or is_open(kind) or is_users_class(kind) else ()
-
-
-def _results(cache: Any) -> list[Any]:
-    """What a function under `functools.lru_cache` hands out. Only the garbage collector shows it."""
-    held = [each for each in gc.get_referents(cache) if each is not vars(cache)]
-    table = next((each for each in reversed(held) if type(each) is dict), {})
-    if cache.cache_info().maxsize is None:
-        return list(itertools.islice(table.values(), _MAX_RESULTS))
-    others = {id(table), *map(id, table)}
-    return [each for each in held if id(each) not in others][:_MAX_RESULTS]
-
-
-def fingerprint(value: Any) -> list[object]:
-    """Equal for as long as `value`, and what it holds, stay the same."""
-    queue = [value]
-    seen: set[int] = set()
-    prints: list[object] = []
-    for each in queue:
-        kind = type(each)
-        if issubclass(kind, type | ModuleType) or (kind not in ATOMS and id(each) in seen):
-            continue
-        seen.add(id(each))
-        try:
-            if kind is not FunctionType:
-                prints.append(_own_print(each))
-            queue.extend(itertools.islice(_held(each), max(0, _MAX_OBJECTS - len(queue))))
-        except Exception:  # a proxy that will not be looked at, or a container that a thread is changing
-            prints.append(None)
-    return prints
+def _outline(value: Any) -> object:
+    """What shows at a glance of an object that is too large to read."""
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return value.flat[:: value.size // _MAX_VALUES + 1]
+    return len(value) if walk.is_a(value, (dict, *walk.SEQUENCES, *walk.SETS)) else None
 
 
 class Baseline:
-    """Shared state as it was at one moment."""
+    """Shared state as it was at one moment.
+
+    Attributes:
+        unknown: the names whose values could not be read whole, and so may change unseen.
+    """
 
     def __init__(self, state: SharedState, handed_in: Iterable[SharedState] = ()) -> None:
         """Of what `handed_in` reaches, only the objects that `state` holds count."""
@@ -141,12 +58,22 @@ class Baseline:
         for other in handed_in:
             objects.update({key: named for key, named in other.changeable.items() if key in state.own})
         # What has a name is looked at through that, with all that it holds.
-        self._objects = [named for named in objects.values() if named.name not in self._names]
-        self._prints = self._look()
-        self._caches = [value for _, value in objects.values() if type(value) is _CACHE]
-        # By id: each cached result, with its print from the first look that found it.
-        self._cached: dict[int, tuple[Any, list[object]]] = {}
+        self._objects: dict[str, list[Any]] = {}
+        for name, value in objects.values():
+            if name not in self._names:
+                self._objects.setdefault(name, []).append(value)
+        self.unknown: dict[str, None] = {}
+        self._checksums = self._look()
+        self._caches = [value for _, value in objects.values() if type(value) is walk.CACHE]
+        # By id: each cached result, with its checksum from the first look that found it.
+        self._cached: dict[int, tuple[Any, int]] = {}
         self._changed_results()
+
+    def _checksum(self, name: str, value: Any) -> int:
+        if name not in self.unknown and (checksum := Checksum(value, _is_unwatched, _MAX_OBJECTS)).is_whole:
+            return checksum.number
+        self.unknown[name] = None
+        return Checksum(_outline(value), _is_unwatched).number
 
     def _changed_results(self) -> list[str]:
         """A cache may gain results and lose them. But all its callers get the same object, so none may change."""
@@ -154,28 +81,24 @@ class Baseline:
         self._cached = {}
         names = []
         for cache in self._caches:
-            for result in _results(cache):
-                now = fingerprint(result)
+            for _, result in walk.cached(cache)[:_MAX_RESULTS]:
+                now = Checksum(result, _is_unwatched, _MAX_OBJECTS).number
                 self._cached[id(result)] = earlier.get(id(result), (result, now))
                 if self._cached[id(result)][1] != now:
                     names.append(f"a result of {getattr(cache, '__qualname__', 'a cache')}")
         return names
 
-    def _look(self) -> dict[str, list[object]]:
+    def _look(self) -> dict[str, int]:
         values = {name: namespace.get(key) for name, (namespace, key) in self._names.items()}
         for cls in self._classes:
             members = class_members(cls)
             values.update({f"{cls.__qualname__}.{key}": each for key, each in members if not callable(each)})
-        prints = {name: fingerprint(value) for name, value in values.items()}
-        for name, value in self._objects:
-            if name not in values:
-                prints.setdefault(name, []).extend(fingerprint(value))
-        return prints
+        return {name: self._checksum(name, value) for name, value in {**self._objects, **values}.items()}
 
     def changed(self) -> list[str]:
         """The names whose values are no longer the same."""
         now = self._look()
-        names = [name for name in {**self._prints, **now} if now.get(name) != self._prints.get(name)]
+        names = [name for name in {**self._checksums, **now} if now.get(name) != self._checksums.get(name)]
         return names + self._changed_results()
 
 
@@ -190,7 +113,7 @@ class Watch:
     def __init__(self, baseline: Baseline | None, doubts: list[str], warns: bool) -> None:
         """Unless it `warns`, it looks only when asked to."""
         self._baseline = baseline
-        self.doubts = doubts
+        self.doubts = [*doubts, *(() if baseline is None else baseline.unknown)]
         self.is_on = warns and baseline is not None
         self.changed: list[str] = []
         self._ticks = 0

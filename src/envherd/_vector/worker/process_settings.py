@@ -1,0 +1,50 @@
+"""The settings that libraries keep for a whole process, and that each packed env must have to itself."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from envherd._program.modules import attribute
+
+_CALLBACKS = ("act_bias", "act_dyn", "act_gain", "contactfilter", "control", "passive", "sensor", "time")
+# By library, the name of each setter with that of its getter. A getter's dict holds the setter's keywords.
+SETTERS = {
+    "numpy": {
+        "seterr": "geterr",
+        "seterrcall": "geterrcall",
+        "set_printoptions": "get_printoptions",
+        "setbufsize": "getbufsize",
+    },
+    "mujoco": {f"set_{name}": f"get_{name}" for name in (*(f"mjcb_{each}" for each in _CALLBACKS), "mju_user_warning")},
+    "torch": {"set_default_dtype": "get_default_dtype"},
+}
+SETTER_NAMES = frozenset(name for setters in SETTERS.values() for name in setters)
+
+# By library and setter.
+Settings = dict[tuple[str, str], Any]
+
+
+def read() -> Settings:
+    """Those of the libraries that have been imported."""
+    found = {}
+    for library, setters in SETTERS.items():
+        for setter, getter in setters.items() if library in sys.modules else ():
+            if callable(get := attribute(sys.modules[library], getter)):
+                found[library, setter] = get()
+    return found
+
+
+def changed(before: Settings) -> Settings:
+    """Those that are no longer as `read` gave them. `before` gains the libraries that have been imported since."""
+    return {key: value for key, value in read().items() if before.setdefault(key, value) != value}
+
+
+def apply(settings: Mapping[tuple[str, str], Any]) -> None:
+    for (library, name), value in settings.items():
+        setter = getattr(sys.modules[library], name)
+        if isinstance(value, dict):
+            setter(**value)
+        else:
+            setter(value)
