@@ -19,7 +19,7 @@ from vector import LIMIT, WORKLOADS
 
 import envherd
 from envherd._cli.policy import PlainLoop, PolicyMeter, make_policy
-from envherd._cli.rates import Limit
+from envherd._cli.rates import MachineLimit
 from envherd._runtime.system import machine
 
 OURS, LOCKSTEP, TORCHRL = "envherd Collector", "envherd in lockstep", "TorchRL's best collector"
@@ -129,7 +129,7 @@ def run(quick: bool = False, titles=TITLES, rounds=9, peers=True) -> Iterator[ha
             if slow:
                 rates[LOCKSTEP] = in_sandbox(stack, lockstep, make, count, steps)
             else:
-                rates[LIMIT] = stack.enter_context(contextlib.closing(Limit(make, num_envs=count, loop=PlainLoop))).rate
+                rates[LIMIT] = stack.enter_context(contextlib.closing(MachineLimit(make, num_envs=count, loop=PlainLoop))).rate
             if peers and not slow and importlib.util.find_spec("torchrl"):
                 rates[TORCHRL] = in_sandbox(stack, torchrl, make, count, steps)
             for label, name in frameworks.installed().items() if peers and not slow and not quick else ():

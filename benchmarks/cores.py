@@ -23,7 +23,7 @@ from vector import LIMIT, OURS
 
 import envherd
 from envherd._cli.policy import PlainLoop
-from envherd._cli.rates import Limit, Meter
+from envherd._cli.rates import MachineLimit, Meter
 
 # Each has its env, and how many of them there are for each core.
 STEPPED = {
@@ -41,7 +41,7 @@ def stepping(make, count, seconds, rounds):
         "AsyncVectorEnv": lambda: Meter(gym.vector.AsyncVectorEnv([make] * count)),
         "SyncVectorEnv": lambda: Meter(gym.vector.SyncVectorEnv([make] * count)),
         OURS: lambda: Meter(envherd.make_vec(make, count)),
-        LIMIT: lambda: Limit(make, num_envs=count),
+        LIMIT: lambda: MachineLimit(make, num_envs=count),
     }
     if make is workloads.cartpole:
         del builders["AsyncVectorEnv"]  # it would be hundreds of processes
@@ -55,7 +55,7 @@ def collecting(make, count, seconds, rounds):
     with contextlib.ExitStack() as stack:
         rates = {
             collector.OURS: in_sandbox(stack, collector.ours, make, count, collector.STEPS),
-            LIMIT: stack.enter_context(contextlib.closing(Limit(make, num_envs=count, loop=PlainLoop))).rate,
+            LIMIT: stack.enter_context(contextlib.closing(MachineLimit(make, num_envs=count, loop=PlainLoop))).rate,
         }
         return harness.in_turns({name: functools.partial(rate, seconds) for name, rate in rates.items()}, rounds)
 

@@ -13,7 +13,7 @@ from vector import LIMIT, OURS, USER_WORKLOADS, WORKLOADS
 
 import envherd
 from envherd._cli.policy import PlainLoop, PolicyMeter
-from envherd._cli.rates import Limit
+from envherd._cli.rates import MachineLimit
 from envherd._cli.sandbox import Sandbox
 from envherd._runtime.system import machine
 
@@ -53,7 +53,7 @@ def run(quick: bool = False, only=None) -> Iterator[harness.Table]:
         count = 2 if quick else count
         ours = [OURS, PACKED, OWN] if title in USER_WORKLOADS else [OURS, OWN]
         with contextlib.ExitStack() as stack:
-            rates = {LIMIT: stack.enter_context(contextlib.closing(Limit(make, num_envs=count, loop=PlainLoop))).rate}
+            rates = {LIMIT: stack.enter_context(contextlib.closing(MachineLimit(make, num_envs=count, loop=PlainLoop))).rate}
             for name in only or [*ours, *peers.settings(make, count, task)]:
                 rates[name] = in_sandbox(stack, meter_of, name, make, count, task, seconds)
             contenders = {name: functools.partial(rate, seconds) for name, rate in rates.items()}

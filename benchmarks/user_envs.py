@@ -13,7 +13,7 @@ from vector import LIMIT, OURS, USER_WORKLOADS, rate
 
 import envherd
 from envherd._cli.policy import PlainLoop
-from envherd._cli.rates import Limit, Meter
+from envherd._cli.rates import MachineLimit, Meter
 from envherd._runtime.system import machine
 
 FLOOR = "the floor"
@@ -25,7 +25,7 @@ def stepping(title, make, count, seconds, rounds):
         meters = {FLOOR: floor.Floor(make, count)} if floor.AVAILABLE else {}
         meters["AsyncVectorEnv"] = Meter(gym.vector.AsyncVectorEnv([make] * count, context="fork"))
         meters[LOOP] = Meter(gym.vector.SyncVectorEnv([make] * count))
-        meters[LIMIT] = Limit(make, num_envs=count)
+        meters[LIMIT] = MachineLimit(make, num_envs=count)
         meters[OURS] = Meter(envherd.make_vec(make, count))
         meters[PACKED] = Meter(envherd.make_vec(make, count, num_workers=machine.usable_cores()))
         for meter in meters.values():
@@ -37,7 +37,7 @@ def stepping(title, make, count, seconds, rounds):
 def rollouts(title, make, count, steps, seconds, rounds):
     with contextlib.ExitStack() as stack:
         rates = {
-            LIMIT: stack.enter_context(contextlib.closing(Limit(make, num_envs=count, loop=PlainLoop))).rate,
+            LIMIT: stack.enter_context(contextlib.closing(MachineLimit(make, num_envs=count, loop=PlainLoop))).rate,
             OURS: in_sandbox(stack, collector.ours, make, count, steps),
             PACKED: in_sandbox(stack, collector.ours, make, count, steps, machine.usable_cores()),
         }

@@ -9,7 +9,7 @@ import peers
 import workloads
 
 import envherd
-from envherd._cli.rates import Limit, Meter
+from envherd._cli.rates import MachineLimit, Meter
 
 WORKLOADS = {
     "CartPole x8": (workloads.cartpole, 8, "CartPole-v1"),
@@ -54,7 +54,7 @@ def run(quick: bool = False) -> Iterator[harness.Table]:
             # The peers come first, because they fork.
             meters = {name: best(builders, seconds) for name, builders in peers.settings(make, count, task).items()}
             meters = {
-                LIMIT: Limit(make, num_envs=count),
+                LIMIT: MachineLimit(make, num_envs=count),
                 OURS: Meter(envherd.make_vec(make, count)),
                 APART: Meter(envherd.make_vec(make, count, num_workers=count)),
                 "envherd, num_workers=0": Meter(envherd.make_vec(make, count, num_workers=0)),

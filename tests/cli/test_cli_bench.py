@@ -13,7 +13,7 @@ from cli_support import FAULTY, envherd, envherd_json, unwrapped
 
 from envherd._cli import rates
 from envherd._cli.bench import command
-from envherd._cli.bench.contenders import APART, ASYNC, LIMIT, PACKED, SYNC, Comparison, Costs, Row
+from envherd._cli.bench.contenders import APART, ASYNC, LIMIT, PACKED, SYNC, Contest, Costs, Row
 from envherd._cli.target import Target
 from envherd._runtime.system import machine
 
@@ -58,7 +58,7 @@ class Slow(faulty_envs.Sound):
 
 
 def test_the_limit_is_of_real_steps():
-    with closing(rates.Limit(Slow, workers=2)) as limit:
+    with closing(rates.MachineLimit(Slow, workers=2)) as limit:
         assert 0 < limit.rate(0.1) < 2 * 50 * 1.3
 
 
@@ -72,7 +72,7 @@ def test_the_limit_is_of_real_steps():
     ],
 )
 def test_the_advice_follows_the_figures(packable, packed, apart, ending):
-    race = Comparison(Target("arm:make", "arm", "make"), Costs(0, 0, 0, packable), 2, 1, 1, 1)
+    race = Contest(Target("arm:make", "arm", "make"), Costs(0, 0, 0, packable), 2, 1, 1, 1)
     figures = {PACKED: packed, APART: apart, SYNC: 50, ASYNC: 10, LIMIT: 1000}
     words, code = command._advice(race, 8, [Row(name, 1, [rate]) for name, rate in figures.items()])
     assert code.endswith(ending)

@@ -15,7 +15,7 @@ from marks import posix_only
 from suite_envs import Troubled, Walk, act, explode, outcomes, plain_loop, walks
 
 from envherd import evaluate_policy
-from envherd._suite.outcome import Outcome
+from envherd._suite.outcome import EpisodeOutcome
 
 HERE = Path(__file__).parent
 # The program of the tests that need one. Its arguments are `out`, and the seconds that a step takes.
@@ -104,7 +104,7 @@ def test_a_file_may_be_cut_at_any_byte(stored):
     for size in [*range(0, len(whole), 17), len(whole) - 1]:
         (stored / "episodes.jsonl").write_bytes(whole[:size])
         with Folder(stored, plan, "a") as folder:
-            folder.add(Outcome("walk3", 1, 0.0))
+            folder.add(EpisodeOutcome("walk3", 1, 0.0))
         assert len(lines_of(stored)) == whole[: size + 1].count(b"\n") + 1
 
 
@@ -194,9 +194,9 @@ def test_a_folder_that_an_editor_saved_reads_the_same(stored):
 def test_infos_survive_strict_json():
     array = np.array([[np.inf, 0.1]], np.float32)
     info = {"array": array, "low": -np.inf, 3: {"$float": "x"}, "pair": (np.int8(1), np.True_), "thing": object()}
-    line = Outcome("a", 0, np.inf, info=info).as_line()
+    line = EpisodeOutcome("a", 0, np.inf, info=info).as_line()
     json.loads(line, parse_constant=pytest.fail)
-    back = Outcome.from_line(line.encode())
+    back = EpisodeOutcome.from_line(line.encode())
     assert back.total == np.inf
     support.assert_same(back.info, {**info, "pair": [1, True], "thing": "<object object>"})
 

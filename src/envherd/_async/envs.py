@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from envherd._async.handle import Acquisition, EnvHandle
 from envherd._async.loops import LoopCallback
-from envherd._async.orders import Order, Start
+from envherd._async.orders import Order, StartOrder
 from envherd._async.thread import EnvsThread
 from envherd._runtime.options import MAX_WORKERS, Options, PoolArgs, check_count
 
@@ -73,7 +73,7 @@ class AsyncEnvs:
     async def start(self) -> Self:
         """Build the envs, and wait until all are ready. Otherwise the first `acquire` does."""
         started = asyncio.get_running_loop().create_future()
-        self._post(Start(started))
+        self._post(StartOrder(started))
         await started
         return self
 

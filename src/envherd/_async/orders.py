@@ -12,7 +12,7 @@ MakeError = Callable[[], BaseException]
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Start:
+class StartOrder:
     """`future` is set once the envs are built."""
 
     future: Future[None]
@@ -58,4 +58,4 @@ class Release:
     lease: Lease
 
 
-Order = Start | Lease | EnvCall | Release
+Order = StartOrder | Lease | EnvCall | Release

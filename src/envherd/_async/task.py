@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 
-class _Call(NamedTuple):
+class _AwaitedCall(NamedTuple):
     """`ended` gets the result and the exception as a pair, since a future takes some exceptions for its own."""
 
     awaitable: Awaitable[Any]
@@ -64,7 +64,7 @@ class EnvTask:
         asyncio.set_event_loop(self.loop)
         self.context = contextvars.copy_context()
         self._task: asyncio.Task[None] | None = None
-        self._call: _Call | None = None  # until it has ended
+        self._call: _AwaitedCall | None = None  # until it has ended
         self._has_call: asyncio.Future[None] = self.loop.create_future()
         self._pause: asyncio.Future[None] = self.loop.create_future()  # ends the loop's run between two calls
         self._cancelled: asyncio.CancelledError | None = None  # between two calls
@@ -77,7 +77,7 @@ class EnvTask:
             self._run_until(self._call.ended)
         if self._task is None or self._task.done():
             self._task = self.loop.create_task(self._serve(), name="env")
-        call = self._call = _Call(awaitable, self.loop.create_future())
+        call = self._call = _AwaitedCall(awaitable, self.loop.create_future())
         _wake(self._has_call)
         result, error = self._run_until(call.ended)
         if error is not None:
@@ -118,7 +118,7 @@ class EnvTask:
                 call.ended.set_result((None, error))
             self._call = None
 
-    async def _next_call(self) -> _Call:
+    async def _next_call(self) -> _AwaitedCall:
         """A cancellation that comes between two calls is passed on to the next, at its first `await`."""
         while self._call is None:
             self._has_call = self.loop.create_future()

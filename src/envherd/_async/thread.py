@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from envherd._async.gil import GilPauses
 from envherd._async.loops import LoopThread, settle
-from envherd._async.orders import EnvCall, Lease, MakeError, Order, Release, Start
+from envherd._async.orders import EnvCall, Lease, MakeError, Order, Release, StartOrder
 from envherd._runtime.options import Options
 from envherd._runtime.supervision.thread import SupervisingThread
 from envherd.errors import WorkerError
@@ -194,7 +194,7 @@ class EnvsThread(SupervisingThread):
                 leases.acquire(order)
             case Release():
                 leases.release(order.lease)
-            case Start():
+            case StartOrder():
                 settle(order.future)
 
     def _why_it_ends(self, error: BaseException | None) -> MakeError:
@@ -219,9 +219,9 @@ class EnvsThread(SupervisingThread):
         with self._lock:
             refusal = self._refusal = self._why_it_ends(error)
         unanswered: list[Any] = [] if self._leases is None else self._leases.unanswered()
-        starts: list[Start] = []
+        starts: list[StartOrder] = []
         for order in (*unanswered, *self._orders):
-            if isinstance(order, Start):
+            if isinstance(order, StartOrder):
                 starts.append(order)
             else:
                 self._refuse(order, refusal)

@@ -105,7 +105,7 @@ class BareLoop:
             env.close()
 
 
-class Limit:
+class MachineLimit:
     """One process for each usable core, or `workers` of them, each stepping its share of envs, talking to none."""
 
     def __init__(

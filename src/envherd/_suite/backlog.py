@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 
 @dataclasses.dataclass
-class Episode:
+class PlannedEpisode:
     """One episode to be played.
 
     Attributes:
@@ -25,8 +25,8 @@ class Episode:
 class Backlog:
     """Hands episodes out task by task, so that most of the time all slots are on one task, and batches are full."""
 
-    def __init__(self, episodes: Iterable[Episode]) -> None:
-        self._waiting: OrderedDict[str, deque[Episode]] = OrderedDict()  # has no empty queue
+    def __init__(self, episodes: Iterable[PlannedEpisode]) -> None:
+        self._waiting: OrderedDict[str, deque[PlannedEpisode]] = OrderedDict()  # has no empty queue
         self._barred: set[str] = set()
         for episode in episodes:
             self._waiting.setdefault(episode.task, deque()).append(episode)
@@ -37,7 +37,7 @@ class Backlog:
     def has(self, task: str | None) -> bool:
         return task in self._waiting
 
-    def take(self, held: str | None) -> Episode | None:
+    def take(self, held: str | None) -> PlannedEpisode | None:
         """The next episode for a slot. It is of the task that the slot has `held` so far, if that has one left."""
         task = (
             held if held in self._waiting else next((each for each in self._waiting if each not in self._barred), None)
@@ -49,12 +49,12 @@ class Backlog:
             del self._waiting[task]
         return episode
 
-    def put_back(self, episode: Episode) -> None:
+    def put_back(self, episode: PlannedEpisode) -> None:
         self._waiting.setdefault(episode.task, deque()).appendleft(episode)
 
     def bar(self, task: str) -> None:
         """From now on, only slots that hold this task get its episodes."""
         self._barred.add(task)
 
-    def remove(self, task: str) -> Iterable[Episode]:
+    def remove(self, task: str) -> Iterable[PlannedEpisode]:
         return self._waiting.pop(task, ())

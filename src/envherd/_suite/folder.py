@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from envherd._runtime.diagnostics.messages import spans
-from envherd._suite.outcome import NewerFormat, Outcome, check_format
+from envherd._suite.outcome import EpisodeOutcome, NewerFormat, check_format
 from envherd._suite.plan import SuiteSpec
 from envherd._suite.video import SCRATCH_PREFIX
 
@@ -83,7 +83,7 @@ class Folder:
             self.videos.mkdir(exist_ok=True)
         self._remove_scratch()
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: EpisodeOutcome) -> None:
         with self._episodes_file.open("ab") as file:
             file.write(outcome.as_line().encode())
 
@@ -101,16 +101,16 @@ class Folder:
         for scratch in self.videos.glob(f"{SCRATCH_PREFIX}*"):
             shutil.rmtree(scratch, ignore_errors=True)
 
-    def _without_lost_video(self, outcome: Outcome) -> Outcome:
+    def _without_lost_video(self, outcome: EpisodeOutcome) -> EpisodeOutcome:
         if outcome.video is None or (self.path / outcome.video).is_file():
             return outcome
         return dataclasses.replace(outcome, video=None)
 
-    def _read_episodes(self) -> tuple[list[Outcome], bool]:
+    def _read_episodes(self) -> tuple[list[EpisodeOutcome], bool]:
         """The finished episodes, and whether the file has just those and can be appended to."""
         if not self._episodes_file.exists():
             return [], True
-        finished: dict[tuple[str, int], Outcome] = {}
+        finished: dict[tuple[str, int], EpisodeOutcome] = {}
         tidy = True
         with self._episodes_file.open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -123,12 +123,12 @@ class Folder:
                     tidy = tidy and whole
         return list(finished.values()), tidy
 
-    def _read_line(self, line: bytes, number: int, whole: bool) -> Outcome | None:
+    def _read_line(self, line: bytes, number: int, whole: bool) -> EpisodeOutcome | None:
         if not line.strip():
             return None
         where = f"line {number} of {str(self._episodes_file)!r}"
         try:
-            return Outcome.from_line(line)
+            return EpisodeOutcome.from_line(line)
         except NewerFormat as error:
             raise ValueError(f"{where} {error}") from None
         except ValueError as error:

@@ -38,7 +38,7 @@ class NewerFormat(ValueError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class EpisodeOutcome:
     """One episode that was played to its end, or that failed.
 
     Attributes:
@@ -73,7 +73,7 @@ class Outcome:
         return json.dumps(encode(fields), allow_nan=False) + "\n"
 
     @classmethod
-    def from_line(cls, line: bytes) -> Outcome:
+    def from_line(cls, line: bytes) -> EpisodeOutcome:
         """Raises ValueError, with the reason, for anything but an episode."""
         fields = json.loads(line)
         check_format(fields, _FORMAT)

@@ -24,7 +24,7 @@ _MAX_SEED = 2**63 - 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class SuiteTask:
     """One task.
 
     Attributes:
@@ -46,7 +46,7 @@ class SuiteSpec:
         filmed: the seeds whose episodes get a video.
     """
 
-    tasks: dict[str, Task]
+    tasks: dict[str, SuiteTask]
     seeds: list[int]
     max_steps: int | None
     chunk: int | None
@@ -77,7 +77,7 @@ class SuiteSpec:
         return self.success if isinstance(self.success, str) else None
 
 
-def _tasks(given: Any, filming: bool) -> dict[str, Task]:
+def _tasks(given: Any, filming: bool) -> dict[str, SuiteTask]:
     if isinstance(given, str | EnvSpec) or callable(given):
         given = {_own_name(given): given}
     if isinstance(given, Mapping | Sequence) and not given:
@@ -85,15 +85,15 @@ def _tasks(given: Any, filming: bool) -> dict[str, Task]:
     if not isinstance(given, Mapping):
         hint = " For a list of ids, pass {name: name for name in ids}." if isinstance(given, Sequence) else ""
         raise TypeError(f"tasks must map names to factories or Gymnasium ids, or be one of those, got {given!r}.{hint}")
-    tasks: dict[str, Task] = {}
+    tasks: dict[str, SuiteTask] = {}
     for number, (name, source) in enumerate(given.items()):
         if not isinstance(name, str):
             raise TypeError(f"the name of a task must be text, got {name!r}")
         if isinstance(source, str | EnvSpec):
             make = functools.partial(_make_to_film if filming else gymnasium.make, source)
-            tasks[name] = Task(name, make, _own_name(source), number)
+            tasks[name] = SuiteTask(name, make, _own_name(source), number)
         elif callable(source) and not isinstance(source, gymnasium.Env):
-            tasks[name] = Task(name, source, None, number)
+            tasks[name] = SuiteTask(name, source, None, number)
         else:
             raise TypeError(
                 f"tasks[{name!r}] must be a Gymnasium id or a function that makes an env, such as "

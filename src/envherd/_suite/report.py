@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from envherd._suite.outcome import Outcome, encode
+from envherd._suite.outcome import EpisodeOutcome, encode
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
@@ -94,7 +94,7 @@ class Report:
         return "\n".join(lines)
 
 
-def task_report(outcomes: Sequence[Outcome], judged: bool, folder: Path | None) -> TaskReport:
+def task_report(outcomes: Sequence[EpisodeOutcome], judged: bool, folder: Path | None) -> TaskReport:
     """`judged` is whether there is any measure of success."""
     errors = {each.seed: each.error for each in outcomes if each.error is not None}
     wins = sum(bool(each.success) for each in outcomes)

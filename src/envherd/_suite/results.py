@@ -14,9 +14,9 @@ import numpy as np
 
 from envherd._runtime.serialization import pickling
 from envherd._runtime.worker import output
-from envherd._suite.backlog import Episode
+from envherd._suite.backlog import PlannedEpisode
 from envherd._suite.folder import Folder
-from envherd._suite.outcome import Outcome, as_success, decode, encode
+from envherd._suite.outcome import EpisodeOutcome, as_success, decode, encode
 from envherd._suite.plan import SuiteSpec
 from envherd._suite.report import Report, task_report
 from envherd._suite.service import Ending
@@ -72,7 +72,7 @@ class Results:
     def __init__(self, plan: SuiteSpec, folder: Folder | None) -> None:
         self._plan = plan
         self._folder = folder
-        self._outcomes: dict[str, dict[int, Outcome]] = {name: {} for name in plan.tasks}
+        self._outcomes: dict[str, dict[int, EpisodeOutcome]] = {name: {} for name in plan.tasks}
         self._starts = {name: _Starts() for name in plan.tasks}
         self._return_shapes: dict[str, tuple[int, ...]] = {}
         self._with_stateful_wrappers: set[str] = set()
@@ -93,14 +93,14 @@ class Results:
     def done(self) -> int:
         return self.played + self.failed
 
-    def missing(self) -> Iterator[Episode]:
+    def missing(self) -> Iterator[PlannedEpisode]:
         for task, outcomes in self._outcomes.items():
-            yield from (Episode(task, seed) for seed in self._plan.seeds if seed not in outcomes)
+            yield from (PlannedEpisode(task, seed) for seed in self._plan.seeds if seed not in outcomes)
 
-    def begin(self, episode: Episode, earlier_resets: int, observation: object) -> None:
+    def begin(self, episode: PlannedEpisode, earlier_resets: int, observation: object) -> None:
         self._starts[episode.task].note(earlier_resets, episode.seed, observation)
 
-    def finish(self, episode: Episode, length: int, info: dict[str, Any], ending: Ending) -> None:
+    def finish(self, episode: PlannedEpisode, length: int, info: dict[str, Any], ending: Ending) -> None:
         success = ending.success
         if callable(self._plan.success):
             verdict = self._plan.success(info)
@@ -114,9 +114,9 @@ class Results:
             self._with_stateful_wrappers.add(episode.task)
         video = self._store_film(episode, ending.video)
         plain_info = decode(encode(info))
-        self._add(Outcome(episode.task, episode.seed, ending.total, length, success, plain_info, video))
+        self._add(EpisodeOutcome(episode.task, episode.seed, ending.total, length, success, plain_info, video))
 
-    def _store_film(self, episode: Episode, film: bytes | str | None) -> str | None:
+    def _store_film(self, episode: PlannedEpisode, film: bytes | str | None) -> str | None:
         if isinstance(film, str):
             self.lose_film(episode, film)
         elif film is not None and self._folder is not None:
@@ -126,13 +126,13 @@ class Results:
                 self.lose_film(episode, str(error))
         return None
 
-    def lose_film(self, episode: Episode, reason: str) -> None:
+    def lose_film(self, episode: PlannedEpisode, reason: str) -> None:
         log.warning("envherd: seed %d of task %r counts, but has no video: %s", episode.seed, episode.task, reason)
 
-    def fail(self, episode: Episode, error: str) -> None:
-        self._add(Outcome(episode.task, episode.seed, error=error))
+    def fail(self, episode: PlannedEpisode, error: str) -> None:
+        self._add(EpisodeOutcome(episode.task, episode.seed, error=error))
 
-    def _check_shape(self, outcome: Outcome) -> None:
+    def _check_shape(self, outcome: EpisodeOutcome) -> None:
         """A task's returns make one array."""
         shape = np.shape(outcome.total)
         if outcome.error is None and shape != (first := self._return_shapes.setdefault(outcome.task, shape)):
@@ -142,7 +142,7 @@ class Results:
                 f"has {first}. A task's rewards must all have one shape.{advice}"
             )
 
-    def _add(self, outcome: Outcome) -> None:
+    def _add(self, outcome: EpisodeOutcome) -> None:
         self._check_shape(outcome)
         if self._folder is not None:
             self._folder.add(outcome)
@@ -170,7 +170,7 @@ class Results:
                 "the report depends on num_envs. Wrap the env so that `reset` chooses the start from its seed."
             )
 
-    def _count(self, outcome: Outcome) -> None:
+    def _count(self, outcome: EpisodeOutcome) -> None:
         self._outcomes[outcome.task][outcome.seed] = outcome
         self._successes += bool(outcome.success)
         if outcome.error is None:

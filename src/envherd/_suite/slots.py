@@ -23,7 +23,7 @@ from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.serialization.probing import load_spaces
 from envherd._runtime.supervision.group import WorkerGroup
 from envherd._runtime.supervision.requests import Request
-from envherd._suite.backlog import Backlog, Episode
+from envherd._suite.backlog import Backlog, PlannedEpisode
 from envherd._suite.results import Results
 from envherd._suite.service import Spaces, Turn, step_request
 from envherd._suite.video import FILMING
@@ -43,7 +43,7 @@ class State(enum.Enum):
 
 
 @dataclasses.dataclass(eq=False)
-class EpisodeSlot(Slot[Episode]):
+class EpisodeSlot(Slot[PlannedEpisode]):
     """One worker. It has no episode while it is free, or if another slot has taken that over during its build.
 
     Attributes:
@@ -70,7 +70,7 @@ class EpisodeSlot(Slot[Episode]):
         self.since = monotonic()
 
 
-class EpisodeScheduler(Scheduler[Episode, EpisodeSlot]):
+class EpisodeScheduler(Scheduler[PlannedEpisode, EpisodeSlot]):
     """All slots of one evaluation.
 
     Attributes:
@@ -116,7 +116,7 @@ class EpisodeScheduler(Scheduler[Episode, EpisodeSlot]):
 
     # The scheduler
 
-    def next_job(self, slot: EpisodeSlot) -> Episode | None:
+    def next_job(self, slot: EpisodeSlot) -> PlannedEpisode | None:
         """Before a slot gives up its env, it takes over the episodes that wait for a build, which may yet fail."""
         if slot.begun and not self._backlog.has(slot.task):
             for other in self.slots:
@@ -124,13 +124,13 @@ class EpisodeScheduler(Scheduler[Episode, EpisodeSlot]):
                     return other.jobs.pop()
         return self._backlog.take(slot.task)
 
-    def put_back(self, job: Episode) -> None:
+    def put_back(self, job: PlannedEpisode) -> None:
         self._backlog.put_back(job)
 
-    def needs_fresh_process(self, slot: EpisodeSlot, job: Episode) -> bool:
+    def needs_fresh_process(self, slot: EpisodeSlot, job: PlannedEpisode) -> bool:
         return job.task != slot.task
 
-    def give(self, slot: EpisodeSlot, job: Episode, renew: bool) -> None:
+    def give(self, slot: EpisodeSlot, job: PlannedEpisode, renew: bool) -> None:
         if slot.task != job.task:
             slot.task = job.task
             slot.seconds.clear()
@@ -139,7 +139,7 @@ class EpisodeScheduler(Scheduler[Episode, EpisodeSlot]):
             self.group.describe(slot.worker)
         super().give(slot, job, renew)
 
-    def begin(self, slot: EpisodeSlot, job: Episode) -> None:
+    def begin(self, slot: EpisodeSlot, job: PlannedEpisode) -> None:
         if slot.begun > 1:
             self._reset(slot, job)
             return
@@ -150,7 +150,7 @@ class EpisodeScheduler(Scheduler[Episode, EpisodeSlot]):
     def _call(self, slot: EpisodeSlot, method: str, *arguments: object) -> Request:
         return self.group.submit_calls([slot.worker], method, [arguments])[0]
 
-    def _reset(self, slot: EpisodeSlot, episode: Episode) -> None:
+    def _reset(self, slot: EpisodeSlot, episode: PlannedEpisode) -> None:
         filmed = episode.seed in self._filmed and not episode.film_failed
         self._call(slot, "begin", episode.seed, filmed)
         slot.enter(State.RESETTING)
@@ -183,7 +183,7 @@ class EpisodeScheduler(Scheduler[Episode, EpisodeSlot]):
             slot.enter(State.FREE)
             self.finish(slot)
 
-    def lost(self, slot: EpisodeSlot, job: Episode | None, failure: Failure) -> None:
+    def lost(self, slot: EpisodeSlot, job: PlannedEpisode | None, failure: Failure) -> None:
         """The slot's episode cannot go on: it is played again from its start, or given up."""
         if slot.state is State.FREE:  # it was idle or starting, for which no task is to blame
             if self._backlog:  # or else it is not needed, and need not end the evaluation
@@ -202,7 +202,7 @@ class EpisodeScheduler(Scheduler[Episode, EpisodeSlot]):
 
     # Failures
 
-    def _film_failed(self, slot: EpisodeSlot, episode: Episode, failure: Failure) -> None:
+    def _film_failed(self, slot: EpisodeSlot, episode: PlannedEpisode, failure: Failure) -> None:
         """The renderer crashed or hung. The episode is played again without it, whatever `max_restarts` is."""
         self._results.lose_film(episode, messages.describe(failure))
         episode.film_failed = True
@@ -220,7 +220,7 @@ class EpisodeScheduler(Scheduler[Episode, EpisodeSlot]):
             return ""
         return "With max_restarts=, such an episode is played again, or reported as failed while the others go on."
 
-    def _episode_failed(self, episode: Episode, failure: Failure) -> None:
+    def _episode_failed(self, episode: PlannedEpisode, failure: Failure) -> None:
         episode.failures += 1
         if episode.failures <= self.group.options.max_restarts:
             self.put_back(episode)
@@ -229,7 +229,7 @@ class EpisodeScheduler(Scheduler[Episode, EpisodeSlot]):
         log.warning(text, episode.seed, episode.task, episode.failures)
         self._results.fail(episode, messages.describe(failure))
 
-    def _build_failed(self, slot: EpisodeSlot, episode: Episode | None, failure: Failure) -> None:
+    def _build_failed(self, slot: EpisodeSlot, episode: PlannedEpisode | None, failure: Failure) -> None:
         task = slot.task
         assert task is not None
         if episode is not None:

@@ -47,7 +47,7 @@ class _Communicator(RpcCommunicator):  # type: ignore[misc]
         return greeting.unity_output
 
 
-class Player(UnityEnvironment):  # type: ignore[misc]
+class UnityPlayer(UnityEnvironment):  # type: ignore[misc]
     """There is one in a worker."""
 
     _process: subprocess.Popen[bytes] | None

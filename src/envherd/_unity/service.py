@@ -41,7 +41,7 @@ class PlayerService:
     def __init__(
         self, launch: Launch, seed: int, channel_ids: list[uuid.UUID], settings: list[Message], tails: Block | None
     ) -> None:
-        from envherd._unity.player import Player  # here, so that the caller need not load gRPC
+        from envherd._unity.player import UnityPlayer  # here, so that the caller need not load gRPC
 
         me = worker_info()
         assert me is not None
@@ -61,7 +61,7 @@ class PlayerService:
         self._tail = Tail()
         if tails is not None:
             self.share_output(tails)
-        self._player = Player(launch, me.index, port, seed, list(self._relays.values()), self._tail)
+        self._player = UnityPlayer(launch, me.index, port, seed, list(self._relays.values()), self._tail)
         self._queue(settings)
 
     def share_output(self, tails: Block) -> None:

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from envherd._cli import terminal
-from envherd._cli.bench.contenders import APART, ASYNC, LIMIT, OWN, PACKED, SYNC, Comparison, Costs, Row, survey
+from envherd._cli.bench.contenders import APART, ASYNC, LIMIT, OWN, PACKED, SYNC, Contest, Costs, Row, survey
 from envherd._cli.finding import counted
 from envherd._cli.sandbox import SandboxError, isolated
 from envherd._cli.target import TargetError, parse_target
@@ -40,32 +40,30 @@ def _too_heavy(costs: Costs) -> bool:
     )
 
 
-def _advice(comparison: Comparison, num_envs: int, rows: list[Row]) -> tuple[str, str | None]:
+def _advice(contest: Contest, num_envs: int, rows: list[Row]) -> tuple[str, str | None]:
     """A few sentences on the result, and the code to use if envherd ran the env."""
     rates = {row.name: row.rate for row in rows}
     packed = rates.get(PACKED, 0.0)
     apart = rates[APART]
     if not packed and not apart:
         return "envherd could not run this env. `envherd check` on it says more.", None
-    pack = packed * _WORTH_PACKING > apart if comparison.costs.packable else packed > apart * _WORTH_PACKING
+    pack = packed * _WORTH_PACKING > apart if contest.costs.packable else packed > apart * _WORTH_PACKING
     ours = packed if pack else apart
     if rates.get(OWN, 0.0) > ours * _WORTH_PACKING:
         text = (
             f"With {counted(num_envs, 'env')}, the policy is most of the work, and envherd is fastest with no workers."
         )
-        return text, comparison.target.code(num_envs, 0)
+        return text, contest.target.code(num_envs, 0)
     ratios = " and ".join(f"{ours / rates[peer]:.1f}x as fast as {peer}" for peer in (SYNC, ASYNC) if rates[peer])
     words = [f"With {counted(num_envs, 'env')}, envherd is {ratios}."] if ratios else []
     if rates[SYNC] > ours:
         words.append("At this size SyncVectorEnv is the faster: more envs would spread the cost of each exchange.")
     if rates[LIMIT] and apart > 1.5 * rates[LIMIT]:
         words.append("This env waits more than it computes, which is how more processes than cores pass the limit.")
-    if pack and not comparison.costs.packable:
+    if pack and not contest.costs.packable:
         words.append("It is not known whether this env can share a process: `envherd check` tests that.")
-    automatic = pack == comparison.costs.packable or PACKED not in rates
-    return " ".join(words), comparison.target.code(
-        num_envs, None if automatic else comparison.cores if pack else num_envs
-    )
+    automatic = pack == contest.costs.packable or PACKED not in rates
+    return " ".join(words), contest.target.code(num_envs, None if automatic else contest.cores if pack else num_envs)
 
 
 def _number(rate: float) -> str:
@@ -93,8 +91,8 @@ def _print_table(console: Console, num_envs: int, rows: list[Row]) -> None:
             terminal.say(console, f"It {row.failure}", 4, "red")
 
 
-def _report(comparison: Comparison, results: dict[int, list[Row]], remark: str, as_json: bool) -> None:
-    advice, code = _advice(comparison, max(results), results[max(results)])
+def _report(contest: Contest, results: dict[int, list[Row]], remark: str, as_json: bool) -> None:
+    advice, code = _advice(contest, max(results), results[max(results)])
     advice = f"{advice} {remark.strip()}".strip()
     if as_json:
         tables = [
@@ -102,23 +100,23 @@ def _report(comparison: Comparison, results: dict[int, list[Row]], remark: str, 
             for count, rows in results.items()
         ]
         terms = {
-            "env": comparison.target.text,
-            "cores": comparison.cores,
-            "rounds": comparison.rounds,
-            "seconds": comparison.seconds,
-            "policy": comparison.policy,
+            "env": contest.target.text,
+            "cores": contest.cores,
+            "rounds": contest.rounds,
+            "seconds": contest.seconds,
+            "policy": contest.policy,
         }
         terminal.print_json({**terms, "results": tables, "advice": advice, "code": code})
         return
     console = terminal.output()
-    terminal.say(console, f"{comparison.target.text} on {counted(comparison.cores, 'core')}", style="bold")
+    terminal.say(console, f"{contest.target.text} on {counted(contest.cores, 'core')}", style="bold")
     for count, rows in results.items():
         _print_table(console, count, rows)
     legend = (
-        f"Medians of {counted(comparison.rounds, 'round')} of {comparison.seconds:g} s, taken in turns. "
+        f"Medians of {counted(contest.rounds, 'round')} of {contest.seconds:g} s, taken in turns. "
         "The spread is from the slowest round to the fastest. The limit is one process a core with no communication."
         + " Here each has a policy of its own."
-        * comparison.policy
+        * contest.policy
     )
     terminal.say(console, f"\n{legend}", style="dim")
     terminal.say(console, f"\n{advice}")
@@ -163,7 +161,7 @@ def bench(
                 f"{env} cannot be measured: by itself, it {failed.what}\n{failed.evidence}".rstrip()
                 + "\n`envherd check` on it says more."
             ) from None
-        comparison = Comparison(target, costs, system.machine.usable_cores(), rounds, seconds, timeout, policy)
+        contest = Contest(target, costs, system.machine.usable_cores(), rounds, seconds, timeout, policy)
         counts = sorted(set(num_envs or (_FEW, _MANY)))
         remark = ""
         if not num_envs and _too_heavy(costs):
@@ -176,8 +174,8 @@ def bench(
             advance(f"{counted(counts[place], 'env')}: {doing}", (place + done) / len(counts))
 
         results = {
-            count: comparison.run(count, functools.partial(advance_within, place)) for place, count in enumerate(counts)
+            count: contest.run(count, functools.partial(advance_within, place)) for place, count in enumerate(counts)
         }
-    _report(comparison, results, remark, as_json)
+    _report(contest, results, remark, as_json)
     if not any(row.rate for row in results[max(results)] if row.name in (PACKED, APART)):
         raise typer.Exit(1)

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from envherd._cli.rates import BareLoop, Limit, Meter
+from envherd._cli.rates import BareLoop, MachineLimit, Meter
 from envherd._cli.sandbox import Sandbox, SandboxError, doing
 from envherd._cli.target import Target
 from envherd._vector.gym_env import VectorEnv
@@ -94,7 +94,7 @@ def _plain_loop(*arguments: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class Comparison:
+class Contest:
     """The terms on which contenders are compared. `timeout` is what each gets beyond its expected time."""
 
     target: Target
@@ -110,7 +110,9 @@ class Comparison:
         if row.name == LIMIT:
             held = num_envs if self.costs.packable else 1
             held, loop = (num_envs, _plain_loop) if self.policy else (held, BareLoop)
-            limit = stack.enter_context(contextlib.closing(Limit(self.target, row.processes, timeout, held, loop)))
+            limit = stack.enter_context(
+                contextlib.closing(MachineLimit(self.target, row.processes, timeout, held, loop))
+            )
             return functools.partial(limit.rate, self.seconds)
         sandbox = stack.enter_context(contextlib.closing(Sandbox(timeout)))
         sandbox.keep(_contender, row.name, self.target, num_envs, row.processes, self.cores, self.policy)

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from envherd._cli import terminal
-from envherd._cli.top.sampling import JobView, Sampler, WorkerView
+from envherd._cli.top.sampling import GroupSampler, JobView, WorkerView
 from envherd._runtime import system
 from envherd._runtime.diagnostics.messages import stack_lines
 
@@ -85,7 +85,7 @@ def _render(jobs: list[JobView], console: Console, rows: int, chosen: WorkerView
     return parts or [_text("No envherd job of yours is running.")]
 
 
-def _watch(sampler: Sampler, console: Console) -> None:
+def _watch(sampler: GroupSampler, console: Console) -> None:
     jobs = sampler.look(0.3)
     place = 0
     stack = list[str]()
@@ -119,7 +119,7 @@ def top(
 ) -> None:
     """Show your running jobs: each worker's state, speed and memory."""
     console = terminal.output()
-    sampler = Sampler(pid)
+    sampler = GroupSampler(pid)
     if not system.inspection.AVAILABLE:
         terminal.say(console, "envherd top needs Linux. Elsewhere, `stats()` has the same figures for each worker.")
         raise typer.Exit(2)

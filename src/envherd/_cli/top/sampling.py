@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from envherd._runtime import system
-from envherd._runtime.backends.local.directory import Group, find_groups
+from envherd._runtime.backends.local.directory import ListedGroup, find_groups
 from envherd._runtime.ipc.status import BEGAN_AT_NS, DONE_AT_NS, ITEM, STEPS, WAITING, Status
 
 _MB = 1 << 20
@@ -200,7 +200,7 @@ def _verdict(workers: list[WorkerView], share: float) -> str:
     return "the envs, evenly, so more cores or a faster env would help"
 
 
-class Sampler:
+class GroupSampler:
     """Each call of `look` reports on the time since the last."""
 
     def __init__(self, pid: int | None) -> None:
@@ -224,13 +224,13 @@ class Sampler:
                     history.note_memory(pid)
         return [self._view(group, busy[place] / max(1, samples)) for place, group in enumerate(groups)]
 
-    def _sample(self, group: Group) -> bool:
+    def _sample(self, group: ListedGroup) -> bool:
         working = [(facts["pid"], status.words[ITEM]) for facts, status in group.workers if _is_working(status)]
         for pid, item in working:
             self._histories[pid].items[item] += 1
         return bool(working)
 
-    def _view(self, group: Group, share: float) -> JobView:
+    def _view(self, group: ListedGroup, share: float) -> JobView:
         workers = [self._histories[facts["pid"]].view(facts, status) for facts, status in group.workers]
         command = ""
         with contextlib.suppress(psutil.Error):

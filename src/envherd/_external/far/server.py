@@ -14,7 +14,7 @@ from typing import Any
 
 from envherd._external.far.codec import Decoder, Encoder, Unsendable, type_name
 from envherd._external.far.frames import frame, take_frame
-from envherd._external.far.service import Service
+from envherd._external.far.service import FarService
 from envherd._external.far.spaces import LIBRARIES
 from envherd._external.far.values import as_data, check, with_notes
 from envherd._runtime.system.monitor import attach, map_block, write_all
@@ -67,7 +67,7 @@ def _described(error: BaseException) -> dict[str, Any]:
     }
 
 
-class Server(Service):
+class Server(FarService):
     def __init__(self, ends: dict[str, int]) -> None:
         super().__init__()
         self._ends = ends

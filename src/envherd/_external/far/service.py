@@ -42,7 +42,7 @@ def _refuses_seeds(layers: list[Any]) -> bool:
     return False
 
 
-class Service:
+class FarService:
     """Each public method is a request."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from envherd._program import accessors, description, walk
 from envherd._program.code import MUTATORS
 from envherd._program.evidence import known_calls, lookup, syntax
 from envherd._program.evidence.expressions import Expressions
-from envherd._program.evidence.scope import Scope
+from envherd._program.evidence.scope import CodeBody
 from envherd._program.evidence.stores import (
     UNKNOWN,
     Display,
@@ -48,7 +48,7 @@ class Summary(NamedTuple):
     is_idle: bool = False
 
 
-class Calls(Expressions):
+class CallReader(Expressions):
     """The part of the reader that reads calls.
 
     Attributes:
@@ -69,14 +69,14 @@ class Calls(Expressions):
         return self.instances.setdefault(id(cls), Instance(cls))
 
     @abc.abstractmethod
-    def definition(self, function: FunctionType, scope: Scope) -> syntax.Function | None:
+    def definition(self, function: FunctionType, scope: CodeBody) -> syntax.Function | None:
         """A function's syntax, if it is to be followed from `scope`."""
 
     @abc.abstractmethod
     def summarize(self, function: FunctionType, node: syntax.Function, given: dict[str, Value], depth: int) -> Summary:
         """Read a function whose parameters may be those objects."""
 
-    def call(self, node: ast.Call, scope: Scope, for_effect: bool = False) -> Value:
+    def call(self, node: ast.Call, scope: CodeBody, for_effect: bool = False) -> Value:
         """`for_effect` says that the call is a statement of its own."""
         receiver = None
         if isinstance(node.func, ast.Attribute):
@@ -105,7 +105,9 @@ class Calls(Expressions):
         origins |= {origin for each in callee.objects if (origin := known_calls.origin_of_result(each))}
         return Value((), origins)
 
-    def _builtin(self, function: Any, node: ast.Call, given: list[Value], passed: Value, scope: Scope) -> Value | None:
+    def _builtin(
+        self, function: Any, node: ast.Call, given: list[Value], passed: Value, scope: CodeBody
+    ) -> Value | None:
         first, second, *_ = *given, UNKNOWN, UNKNOWN
         name = second.constant
         if function is setattr or function is delattr or function is object.__setattr__:
@@ -130,7 +132,7 @@ class Calls(Expressions):
             return some_of(_Super(each, scope.function) for each in selves)
         return Value((), passed.origins) if known_calls.only_converts(function) else None
 
-    def _note_patch(self, node: ast.Call, arguments: list[Value], passed: Value, scope: Scope) -> None:
+    def _note_patch(self, node: ast.Call, arguments: list[Value], passed: Value, scope: CodeBody) -> None:
         """A call that is handed a place, as `mock.patch` and `monkeypatch.setattr` are, may write to it."""
         first, second, *_ = *arguments, UNKNOWN, UNKNOWN
         holders, name = first.objects, second.constant
@@ -143,7 +145,7 @@ class Calls(Expressions):
                 scope.store(holder, name, passed.origins, node)
 
     def _method(
-        self, node: Any, receiver: Value, arguments: list[Value], keywords: dict[Any, Value], scope: Scope
+        self, node: Any, receiver: Value, arguments: list[Value], keywords: dict[Any, Value], scope: CodeBody
     ) -> Value | None:
         """The methods of Python's containers. None for any other."""
         name = node.func.attr
@@ -170,10 +172,10 @@ class Calls(Expressions):
         return found
 
     @abc.abstractmethod
-    def guard(self, scope: Scope, start: int, tested: Origins, has_effects: bool) -> None:
+    def guard(self, scope: CodeBody, start: int, tested: Origins, has_effects: bool) -> None:
         """The scope's stores from `start` on are made only under a test, which depends on `tested`."""
 
-    def _note_unseen_work(self, node: ast.Call, passed: Value, scope: Scope) -> None:
+    def _note_unseen_work(self, node: ast.Call, passed: Value, scope: CodeBody) -> None:
         """What cannot be followed, and is called for its effect, may change any data that the user's code hands it."""
         scope.has_effects = True
         for holder in passed.objects if scope.by_user else ():
@@ -181,7 +183,7 @@ class Calls(Expressions):
                 scope.store(holder, MISSING, passed.origins, node)
 
     def follow(
-        self, callee: Any, arguments: list[Value], keywords: dict[Any, Value], scope: Scope, for_effect: bool = False
+        self, callee: Any, arguments: list[Value], keywords: dict[Any, Value], scope: CodeBody, for_effect: bool = False
     ) -> Value | None:
         """Add what a call stores to `scope`, and give its result. None if it cannot be followed."""
         callee = lookup.as_method(callee)
@@ -202,7 +204,9 @@ class Calls(Expressions):
             return self.follow(method, arguments, keywords, scope) if is_method else None
         return self._enter(callee, arguments, keywords, scope, for_effect)
 
-    def _construct(self, cls: type, arguments: list[Value], keywords: dict[Any, Value], scope: Scope) -> Value | None:
+    def _construct(
+        self, cls: type, arguments: list[Value], keywords: dict[Any, Value], scope: CodeBody
+    ) -> Value | None:
         made = Value((self.instance(cls),))
         results = [made, _MADE, Value((), either([*arguments, *keywords.values()]).origins - {Origin.HANDLE})]
         for function in (walk.in_class(type(cls), "__call__"), new := lookup.attribute(cls, "__new__")):
@@ -217,7 +221,7 @@ class Calls(Expressions):
             self._enter(function, [made, *arguments], keywords, scope, constructs=cls, is_new=True)
         return either(results)
 
-    def _initialize_again(self, held: Any, arguments: list[Value], keywords: dict[Any, Value], scope: Scope) -> None:
+    def _initialize_again(self, held: Any, arguments: list[Value], keywords: dict[Any, Value], scope: CodeBody) -> None:
         """`__new__` may give an object that is there already. What `__init__` keeps of its arguments is then set."""
         function = lookup.attribute(type(held), "__init__")
         if type(function) is not FunctionType:
@@ -233,7 +237,7 @@ class Calls(Expressions):
         function: FunctionType,
         arguments: list[Value],
         keywords: dict[Any, Value],
-        scope: Scope,
+        scope: CodeBody,
         for_effect: bool = False,
         constructs: type | None = None,
         is_new: bool = False,
@@ -286,7 +290,7 @@ class Calls(Expressions):
             return False
         return any(name in each.__code__.co_names for each, _ in functions_in(home) if each is not function)
 
-    def attribute(self, base: Value, name: str, scope: Scope) -> Value:
+    def attribute(self, base: Value, name: str, scope: CodeBody) -> Value:
         if not any(type(each) is _Super for each in base.objects):
             return super().attribute(base, name, scope)
         return some_of(each.method(name) for each in base.objects if type(each) is _Super)

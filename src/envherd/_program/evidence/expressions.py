@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from envherd._program.evidence import lookup
-from envherd._program.evidence.scope import Scope
+from envherd._program.evidence.scope import CodeBody
 from envherd._program.evidence.stores import (
     UNKNOWN,
     Display,
@@ -16,7 +16,7 @@ from envherd._program.evidence.stores import (
     Origin,
     Origins,
     Parameter,
-    Place,
+    StoreTarget,
     Value,
     Variable,
     either,
@@ -35,15 +35,17 @@ class Expressions(abc.ABC):
         dependence: for what a top level has computed from its process or from variables, those origins.
     """
 
-    dependence: dict[Place, Origins]
+    dependence: dict[StoreTarget, Origins]
 
     @abc.abstractmethod
-    def call(self, node: ast.Call, scope: Scope, for_effect: bool = False) -> Value: ...
+    def call(self, node: ast.Call, scope: CodeBody, for_effect: bool = False) -> Value: ...
 
     @abc.abstractmethod
-    def follow(self, callee: Any, arguments: list[Value], keywords: dict[Any, Value], scope: Scope) -> Value | None: ...
+    def follow(
+        self, callee: Any, arguments: list[Value], keywords: dict[Any, Value], scope: CodeBody
+    ) -> Value | None: ...
 
-    def evaluate(self, node: Any, scope: Scope) -> Value:
+    def evaluate(self, node: Any, scope: CodeBody) -> Value:
         match node:
             case ast.Constant():
                 return Value((node.value,))
@@ -81,20 +83,20 @@ class Expressions(abc.ABC):
         return parts if isinstance(node, ast.BoolOp | ast.IfExp | ast.Await) else Value((), parts.origins)
 
     @abc.abstractmethod
-    def define(self, node: Any, scope: Scope, cls: type | None = None) -> None: ...
+    def define(self, node: Any, scope: CodeBody, cls: type | None = None) -> None: ...
 
-    def _comprehension(self, node: Any, scope: Scope) -> Value:
+    def _comprehension(self, node: Any, scope: CodeBody) -> Value:
         for loop in node.generators:
             self.assign(loop.target, self.element(self.evaluate(loop.iter, scope)), scope)
         results = (node.key, node.value) if isinstance(node, ast.DictComp) else (node.elt,)
         parts = either(self.evaluate(each, scope) for each in results)
         return Value((Display(parts.objects),), parts.origins | {Origin.MADE})
 
-    def _read(self, places: list[Place], scope: Scope) -> Origins:
+    def _read(self, places: list[StoreTarget], scope: CodeBody) -> Origins:
         scope.reads += places
         return _NONE.union(places, *(self.dependence.get(place, ()) for place in places))
 
-    def attribute(self, base: Value, name: str, scope: Scope) -> Value:
+    def attribute(self, base: Value, name: str, scope: CodeBody) -> Value:
         found = []
         for holder in base.objects:
             each = lookup.attribute(holder, name)
@@ -102,22 +104,22 @@ class Expressions(abc.ABC):
                 found.append(self.follow(Method(each.function.fget, each.receiver), [], {}, scope) or UNKNOWN)
             else:
                 found.append(Value((each,)))
-        places = [Place(id(holder), name) for holder in base.objects]
+        places = [StoreTarget(id(holder), name) for holder in base.objects]
         return either([*found, Value((), base.origins | self._read(places, scope))])
 
-    def item(self, base: Value, key: Value, scope: Scope) -> Value:
+    def item(self, base: Value, key: Value, scope: CodeBody) -> Value:
         name = key.constant
         origins = base.origins | key.origins
         if any(holder is os.environ for holder in base.objects):
             return Value((), origins | {Variable(str(name))})
-        places = [Place(id(holder), ANY if name is MISSING else name) for holder in base.objects]
+        places = [StoreTarget(id(holder), ANY if name is MISSING else name) for holder in base.objects]
         found = (each for holder in base.objects for each in lookup.item(holder, name))
         return some_of(found, origins | self._read(places, scope))
 
     def element(self, whole: Value) -> Value:
         return some_of((each for holder in whole.objects for each in lookup.elements(holder)), whole.origins)
 
-    def assign(self, target: Any, value: Value, scope: Scope, constant: Any = MISSING) -> None:
+    def assign(self, target: Any, value: Value, scope: CodeBody, constant: Any = MISSING) -> None:
         """`constant` is the value, if the statement itself spells it out."""
         match target:
             case ast.Name():
@@ -140,7 +142,9 @@ class Expressions(abc.ABC):
             case ast.Starred():
                 self.assign(target.value, value, scope)
 
-    def change(self, node: Any, base: Value, key: Value, value: Value, scope: Scope, constant: Any = MISSING) -> None:
+    def change(
+        self, node: Any, base: Value, key: Value, value: Value, scope: CodeBody, constant: Any = MISSING
+    ) -> None:
         """Note a change of an item of what the expression `node` stands for."""
         origins = value.origins
         if Origin.MADE in origins:  # what is made from its key alone is a cache's entry, and nobody's choice

@@ -5,17 +5,17 @@ from __future__ import annotations
 import dataclasses
 from types import ModuleType
 
-from envherd._program.evidence.stores import FunctionKey, Occasion, Origins, Place
+from envherd._program.evidence.stores import FunctionKey, Occasion, Origins, StoreTarget
 
 
 @dataclasses.dataclass
-class Findings:
-    """What reading one module, or the script, has shown. `Reader` and `Calls` explain the last three."""
+class ModuleFindings:
+    """What reading one module, or the script, has shown. `Reader` and `CallReader` explain the last three."""
 
     occasions: list[Occasion] = dataclasses.field(default_factory=list)
     packages: set[str] = dataclasses.field(default_factory=set)
     imported_by_user: set[str] = dataclasses.field(default_factory=set)
-    dependence: dict[Place, Origins] = dataclasses.field(default_factory=dict)
+    dependence: dict[StoreTarget, Origins] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
@@ -23,7 +23,7 @@ class _Kept:
     """`guarded` has the functions whose guards the findings rest on."""
 
     fingerprint: tuple[int, ...]
-    findings: Findings
+    findings: ModuleFindings
     guarded: set[FunctionKey]
 
 
@@ -36,7 +36,7 @@ def fingerprint(module: ModuleType, place: int) -> tuple[int, ...]:
     return place, id(module), *map(id, list(vars(module).values()))
 
 
-def recall(key: object, fingerprint: tuple[int, ...], running: set[FunctionKey]) -> Findings | None:
+def recall(key: object, fingerprint: tuple[int, ...], running: set[FunctionKey]) -> ModuleFindings | None:
     """A guard does not count in a function that is running, so findings that rest on one are not given."""
     kept = _kept.get(key)
     if kept is None or kept.fingerprint != fingerprint or not kept.guarded.isdisjoint(running):
@@ -44,7 +44,7 @@ def recall(key: object, fingerprint: tuple[int, ...], running: set[FunctionKey])
     return kept.findings
 
 
-def keep(key: object, fingerprint: tuple[int, ...], findings: Findings) -> None:
+def keep(key: object, fingerprint: tuple[int, ...], findings: ModuleFindings) -> None:
     guarded = [each for each in findings.occasions if each.store.guard]
     # What it means that a top level calls a guarded function depends on the workers' code, which is each group's own.
     if not any(each.root for each in guarded):

@@ -15,10 +15,10 @@ from typing import Any
 from envherd._program import program_thread, walk
 from envherd._program.code import nested
 from envherd._program.evidence import findings, syntax
-from envherd._program.evidence.findings import Findings
+from envherd._program.evidence.findings import ModuleFindings
 from envherd._program.evidence.outline import outline, root_of
 from envherd._program.evidence.reader import Definition, Reader
-from envherd._program.evidence.scope import Scope
+from envherd._program.evidence.scope import CodeBody
 from envherd._program.evidence.stores import Instance, Occasion, Value
 from envherd._program.installed import is_installed
 from envherd._program.modules import attribute, is_users
@@ -27,13 +27,13 @@ from envherd._program.reach import Reach, functions_in
 SCRIPT = "__main__"
 
 
-class Program:
+class ProgramWrites:
     """All that the program's code may have written.
 
     Attributes:
         by_holder: by an object's id, and then by name, the occasions on which that place is written.
         by_name: the same for attributes of objects that the code does not show.
-        packages, imported_by_user: see `Calls` and `Reader`.
+        packages, imported_by_user: see `CallReader` and `Reader`.
     """
 
     def __init__(
@@ -87,10 +87,10 @@ class Program:
             findings.keep(key, fingerprint, found)
 
     @contextlib.contextmanager
-    def _gathering(self) -> Iterator[Findings]:
+    def _gathering(self) -> Iterator[ModuleFindings]:
         """Gathers what the block reads, and what the functions that it comes past may do."""
         reader = self.reader
-        found = self._found = Findings()
+        found = self._found = ModuleFindings()
         reader.packages = found.packages
         reader.imported_by_user = found.imported_by_user
         reader.definitions.clear()
@@ -100,7 +100,7 @@ class Program:
         found.dependence.update(itertools.islice(reader.dependence.items(), known, None))
         self._take(found)
 
-    def _take(self, found: Findings) -> None:
+    def _take(self, found: ModuleFindings) -> None:
         self.packages |= found.packages
         self.imported_by_user |= found.imported_by_user
         self.reader.dependence.update(found.dependence)
@@ -135,10 +135,10 @@ class Program:
             if source is None:
                 self._read_body(syntax.of_bytecode(code), home, code.co_filename, SCRIPT)
             elif node := source.functions.get((code.co_firstlineno, code.co_name)):
-                self.reader.define(node, Scope(home, code.co_filename, by_user=True))
+                self.reader.define(node, CodeBody(home, code.co_filename, by_user=True))
 
     def _read_body(self, body: Sequence[ast.stmt], module: ModuleType, file: str, root: str) -> None:
-        scope = Scope(module, file, by_user=root == SCRIPT or not is_installed(file), owner=module)
+        scope = CodeBody(module, file, by_user=root == SCRIPT or not is_installed(file), owner=module)
         self.reader.imported.clear()
         for statement in _without_main_guard(body, root):
             with contextlib.suppress(RuntimeError):  # too deep, or another thread is changing a dict
@@ -147,7 +147,7 @@ class Program:
         if root == SCRIPT:
             self._last_import = last
 
-    def _note(self, scope: Scope, root: str | None, after: int) -> int:
+    def _note(self, scope: CodeBody, root: str | None, after: int) -> int:
         """Keep a scope's stores. Returns the place of the last module that it imports."""
         imports = collections.deque(each for each in self.reader.imported if each[0] is scope)
         for count, store in enumerate(scope.stores):
@@ -184,7 +184,7 @@ class Program:
         if is_own and outer.owner is not None:  # a method may write to its class
             self._read_definition(definition, None)
             return
-        scope = Scope(outer.home, outer.file, outer.by_user)
+        scope = CodeBody(outer.home, outer.file, outer.by_user)
         for call in found.commands:
             if any(root_of(each) in space for each in (call, *call.args[:1])):
                 with contextlib.suppress(RuntimeError):
@@ -205,7 +205,7 @@ class Program:
         node = definition.node
         outer = definition.outer
         cls = definition.cls
-        scope = Scope(outer.home, outer.file, outer.by_user)
+        scope = CodeBody(outer.home, outer.file, outer.by_user)
         given = {}
         decorators = {getattr(each, "id", "") for each in getattr(node, "decorator_list", ())}
         if cls is not None and node.args.args and "staticmethod" not in decorators:
@@ -228,7 +228,7 @@ class Program:
     def _read_installed_function(self, code: CodeType, module: ModuleType, cls: type | None) -> None:
         source = self.reader.source(code.co_filename)
         if source and (node := source.functions.get((code.co_firstlineno, code.co_name))):
-            self._read_definition(Definition(node, Scope(module, code.co_filename, False), cls), "")
+            self._read_definition(Definition(node, CodeBody(module, code.co_filename, False), cls), "")
 
     def functions_that_use(self, names: set[str], module: ModuleType) -> set[str]:
         """The names of a module's plain functions whose code has any of these names."""

@@ -13,8 +13,8 @@ from typing import Any
 
 from envherd._program import walk
 from envherd._program.evidence import lookup, syntax
-from envherd._program.evidence.calls import Calls, Summary
-from envherd._program.evidence.scope import Scope
+from envherd._program.evidence.calls import CallReader, Summary
+from envherd._program.evidence.scope import CodeBody
 from envherd._program.evidence.stores import (
     UNKNOWN,
     Display,
@@ -25,8 +25,8 @@ from envherd._program.evidence.stores import (
     Origin,
     Origins,
     Parameter,
-    Place,
     Store,
+    StoreTarget,
     Value,
     Variable,
     either,
@@ -52,11 +52,11 @@ class Definition:
     """A function that reading came past, with the scope and the class around it."""
 
     node: syntax.Function
-    outer: Scope
+    outer: CodeBody
     cls: type | None
 
 
-class Reader(Calls):
+class Reader(CallReader):
     """Keeps what it has read for the span of one look at the program.
 
     Attributes:
@@ -73,7 +73,7 @@ class Reader(Calls):
         super().__init__(reach)
         self.dependence = {}
         self.definitions: dict[FunctionKey | ast.Lambda, Definition] = {}
-        self.imported: list[tuple[Scope, str, int]] = []
+        self.imported: list[tuple[CodeBody, str, int]] = []
         self.imported_by_user: set[str] = set()
         self._is_opaque = is_opaque
         self._running = running
@@ -91,7 +91,7 @@ class Reader(Calls):
 
     # Functions
 
-    def definition(self, function: FunctionType, scope: Scope) -> syntax.Function | None:
+    def definition(self, function: FunctionType, scope: CodeBody) -> syntax.Function | None:
         code = function.__code__
         module = str(function.__globals__.get("__name__"))
         if is_installed(code.co_filename):
@@ -115,7 +115,7 @@ class Reader(Calls):
         # A function may call itself once, as one that merges nested dicts does.
         if self._stack.count(node) > 1 or len(self._stack) >= _MAX_DEPTH:
             return _NOTHING
-        scope = Scope(_home_of(function), file, by_user, depth=depth)
+        scope = CodeBody(_home_of(function), file, by_user, depth=depth)
         closure = {}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):
@@ -129,7 +129,7 @@ class Reader(Calls):
         return summary
 
     def read_function(
-        self, node: syntax.Function, scope: Scope, given: dict[str, Value], closure: dict[str, Value]
+        self, node: syntax.Function, scope: CodeBody, given: dict[str, Value], closure: dict[str, Value]
     ) -> Summary:
         scope.function = scope.file, syntax.first_line(node)
         signature = node.args
@@ -152,14 +152,14 @@ class Reader(Calls):
         distinct = {(each.place, each.site, each.origins, each.guard is None): each for each in scope.stores}
         return Summary(list(distinct.values()), either(scope.results), scope.has_effects)
 
-    def define(self, node: Any, scope: Scope, cls: type | None = None) -> None:
+    def define(self, node: Any, scope: CodeBody, cls: type | None = None) -> None:
         if scope.by_user:
             key = node if isinstance(node, ast.Lambda) else (scope.file, syntax.first_line(node))
             self.definitions.setdefault(key, Definition(node, scope, cls))
 
     # Statements
 
-    def read(self, statements: Sequence[ast.stmt], scope: Scope) -> None:
+    def read(self, statements: Sequence[ast.stmt], scope: CodeBody) -> None:
         # After `if test: return`, the rest of the block runs only under the opposite test.
         with contextlib.ExitStack() as rest:
             for statement in statements:
@@ -173,7 +173,7 @@ class Reader(Calls):
                 if isinstance(statement.body[-1], ast.Return | ast.Continue):
                     rest.enter_context(self._under(tested, scope))
 
-    def _test(self, node: ast.expr, scope: Scope) -> Origins:
+    def _test(self, node: ast.expr, scope: CodeBody) -> Origins:
         """What a test depends on. One of a container as a whole, as in `if not TABLE:`, depends on all its items."""
         match node:
             case ast.UnaryOp():
@@ -183,10 +183,12 @@ class Reader(Calls):
             case ast.Compare(left=ast.Call(func=ast.Name(id="len"), args=[inner])):
                 return self._test(inner, scope)
         value = self.evaluate(node, scope)
-        return value.origins | {Place(id(each), ANY) for each in value.objects if walk.is_a(each, dict | list | set)}
+        return value.origins | {
+            StoreTarget(id(each), ANY) for each in value.objects if walk.is_a(each, dict | list | set)
+        }
 
     @contextlib.contextmanager
-    def _under(self, tested: Origins, scope: Scope) -> Iterator[None]:
+    def _under(self, tested: Origins, scope: CodeBody) -> Iterator[None]:
         start = len(scope.stores)
         conditions = scope.conditions
         had_effects = scope.has_effects
@@ -197,11 +199,11 @@ class Reader(Calls):
         scope.conditions = conditions
         scope.has_effects |= had_effects
 
-    def guard(self, scope: Scope, start: int, tested: Origins, has_effects: bool) -> None:
+    def guard(self, scope: CodeBody, start: int, tested: Origins, has_effects: bool) -> None:
         # Nothing will run a top level again, nor the function that is making the workers.
         if start == len(scope.stores) or scope.function is None or scope.function in self._running:
             return
-        places = frozenset(each for each in tested if type(each) is Place)
+        places = frozenset(each for each in tested if type(each) is StoreTarget)
         compares_argument = any(type(each) is Parameter for each in tested)
 
         def sets_what_is_tested(store: Store) -> bool:
@@ -218,7 +220,7 @@ class Reader(Calls):
             guard = Guard(scope.function, places, has_effects)
             scope.stores[start:] = (each if each.guard else dataclasses.replace(each, guard=guard) for each in within)
 
-    def _statement(self, node: Any, scope: Scope) -> None:
+    def _statement(self, node: Any, scope: CodeBody) -> None:
         match node:
             case ast.Expr(value=ast.Call() as call):
                 self.call(call, scope, for_effect=True)
@@ -266,7 +268,7 @@ class Reader(Calls):
                     elif isinstance(part, ast.stmt | ast.match_case | ast.ExceptHandler):
                         self.read([part], scope)  # type: ignore[list-item]
 
-    def _assignment(self, node: Any, scope: Scope) -> None:
+    def _assignment(self, node: Any, scope: CodeBody) -> None:
         start = len(scope.stores)
         for target in getattr(node, "targets", None) or [node.target]:
             pairs = [(target, node.value)]
@@ -282,7 +284,7 @@ class Reader(Calls):
             if depends := _dependence(store.origins):
                 self.dependence[store.place] = depends
 
-    def _import(self, node: ast.Import | ast.ImportFrom, scope: Scope) -> None:
+    def _import(self, node: ast.Import | ast.ImportFrom, scope: CodeBody) -> None:
         for alias in node.names:
             if isinstance(node, ast.Import):
                 names = [alias.name]
@@ -302,9 +304,9 @@ class Reader(Calls):
                 self.packages.add(names[0].partition(".")[0])
                 self.imported_by_user.update(names)
             if scope.owner is not None and (depends := _dependence(value.origins)):
-                self.dependence[Place(id(scope.owner), alias.asname or bound)] = depends
+                self.dependence[StoreTarget(id(scope.owner), alias.asname or bound)] = depends
 
-    def _decorate(self, node: Any, scope: Scope) -> None:
+    def _decorate(self, node: Any, scope: CodeBody) -> None:
         defined = scope.look_up(node.name)[0]
         for decorator in node.decorator_list:
             for each in self.evaluate(decorator, scope).objects:
@@ -312,7 +314,7 @@ class Reader(Calls):
             if isinstance(decorator, ast.Call):
                 self._read_inner_functions(self.evaluate(decorator.func, scope), scope)
 
-    def _read_inner_functions(self, maker: Value, scope: Scope) -> None:
+    def _read_inner_functions(self, maker: Value, scope: CodeBody) -> None:
         """`@register("name")` does its work in a function that `register` defines and returns."""
         for each in map(lookup.as_method, maker.objects):
             function = each.function if type(each) is Method else each
@@ -325,16 +327,16 @@ class Reader(Calls):
             file = function.__code__.co_filename
             for inner in node.body:
                 if isinstance(inner, ast.FunctionDef):
-                    within = Scope(_home_of(function), file, not is_installed(file), depth=scope.depth + 1)
+                    within = CodeBody(_home_of(function), file, not is_installed(file), depth=scope.depth + 1)
                     stores = self.read_function(inner, within, {}, closure).stores
                     scope.stores += (dataclasses.replace(store, through=(function.__name__,)) for store in stores)
 
-    def _class(self, node: ast.ClassDef, scope: Scope) -> None:
+    def _class(self, node: ast.ClassDef, scope: CodeBody) -> None:
         classes = [each for each in scope.look_up(node.name)[0].objects if walk.is_a(each, type)]
         # A class that is local to a function is gone, or not yet made. Its bases show as much.
         bases = either(self.evaluate(each, scope) for each in node.bases).objects
         cls = next((each for each in (*classes, *bases) if walk.is_a(each, type)), None)
-        body = Scope(scope.home, scope.file, scope.by_user, classes[0] if classes else None, depth=scope.depth)
+        body = CodeBody(scope.home, scope.file, scope.by_user, classes[0] if classes else None, depth=scope.depth)
         body.names.update(scope.names if scope.owner is None else ())
         for statement in node.body:
             if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
@@ -350,10 +352,10 @@ class Reader(Calls):
         self._decorate(node, scope)
 
 
-def is_among(place: Place, tested: frozenset[Place]) -> bool:
+def is_among(place: StoreTarget, tested: frozenset[StoreTarget]) -> bool:
     if place.name is ANY:
         return any(each.holder == place.holder for each in tested)
-    return place in tested or Place(place.holder, ANY) in tested
+    return place in tested or StoreTarget(place.holder, ANY) in tested
 
 
 def _has_live_data(value: Value) -> bool:

@@ -15,8 +15,8 @@ from envherd._program.evidence.stores import (
     FunctionKey,
     Method,
     Origins,
-    Place,
     Store,
+    StoreTarget,
     Value,
     either,
     some_of,
@@ -26,7 +26,7 @@ from envherd._program.walk import ATOMS, MISSING
 
 
 @dataclasses.dataclass(eq=False)
-class Scope:
+class CodeBody:
     """One body of code, and what has been found in it so far.
 
     Attributes:
@@ -48,18 +48,18 @@ class Scope:
     declared_global: set[str] = dataclasses.field(default_factory=set)
     conditions: Origins = frozenset()
     stores: list[Store] = dataclasses.field(default_factory=list)
-    reads: list[Place] = dataclasses.field(default_factory=list)
+    reads: list[StoreTarget] = dataclasses.field(default_factory=list)
     results: list[Value] = dataclasses.field(default_factory=list)
     has_effects: bool = False
 
-    def look_up(self, name: str) -> tuple[Value, Place | None]:
+    def look_up(self, name: str) -> tuple[Value, StoreTarget | None]:
         """A plain name's value, and its place unless it is a local variable."""
         if self.owner is None and name in self.names:
             return self.names[name], None
         holder = self.owner if self.owner is not None and name in vars(self.owner) else self.home
         live = some_of([vars(holder).get(name, vars(builtins).get(name, MISSING))])
         # At a top level the name may have meant something else before, as in a loop.
-        return either([live, self.names[name]]) if name in self.names else live, Place(id(holder), name)
+        return either([live, self.names[name]]) if name in self.names else live, StoreTarget(id(holder), name)
 
     def bind(self, name: str, value: Value, node: ast.AST, constant: Any = MISSING) -> None:
         if name in self.declared_global:

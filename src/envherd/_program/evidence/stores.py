@@ -13,7 +13,7 @@ from envherd._program.walk import ATOMS, MISSING
 FunctionKey = tuple[str, int]
 
 
-class Place(NamedTuple):
+class StoreTarget(NamedTuple):
     """An attribute or key of the object with this id. The name is `ANY` if the code does not spell it out."""
 
     holder: int
@@ -48,7 +48,7 @@ class Variable:
     name: str
 
 
-Origins = frozenset[Place | Origin | Parameter | Given | Variable]
+Origins = frozenset[StoreTarget | Origin | Parameter | Given | Variable]
 
 
 class Value(NamedTuple):
@@ -112,7 +112,7 @@ class Guard:
     """
 
     function: FunctionKey
-    tested: frozenset[Place]
+    tested: frozenset[StoreTarget]
     has_effects: bool
 
 
@@ -139,8 +139,8 @@ class Store:
     through: tuple[str, ...] = ()
 
     @property
-    def place(self) -> Place:
-        return Place(id(self.holder), self.name)
+    def place(self) -> StoreTarget:
+        return StoreTarget(id(self.holder), self.name)
 
 
 class Occasion(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any
 
 from envherd._program import accessors, description, walk
 from envherd._program.evidence import lookup, syntax
-from envherd._program.evidence.program import SCRIPT, Program
+from envherd._program.evidence.program import SCRIPT, ProgramWrites
 from envherd._program.evidence.reader import is_among
 from envherd._program.evidence.stores import Given, Occasion, Origin, Variable
 from envherd._program.installed import is_installed
@@ -56,7 +56,7 @@ class Evidence:
         """`is_opaque` says of which installed modules only the attributes themselves are looked at."""
         self._modules = modules
         self._is_opaque = is_opaque
-        self._program = Program(reach, modules, order, is_opaque)
+        self._program = ProgramWrites(reach, modules, order, is_opaque)
         self._reader = self._program.reader
         self._packages = frozenset(self._program.packages)
         self._searched = self._packages & _packages_of_workers(reach, modules, is_opaque)

@@ -20,7 +20,7 @@ from envherd._program.modules import attribute, home_of, is_users
 from envherd._program.reach import Reach
 from envherd._program.rules import ANY, Path, Rule
 from envherd._program.walk import ATOMS
-from envherd._runtime.inheriting.describing import Describer, Subject
+from envherd._runtime.inheriting.describing import SettingsDescriber, Subject
 from envherd._runtime.worker.inherit import libraries, nodes, script
 from envherd._runtime.worker.inherit.nodes import Node
 from envherd._runtime.worker.inherit.settings import Settings, variable_hashes
@@ -39,7 +39,7 @@ class Capture:
     def __init__(self, reach: Reach, local: bool, edited: Collection[str]) -> None:
         """In an `edited` module a difference may be the edit, so only what the program is seen to set is carried."""
         self._reach = reach
-        self.describer = Describer(local)
+        self.describer = SettingsDescriber(local)
         loaded = dict(sys.modules)
         order = {name: place for place, name in enumerate(loaded)}
         modules = {name: each for name, each in loaded.items() if _is_plain_module(name, each)}

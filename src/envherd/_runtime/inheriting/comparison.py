@@ -20,18 +20,18 @@ from envherd._program import walk
 from envherd._program.description import GENERATOR, TABLE, UNKNOWN, Description, Node, agree, differences
 from envherd._program.modules import home_of, is_users, packages_used
 from envherd._program.reach import Global, Reach
-from envherd._runtime.inheriting.places import Place, Program, is_nothing
+from envherd._runtime.inheriting.places import DifferingPlace, Program, is_nothing
 from envherd._runtime.inheriting.writers import Writers
 from envherd._runtime.serialization import standalone
 from envherd._runtime.serialization.pickling import goes_by_value
 from envherd._runtime.worker.inherit import inspection
-from envherd._runtime.worker.inherit.inspection import Report, Watched
+from envherd._runtime.worker.inherit.inspection import ProcessContents, Watched
 from envherd._runtime.worker.inherit.libraries import is_opaque, own_objects
 from envherd._runtime.worker.inherit.scope import Scope
 from envherd._runtime.worker.randomness.seeding import seed_sequence
 
 # Has a process import some modules and describe some globals. None if it has failed.
-Ask = Callable[[list[str], list[Global], Scope], Report | None]
+Ask = Callable[[list[str], list[Global], Scope], ProcessContents | None]
 
 # What a place holds before it is filled on demand.
 _UNFILLED = ("None", "{}", "0", "-1", "''", "False")
@@ -87,7 +87,7 @@ class Comparison:
         loaded = set(theirs.modules)
         names = [each for each in names if each.module in loaded]
         program = Program(inspection.describe(names, self._scope), self._reach, self._scope)
-        places = (Place(each, program) for each in differences(program.description, theirs.description, names))
+        places = (DifferingPlace(each, program) for each in differences(program.description, theirs.description, names))
         if suspects := [place for place in places if not self._settle_without_control(place)]:
             fresh = control(
                 self._imports_of_control(loaded, suspects), list({each.root for each in suspects}), self._scope
@@ -126,7 +126,7 @@ class Comparison:
             each for each in found if id(walk.attribute(sys.modules[each.module], each.name)) not in carried_otherwise
         )
 
-    def _imports_of_control(self, loaded: set[str], suspects: list[Place]) -> list[str]:
+    def _imports_of_control(self, loaded: set[str], suspects: list[DifferingPlace]) -> list[str]:
         """The worker's modules, and the program's installed ones that may have added to a place as they loaded."""
         hosts = {each.root.module.partition(".")[0] for each in suspects if not each.is_writable}
         hosts = {each for each in hosts if not is_opaque(each) and not is_users(sys.modules.get(each))}
@@ -153,7 +153,7 @@ class Comparison:
                 sentence = f"Your program has imported {name}, and its workers cannot: {error}."
                 self._findings.settings.append(Watched(Global(name, "__name__"), (), sentence, must_change=True))
 
-    def _settle_without_control(self, place: Place) -> bool:
+    def _settle_without_control(self, place: DifferingPlace) -> bool:
         """False if only the control can tell."""
         if self._is_accepted(place.label) or place.is_bookkeeping or place.is_another_packages_patch:
             return True
@@ -169,7 +169,7 @@ class Comparison:
             return True
         return False
 
-    def _settle(self, place: Place, fresh: Node | None) -> None:
+    def _settle(self, place: DifferingPlace, fresh: Node | None) -> None:
         """`fresh` is what the control has there."""
         findings = self._findings
         if any(each is not None and each.kind == UNKNOWN for each in (place.ours, place.theirs)):
@@ -189,7 +189,7 @@ class Comparison:
             else:
                 findings.unseeded.append(place.value)
 
-    def _note_difference(self, place: Place) -> None:
+    def _note_difference(self, place: DifferingPlace) -> None:
         """For a place at which the worker has what a fresh import gives."""
         if not place.is_writable:
             is_handle = place.is_in_a_handle or place.holds_a_handle
@@ -204,7 +204,7 @@ class Comparison:
             is_filled = theirs is not None and theirs.kind != TABLE and theirs.text not in _UNFILLED
             self._note_on_demand(place, must_change=is_filled or not is_tested)
 
-    def _note_on_demand(self, place: Place, must_change: bool) -> None:
+    def _note_on_demand(self, place: DifferingPlace, must_change: bool) -> None:
         findings = self._findings
         findings.unseeded += (each for each in place.generators if _entropy(each) >= _LARGEST_SEED)
         if place.holds_a_handle:

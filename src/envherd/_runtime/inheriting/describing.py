@@ -46,7 +46,7 @@ class Subject(NamedTuple):
         return _MAX_SIZE_IF_SET if self.rule.named else _MAX_SIZE
 
 
-class Describer:
+class SettingsDescriber:
     """Describes each object once.
 
     Attributes:

@@ -70,7 +70,7 @@ class Program:
         return any(number in each for each in self._mapped) if self._mapped else number < 1 << 48 and number % 16 == 0
 
 
-class Place:
+class DifferingPlace:
     """`ours` is what the program has there, and `theirs` what the worker has."""
 
     def __init__(self, difference: Difference, program: Program) -> None:

@@ -20,7 +20,7 @@ from envherd._runtime.serialization import classes, pickling, sharing
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.snapshot import files, obstacles, runtimes
 from envherd._runtime.system import omp_runtimes
-from envherd._runtime.system.interface import Snapshot
+from envherd._runtime.system.interface import ProgramSnapshot
 from envherd._runtime.worker import output, processes
 
 _DEBUGGER = "a debugger (debugpy or PyCharm) is attached", "To debug, pass num_workers=0."
@@ -47,7 +47,7 @@ def prepare_snapshot(
     options: Options,
     likely: Sequence[Any],
     unseeded: Sequence[Any] | None = None,
-) -> Snapshot:
+) -> ProgramSnapshot:
     """`code` and `inherited` are what the workers start with, and `likely` is what they may be sent later.
 
     `unseeded` is for a snapshot that takes the place of a clean start: the generators that must still differ between
@@ -92,7 +92,7 @@ def prepare_snapshot(
             sys.modules["cv2"].setNumThreads(0)
 
     files.flush([*writers, sys.stdout, sys.stderr])  # or each worker would write what is buffered once more
-    return Snapshot(prepare, unused, functools.partial(_check_sent, started if is_unasked else []))
+    return ProgramSnapshot(prepare, unused, functools.partial(_check_sent, started if is_unasked else []))
 
 
 def _seed_from_entropy(generator: Any) -> None:

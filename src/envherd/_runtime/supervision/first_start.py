@@ -15,7 +15,7 @@ from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._runtime.worker.serving import Idle
 
 
-class Group(Protocol):
+class StartingGroup(Protocol):
     """See `WorkerGroup`."""
 
     options: Options
@@ -24,7 +24,7 @@ class Group(Protocol):
 
     def inspect(self, workers: list[WorkerHandle], method: str, *arguments: object) -> list[Any]: ...
 
-    def new_probe(self, options: Options) -> Group: ...
+    def new_probe(self, options: Options) -> StartingGroup: ...
 
     def end_workers(self) -> None: ...
 
@@ -33,7 +33,9 @@ class Group(Protocol):
     def close(self, grace: float | None = None) -> None: ...
 
 
-def start_and_compare(group: Group, add: Callable[[], list[WorkerHandle]], arrival: Arrival) -> list[WorkerHandle]:
+def start_and_compare(
+    group: StartingGroup, add: Callable[[], list[WorkerHandle]], arrival: Arrival
+) -> list[WorkerHandle]:
     """`add` starts the workers, and waits until they are ready."""
     control = functools.partial(_probe, group, None)
     try:
@@ -61,7 +63,7 @@ def start_and_compare(group: Group, add: Callable[[], list[WorkerHandle]], arriv
     return add()
 
 
-def _probe(group: Group, variables: dict[str, str] | None, *arguments: object) -> Any:
+def _probe(group: StartingGroup, variables: dict[str, str] | None, *arguments: object) -> Any:
     """What `Inspection.report` gives in a new interpreter on this machine. None if that fails."""
     probe = group.new_probe(Options(start_timeout=group.options.start_timeout, warn_after=None, env_vars=variables))
     try:

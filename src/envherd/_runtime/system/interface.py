@@ -77,7 +77,7 @@ class OpenFile:
 
 
 @dataclasses.dataclass(eq=False)
-class Snapshot:
+class ProgramSnapshot:
     """A copy of the caller that serves as a group's fork server. It is taken once, by the group's first launcher.
 
     Attributes:
@@ -110,7 +110,7 @@ class Startup:
 
     preload: list[str] | None
     ring_size: int
-    snapshot: Snapshot | None = None
+    snapshot: ProgramSnapshot | None = None
     folder: str = dataclasses.field(default_factory=os.getcwd)
 
 

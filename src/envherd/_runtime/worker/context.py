@@ -10,7 +10,7 @@ from typing import Any
 from envherd._runtime.serialization import kept_globals, late_classes, pickling
 from envherd._runtime.worker import imports, logs, output, processes
 from envherd._runtime.worker.inherit.applying.carrier import Carrier
-from envherd._runtime.worker.inherit.settings import Listener, Settings
+from envherd._runtime.worker.inherit.settings import CarryListener, Settings
 from envherd._runtime.worker.inherit.sources import Sources
 from envherd._runtime.worker.logs import LogSetup
 from envherd._runtime.worker.randomness.seeding import ProgramSeeds
@@ -78,7 +78,7 @@ class Context:
     seeds: ProgramSeeds
     common: bytes
 
-    def apply(self, index: int, number: int, log_descriptor: int, initializer: bytes, listener: Listener) -> None:
+    def apply(self, index: int, number: int, log_descriptor: int, initializer: bytes, listener: CarryListener) -> None:
         """Take on the caller's state, and run the initializer. `number` counts this worker's earlier processes."""
         pickling.become_worker()
         sys.argv[:] = self.argv

@@ -26,7 +26,7 @@ from collections.abc import Callable
 from typing import Any
 
 from envherd._runtime.serialization import pickling
-from envherd._vector.buffers.schemas import SHORTEST_TAIL, Form, Schema
+from envherd._vector.buffers.schemas import SHORTEST_TAIL, FieldKind, Schema
 
 Write = Callable[[int, Any], None]
 
@@ -54,7 +54,7 @@ class _Source:
         pairs = list(zip(places, sample.values(), strict=True))
         self.lines.append(f"if {' or '.join(self._differs(place, value) for place, value in pairs)}: {_GIVE_UP}")
         for place, value in pairs:
-            if self._fields[place].form == Form.DICT:
+            if self._fields[place].form == FieldKind.DICT:
                 self._dicts += 1
                 self.check(f"v{place}", value, self._dicts)
 
@@ -64,9 +64,9 @@ class _Source:
         self.names[f"T{place}"] = type(value)
         if type(value) in _WORDS:
             return f"k{place} != K{place} or type(v{place}) not in WORDS"
-        self.only_words &= field.form != Form.OTHER
+        self.only_words &= field.form != FieldKind.OTHER
         test = f"k{place} != K{place} or type(v{place}) is not T{place}"
-        if field.form != Form.ARRAY:
+        if field.form != FieldKind.ARRAY:
             return test
         self.names[f"D{place}"] = value.dtype
         return f"{test} or v{place}.dtype != D{place} or v{place}.shape != {field.shape}"
@@ -77,18 +77,18 @@ def compile_writer(
 ) -> Write:
     """A function that writes infos like `sample` into `table`, and passes any other on to `otherwise`."""
     fields = schema.fields
-    if len(fields) > _MAX_FIELDS or any(field.form == Form.TENSOR for field in fields):
+    if len(fields) > _MAX_FIELDS or any(field.form == FieldKind.TENSOR for field in fields):
         return otherwise
     source = _Source(schema)
     source.lines.append(f"if type(info) is not dict: {_GIVE_UP}")
     source.check("info", sample)
     values = [
-        f"v{place}.tobytes()" if field.form == Form.ARRAY else f"v{place}"
+        f"v{place}.tobytes()" if field.form == FieldKind.ARRAY else f"v{place}"
         for place, field in enumerate(fields)
         if field.dtype
     ]
     if room := schema.tail_room:
-        others = ", ".join(f"v{place}" for place, field in enumerate(fields) if field.form == Form.OTHER)
+        others = ", ".join(f"v{place}" for place, field in enumerate(fields) if field.form == FieldKind.OTHER)
         source.lines.append(f"tail = dumps([{others}], 5)" if source.only_words else f"tail = dumps([{others}])")
         # A shorter tail would fit, but other workers would give it another schema.
         source.lines.append(f"if not {0 if room == SHORTEST_TAIL else room // 2} < len(tail) <= {room}: {_GIVE_UP}")

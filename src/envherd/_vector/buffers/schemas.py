@@ -39,7 +39,7 @@ _LONGEST_TAIL = 1 << 16
 _END_OF_DICT = object()
 
 
-class Form(enum.IntEnum):
+class FieldKind(enum.IntEnum):
     NUMBER = 0
     ARRAY = 1
     TENSOR = 2
@@ -85,20 +85,20 @@ def _describe(info: dict[Any, Any], parent: int, fields: list[_Field]) -> bool:
         if type(key) not in ATOMS or key == "final_obs":  # Gymnasium batches that key in a way of its own
             return False
         if kind in _CODES:
-            fields.append(_Field(parent, key, Form.NUMBER.value, "=" + _CODES[kind], (), _SCALARS.index(kind)))
+            fields.append(_Field(parent, key, FieldKind.NUMBER.value, "=" + _CODES[kind], (), _SCALARS.index(kind)))
         elif kind is dict:
-            fields.append(_Field(parent, key, Form.DICT.value))
-            if not _describe(value, sum(field.form == Form.DICT for field in fields), fields):
+            fields.append(_Field(parent, key, FieldKind.DICT.value))
+            if not _describe(value, sum(field.form == FieldKind.DICT for field in fields), fields):
                 return False
         elif (array := value if kind is ndarray else view_of_tensor(value)) is not None:
             if array.dtype.kind not in "biuf" or not array.size:
                 return False
-            form = Form.ARRAY if kind is ndarray else Form.TENSOR
+            form = FieldKind.ARRAY if kind is ndarray else FieldKind.TENSOR
             fields.append(_Field(parent, key, form.value, array.dtype.str, array.shape))
         elif isinstance(value, dict | ndarray | np.number):  # these get more than a column of objects
             return False
         else:
-            fields.append(_Field(parent, key, Form.OTHER.value))
+            fields.append(_Field(parent, key, FieldKind.OTHER.value))
     return True
 
 
@@ -153,11 +153,11 @@ class Schema:
     def __init__(self, data: bytes) -> None:
         fields, self.tail_room = marshal.loads(data)
         self.fields = [_Field(*field) for field in fields]
-        self.places = [(field.parent, field.key, field.form == Form.DICT) for field in self.fields]
+        self.places = [(field.parent, field.key, field.form == FieldKind.DICT) for field in self.fields]
         fixed = [field for field in self.fields if field.dtype]
         parts = [(f"f{at}", field.dtype, field.shape) for at, field in enumerate(fixed)]
         codes = [
-            field.dtype[1:] if field.form == Form.NUMBER else f"{np.dtype((field.dtype, field.shape)).itemsize}s"
+            field.dtype[1:] if field.form == FieldKind.NUMBER else f"{np.dtype((field.dtype, field.shape)).itemsize}s"
             for field in fixed
         ]
         if self.tail_room:
@@ -194,11 +194,11 @@ schema_of = functools.lru_cache(maxsize=MAX_SCHEMAS)(Schema)
 
 def _maker(field: _Field) -> Callable[[Any], Any] | None:
     """What makes a field's value of what `struct` unpacks."""
-    if field.form == Form.NUMBER:
+    if field.form == FieldKind.NUMBER:
         return _SCALARS[field.scalar]
-    if field.form == Form.ARRAY:
+    if field.form == FieldKind.ARRAY:
         return lambda data: np.frombuffer(data, field.dtype).reshape(field.shape).copy()
-    if field.form == Form.TENSOR:
+    if field.form == FieldKind.TENSOR:
         return lambda data: _from_numpy()(np.frombuffer(data, field.dtype).reshape(field.shape).copy())
     return None
 
@@ -261,9 +261,9 @@ class Table:
 
 
 def _column_maker(field: _Field, view: Array) -> Callable[[], Array]:
-    if field.form == Form.TENSOR:
+    if field.form == FieldKind.TENSOR:
         return functools.partial(_tensors, view)
     # Gymnasium takes `np.bool_` for no number, and gives it a column of objects.
-    if field.form == Form.NUMBER and _SCALARS[field.scalar] is np.bool_:
+    if field.form == FieldKind.NUMBER and _SCALARS[field.scalar] is np.bool_:
         return functools.partial(objects, view)
     return view.copy

@@ -41,7 +41,7 @@ class Directory:
 
 
 @dataclasses.dataclass
-class Group:
+class ListedGroup:
     """Another process's group, as of now.
 
     Attributes:
@@ -54,7 +54,7 @@ class Group:
     workers: list[tuple[dict[str, Any], Status]]
 
 
-def find_groups(pid: int | None = None) -> list[Group]:
+def find_groups(pid: int | None = None) -> list[ListedGroup]:
     """The open groups of one process, or of all that this user has."""
     groups = []
     for owner, descriptor in system.inspection.find(_NAME, pid):
@@ -69,5 +69,5 @@ def find_groups(pid: int | None = None) -> list[Group]:
             facts["index"]: facts for facts in lines if facts.get("offset", len(memory)) + STATUS.stop <= len(memory)
         }
         workers = [(facts, Status(memory[facts["offset"] :][STATUS])) for _, facts in sorted(latest.items())]
-        groups.append(Group(owner, descriptor, workers))
+        groups.append(ListedGroup(owner, descriptor, workers))
     return groups

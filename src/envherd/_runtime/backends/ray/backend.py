@@ -21,8 +21,8 @@ from envherd._runtime.backends.ray import connection
 from envherd._runtime.backends.ray.reservations import Reservation, Reservations
 from envherd._runtime.backends.ray.settings import RayOptions
 from envherd._runtime.backends.ray.starting import start_nodes
-from envherd._runtime.backends.ray.transport import Link, RayTransport
-from envherd._runtime.backends.ray.wire import Command, Report
+from envherd._runtime.backends.ray.transport import NodeLink, RayTransport
+from envherd._runtime.backends.ray.wire import Command, NodeReport
 from envherd._runtime.diagnostics.failure import Death
 from envherd._runtime.ipc import status
 from envherd._runtime.ipc.channel import DIED, Buffer, Payload
@@ -43,7 +43,7 @@ class _RemoteProcess:
     last_sent = fed = fed_there = 0
     disconnected = False
 
-    def __init__(self, backend: RayBackend, process_id: int, link: Link | None) -> None:
+    def __init__(self, backend: RayBackend, process_id: int, link: NodeLink | None) -> None:
         self._backend = backend
         self.process_id = process_id
         self.link = link
@@ -128,13 +128,13 @@ class RayBackend:
     def diagnose(self, words: str, out_of_memory: bool, count: int) -> ResourceLimitError | None:
         return self._limit("diagnose", dict.fromkeys(self.transport.links.values(), (words, out_of_memory, count)))
 
-    def _limit(self, question: str, arguments: Mapping[Link, tuple[Any, ...]]) -> ResourceLimitError | None:
+    def _limit(self, question: str, arguments: Mapping[NodeLink, tuple[Any, ...]]) -> ResourceLimitError | None:
         for link, words in self._ask(question, arguments).items():
             if words is not None:
                 return ResourceLimitError(f"on Ray node {link.name}, {words}")
         return None
 
-    def _place(self, index: int) -> Link:
+    def _place(self, index: int) -> NodeLink:
         """The node for a worker: the one that it had, if that remains."""
         if index not in self._reservation_of:
             self._reservation_of[index] = self._admitted.popleft()
@@ -185,7 +185,7 @@ class RayBackend:
                     self._take(link, report)
         return True
 
-    def _take(self, link: Link, report: Report) -> None:
+    def _take(self, link: NodeLink, report: NodeReport) -> None:
         processes = self._processes
         for process_id, request_id, kind, payload in report.messages:
             processes[process_id].inbox[request_id] = kind, payload
@@ -205,7 +205,7 @@ class RayBackend:
             self.events.append((process, kind, body))
         self._answers.update(report.answers)
 
-    def _fail_node(self, link: Link) -> None:
+    def _fail_node(self, link: NodeLink) -> None:
         """Every worker of a lost node dies. If the node is only cut off, it ends them itself when its lease does."""
         if ray.is_initialized():
             ray.kill(link.actor)
@@ -229,8 +229,8 @@ class RayBackend:
         self.take_reports()
 
     def _ask(
-        self, question: str, arguments: Mapping[Link, tuple[Any, ...]], timeout: float = _QUESTION_WAIT
-    ) -> dict[Link, Any]:
+        self, question: str, arguments: Mapping[NodeLink, tuple[Any, ...]], timeout: float = _QUESTION_WAIT
+    ) -> dict[NodeLink, Any]:
         """The answers of the nodes that give one in time."""
         tickets = {link: next(self._process_ids) for link in arguments}
         for link, ticket in tickets.items():
@@ -243,7 +243,7 @@ class RayBackend:
         self._answers = {}
         return {link: answers[ticket] for link, ticket in tickets.items() if ticket in answers}
 
-    def _ask_all(self, question: str, *arguments: object, timeout: float = _QUESTION_WAIT) -> dict[Link, Any]:
+    def _ask_all(self, question: str, *arguments: object, timeout: float = _QUESTION_WAIT) -> dict[NodeLink, Any]:
         return self._ask(question, dict.fromkeys(self.transport.links.values(), arguments), timeout)
 
     def block(self, processes: Sequence[Any], timeout: float, polled: bool) -> None:
@@ -260,7 +260,7 @@ class RayBackend:
         self.transport.wakeup.put(None)
 
     def stack_dumps(self, processes: Sequence[Any]) -> list[StackDump]:
-        process_ids: dict[Link, list[int]] = {}
+        process_ids: dict[NodeLink, list[int]] = {}
         for process in processes:
             if process.link is not None:
                 process_ids.setdefault(process.link, []).append(process.process_id)

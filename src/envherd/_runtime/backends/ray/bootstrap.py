@@ -21,7 +21,7 @@ def _is_here(file: str, size: int, changed: int) -> bool:
 
 
 class EnvherdNode:
-    """Takes on the caller's surroundings, as `shipping.describe` gives them, then passes calls to a `Node`."""
+    """Takes on the caller's surroundings, as `shipping.describe` gives them, then passes calls to a `NodeServer`."""
 
     def survey(self, caller: dict[str, Any]) -> list[str]:
         """The roots of the caller's code that this node does not see as the caller does."""
@@ -70,7 +70,7 @@ class EnvherdNode:
         sys.modules["envherd"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["envherd"])
         node = importlib.import_module("envherd._runtime.backends.ray.node")
-        self._node = node.Node(path, packages, self._copies, *arguments)
+        self._node = node.NodeServer(path, packages, self._copies, *arguments)
 
     def exchange(self, batch: bytes, *published: bytes) -> bytes:
         report: bytes = self._node.exchange(batch, published)

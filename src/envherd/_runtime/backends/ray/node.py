@@ -15,7 +15,7 @@ import ray
 
 from envherd._runtime.backends.local.backend import LocalBackend
 from envherd._runtime.backends.local.environment import Imports
-from envherd._runtime.backends.ray.wire import Batch, Report
+from envherd._runtime.backends.ray.wire import NodeReport, NumberedCalls
 from envherd._runtime.diagnostics.failure import Death
 from envherd._runtime.ipc.channel import DIED, PUSH, READY, REPLY, Payload
 from envherd._runtime.ipc.status import DONE
@@ -35,7 +35,7 @@ class _Backend(LocalBackend):
 
 
 @dataclasses.dataclass(eq=False)
-class _Process:
+class _NodeProcess:
     process_id: int
     process: Any
     ready: bool = False
@@ -43,7 +43,7 @@ class _Process:
     state: tuple[Any, ...] = ()
 
 
-class Node:
+class NodeServer:
     """Calls come in on Ray's threads, and take turns."""
 
     def __init__(
@@ -65,9 +65,9 @@ class Node:
         )
         self._backend.imports = Imports(path, packages)  # the caller's, and not the actor's
         self._copies = copies
-        self._processes: dict[int, _Process] = {}
-        self._entry_of: dict[object, _Process] = {}
-        self._owed: dict[int, dict[_Process, None]] = {}
+        self._processes: dict[int, _NodeProcess] = {}
+        self._entry_of: dict[object, _NodeProcess] = {}
+        self._owed: dict[int, dict[_NodeProcess, None]] = {}
         self._unpublished: dict[int, bytes] = {}  # by version: there is no shared memory before the first worker
         self._kept: list[int] = []
         self._launched = self._pushing = self.closed = False
@@ -78,7 +78,7 @@ class Node:
         self._output: list[tuple[int, int, bytes]] = []
         self._output_size = 0
         self._output_room = threading.Condition()
-        self._report = Report([], [], [], [], {}, False)
+        self._report = NodeReport([], [], [], [], {}, False)
         self._lease = lease
         self._contact = time.monotonic()
         for watch in (self._renew_lease, self._end_with_lease):
@@ -107,7 +107,7 @@ class Node:
             self._output_size += len(data)
 
     def exchange(self, data: bytes, published: Sequence[bytes]) -> bytes:
-        batch = Batch(*pickle.loads(data))
+        batch = NumberedCalls(*pickle.loads(data))
         self._contact = time.monotonic()
         self._newest = max(self._newest, batch.number)
         if batch.number > self._next and self._launched:
@@ -136,7 +136,7 @@ class Node:
             waiting = {}
         self._unpublished = waiting
 
-    def _wait(self, batch: Batch) -> None:
+    def _wait(self, batch: NumberedCalls) -> None:
         """Wait for something that the caller can act on. Of a id that workers share, that is the last answer."""
         end = time.monotonic() + batch.hold
         while True:
@@ -154,7 +154,7 @@ class Node:
             self._backend.refresh()
             self._refresh_at = time.monotonic() + _REFRESH_EVERY
 
-    def _collect(self, entries: list[_Process]) -> bool:
+    def _collect(self, entries: list[_NodeProcess]) -> bool:
         reportable = False
         for entry in entries:
             inbox = entry.process.inbox
@@ -169,7 +169,7 @@ class Node:
             inbox.clear()
         return reportable
 
-    def _mark_answered(self, entry: _Process, request_id: int) -> bool:
+    def _mark_answered(self, entry: _NodeProcess, request_id: int) -> bool:
         """Strike off what a worker owes. True if nobody owes that id any more."""
         owing = self._owed.get(request_id, {})
         owing.pop(entry, None)
@@ -177,7 +177,7 @@ class Node:
             self._owed.pop(request_id, None)
         return not owing
 
-    def _finish_report(self) -> Report:
+    def _finish_report(self) -> NodeReport:
         report = self._report
         entries = list(self._processes.values())
         self._collect(entries)
@@ -203,7 +203,7 @@ class Node:
             self._output = []
             self._output_size = 0
             self._output_room.notify()
-        self._report = Report([], [], [], [], {}, False)
+        self._report = NodeReport([], [], [], [], {}, False)
         active = bool(self._owed or self._pushing or output) or not all(entry.ready for entry in entries)
         return report._replace(output=output, active=active)
 
@@ -222,7 +222,7 @@ class Node:
         except (OSError, ResourceLimitError) as error:
             self._report.events.append((process_id, DIED, Death(None, f"could not be started: {error}")))
             return
-        self._processes[process_id] = self._entry_of[process] = _Process(process_id, process)
+        self._processes[process_id] = self._entry_of[process] = _NodeProcess(process_id, process)
         self._launched = True
         self._publish()
 

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from envherd._runtime.backends.ray import bootstrap, shipping
 from envherd._runtime.backends.ray.settings import RayOptions
-from envherd._runtime.backends.ray.transport import MAX_CALLS, Link
+from envherd._runtime.backends.ray.transport import MAX_CALLS, NodeLink
 from envherd.errors import WorkerCrashed, WorkerTimeout
 
 
@@ -27,8 +27,8 @@ def _actor_class() -> Any:
 
 def start_nodes(
     nodes: Sequence[str], settings: RayOptions, timeout: float | None, arguments: tuple[Any, ...]
-) -> list[Link]:
-    """Start an actor on each of `nodes`, with the caller's code. `arguments` go to its `Node`."""
+) -> list[NodeLink]:
+    """Start an actor on each of `nodes`, with the caller's code. `arguments` go to its `NodeServer`."""
     deadline = None if timeout is None else monotonic() + timeout
     addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}  # type: ignore[no-untyped-call]
     context = ray.get_runtime_context()
@@ -37,9 +37,9 @@ def start_nodes(
     runtime_env = {**settings.runtime_env, "env_vars": variables}
     inherited = dict(context.runtime_env)
     in_effect = {**inherited, **runtime_env, "env_vars": {**inherited.get("env_vars", {}), **variables}}
-    links: list[Link] = []
+    links: list[NodeLink] = []
 
-    def result(link: Link, call: Any) -> Any:
+    def result(link: NodeLink, call: Any) -> Any:
         try:
             return ray.get(call, timeout=None if deadline is None else max(0.001, deadline - monotonic()))
         except GetTimeoutError:
@@ -57,7 +57,7 @@ def start_nodes(
         for node in nodes:
             where = NodeAffinitySchedulingStrategy(node, soft=False)
             actor = _actor_class().options(scheduling_strategy=where, runtime_env=runtime_env).remote()
-            links.append(Link(node, f"{addresses[node]} ({node[:8]})", actor))
+            links.append(NodeLink(node, f"{addresses[node]} ({node[:8]})", actor))
         here = context.get_node_id()
         describe = functools.cache(shipping.describe)
         surveys = [link.actor.survey.remote(describe(link.node == here)) for link in links]

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from envherd._runtime.backends.ray.wire import Command, Report
+from envherd._runtime.backends.ray.wire import Command, NodeReport
 from envherd._runtime.ipc.broadcast import VersionGone
 from envherd._runtime.system.interrupts import uninterrupted
 from envherd._runtime.worker.output import Relay
@@ -40,7 +40,7 @@ class _Published(NamedTuple):
     argument: Any
 
 
-class Link:
+class NodeLink:
     """One node.
 
     Attributes:
@@ -55,7 +55,7 @@ class Link:
         self.actor = actor
         self.commands: list[Command] = []
         self.sent = self.received = self.version = 0
-        self.early: dict[int, Report] = {}
+        self.early: dict[int, NodeReport] = {}
         self.heard = monotonic()
         self.silence = 0.0
         self.active = False
@@ -75,15 +75,15 @@ class RayTransport:
     def __init__(self, hold: float, node_timeout: float) -> None:
         self._hold = hold
         self._node_timeout = node_timeout
-        self.links: dict[str, Link] = {}
-        self.arrived: deque[tuple[Link, Report | None]] = deque()
+        self.links: dict[str, NodeLink] = {}
+        self.arrived: deque[tuple[NodeLink, NodeReport | None]] = deque()
         self.wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.version = 0
         self._published: dict[int, _Published] = {}  # by version, oldest first
         self._lock = threading.RLock()
         self._printing = threading.RLock()
-        self._output: deque[tuple[Link, list[tuple[int, int, bytes]]]] = deque()
-        self._delayed: deque[tuple[float, Link, list[Command]]] = deque()
+        self._output: deque[tuple[NodeLink, list[tuple[int, int, bytes]]]] = deque()
+        self._delayed: deque[tuple[float, NodeLink, list[Command]]] = deque()
         self._first_queued = self._last_queued = 0.0
         self._nudge: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stopped = False
@@ -91,11 +91,11 @@ class RayTransport:
         self._thread.start()
         self.threads = {self._thread.ident}
 
-    def add(self, link: Link) -> None:
+    def add(self, link: NodeLink) -> None:
         with self._lock:
             self.links = {**self.links, link.node: link}
 
-    def queue(self, link: Link, command: Command, delay: list[Command] | None = None) -> None:
+    def queue(self, link: NodeLink, command: Command, delay: list[Command] | None = None) -> None:
         """Add to a node's next batch, or to a list from `delay` that has not yet left."""
         with self._lock:
             (delay or link.commands).append(command)
@@ -104,7 +104,7 @@ class RayTransport:
                 self._first_queued = self._last_queued
                 self._nudge.put(None)
 
-    def delay(self, link: Link, command: Command, until: float) -> list[Command]:
+    def delay(self, link: NodeLink, command: Command, until: float) -> list[Command]:
         """Begin a list of commands that joins a batch at `until`, and is empty from then on."""
         commands = [command]
         with self._lock:
@@ -127,7 +127,7 @@ class RayTransport:
                 raise VersionGone(version)
             return self._published[version].data
 
-    def flush(self, awaited: set[Link] | None = None) -> None:
+    def flush(self, awaited: set[NodeLink] | None = None) -> None:
         """Send the batches now, and see that each of the `awaited` nodes has a call to answer."""
         idle = [link for link in awaited or () if link.sent == link.received]
         if self._first_queued or idle:
@@ -143,7 +143,7 @@ class RayTransport:
             if (link.commands or link.version != self.version) and link.sent - link.received < MAX_CALLS:
                 self._call(link, self._hold)
 
-    def _call(self, link: Link, hold: float) -> None:
+    def _call(self, link: NodeLink, hold: float) -> None:
         if link.lost is not None or self._stopped:
             return
         if not ray.is_initialized():  # a call would start a new Ray
@@ -164,11 +164,11 @@ class RayTransport:
         else:
             future.add_done_callback(functools.partial(self._receive, link, number))
 
-    def _receive(self, link: Link, number: int, future: Future[bytes]) -> None:
+    def _receive(self, link: NodeLink, number: int, future: Future[bytes]) -> None:
         if threading.current_thread() is not threading.main_thread():
             self.threads.add(threading.get_ident())
         try:
-            report = Report(*pickle.loads(future.result()))
+            report = NodeReport(*pickle.loads(future.result()))
         except Exception as error:
             self.lose(link, f"Ray says: {' '.join(str(error).split())[-600:]}")
             return
@@ -187,7 +187,7 @@ class RayTransport:
                 self._nudge.put(None)
         self.wakeup.put(None)
 
-    def lose(self, link: Link, why: str) -> None:
+    def lose(self, link: NodeLink, why: str) -> None:
         with self._lock:
             if link.lost is None:
                 link.lost = why

@@ -11,7 +11,7 @@ from envherd._runtime.ipc.channel import Payload
 Command = tuple[Any, ...]
 
 
-class Batch(NamedTuple):
+class NumberedCalls(NamedTuple):
     """Calls may overtake one another, so they are numbered.
 
     Attributes:
@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     kept: list[int]
 
 
-class Report(NamedTuple):
+class NodeReport(NamedTuple):
     """All that has happened since the last report.
 
     Attributes:

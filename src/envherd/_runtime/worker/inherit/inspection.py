@@ -25,7 +25,7 @@ class LeftBehindWarning(RuntimeWarning):
     """A setting has not reached the workers. It is shown once, however many workers find it."""
 
 
-class Report(NamedTuple):
+class ProcessContents(NamedTuple):
     """What one process has.
 
     Attributes:
@@ -89,7 +89,7 @@ class Inspection:
         classes = (each for each in found if walk.is_a(each, type) and is_at_home(each))
         return [Global(home_of(cls), walk.qualified_name(cls).partition(".")[0]) for cls in classes]
 
-    def report(self, imports: list[str], names: list[Global], scope: Scope) -> Report:
+    def report(self, imports: list[str], names: list[Global], scope: Scope) -> ProcessContents:
         failed = {}
         for name in imports:
             try:
@@ -97,7 +97,7 @@ class Inspection:
                     importlib.import_module(name)
             except (Exception, SystemExit) as error:
                 failed[name] = repr(error)
-        return Report(describe(names, scope).description, list(sys.modules), failed)
+        return ProcessContents(describe(names, scope).description, list(sys.modules), failed)
 
     def watch(self, places: list[Watched], theirs: Description, scope: Scope, advice: str) -> None:
         """Have `look_again` compare these places with the program's, of which `theirs` is the description."""

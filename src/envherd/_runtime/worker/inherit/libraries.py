@@ -1,6 +1,6 @@
 """Adapters for the libraries that keep their settings out of sight of a comparison of attributes.
 
-Each takes the loaded library, in the caller, and yields a `Setting` for what may differ from its default. This
+Each takes the loaded library, in the caller, and yields a `LibrarySetting` for what may differ from its default. This
 is the one place that uses these libraries' private names. Stored records name the functions that workers call.
 """
 
@@ -38,7 +38,7 @@ RUNTIME = frozenset(
 is_repeating: Callable[[], bool] = bool
 
 
-class Setting(NamedTuple):
+class LibrarySetting(NamedTuple):
     """A function and its arguments, for a worker to call once it has imported `after`. See `Step` for the rest."""
 
     label: str
@@ -62,7 +62,7 @@ def steps() -> tuple[dict[str, list[Step]], list[str]]:
         module = sys.modules.get(library)
         if module is None or not is_installed(getattr(module, "__file__", None) or "<frozen>"):
             continue
-        settings: list[Setting] = []
+        settings: list[LibrarySetting] = []
         try:
             # Some libraries keep settings for each thread.
             program_thread.call(functools.partial(settings.extend, adapter(module)))
@@ -114,21 +114,21 @@ def _skip_repeats(owners: list[Any], name: str, is_carried: Callable[..., bool])
 # Python
 
 
-def _python(_: Any) -> Iterator[Setting]:
+def _python(_: Any) -> Iterator[LibrarySetting]:
     if sys.getrecursionlimit() != 1000:
-        yield Setting("the recursion limit", "sys", (sys.setrecursionlimit, sys.getrecursionlimit()))
+        yield LibrarySetting("the recursion limit", "sys", (sys.setrecursionlimit, sys.getrecursionlimit()))
 
 
-def _decimal(decimal: Any) -> Iterator[Setting]:
+def _decimal(decimal: Any) -> Iterator[LibrarySetting]:
     context = decimal.getcontext().copy()
     context.clear_flags()
     if repr(context) != repr(decimal.DefaultContext):
-        yield Setting("the decimal context", "decimal", (_call, "decimal", "setcontext", context))
+        yield LibrarySetting("the decimal context", "decimal", (_call, "decimal", "setcontext", context))
 
 
-def _locale(locale: Any) -> Iterator[Setting]:
+def _locale(locale: Any) -> Iterator[LibrarySetting]:
     if (name := locale.setlocale(locale.LC_NUMERIC)) != "C":
-        yield Setting("the numeric locale", "sys", (_set_locale, name))
+        yield LibrarySetting("the numeric locale", "sys", (_set_locale, name))
 
 
 def _set_locale(name: str) -> None:
@@ -147,15 +147,15 @@ _NUMPY_PRINTING = {
 }
 
 
-def _numpy(np: Any) -> Iterator[Setting]:
+def _numpy(np: Any) -> Iterator[LibrarySetting]:
     for getter, setter, defaults in (
         (np.geterr, "seterr", _NUMPY_ERRORS),
         (np.get_printoptions, "set_printoptions", _NUMPY_PRINTING),
     ):
         if changed := {name: value for name, value in getter().items() if value != defaults.get(name)}:
-            yield Setting(f"numpy.{setter}", "numpy", (functools.partial(_call, "numpy", setter, **changed),))
+            yield LibrarySetting(f"numpy.{setter}", "numpy", (functools.partial(_call, "numpy", setter, **changed),))
     if np.geterrcall() is not None:
-        yield Setting("numpy.seterrcall", "numpy", (np.seterrcall, np.geterrcall()))
+        yield LibrarySetting("numpy.seterrcall", "numpy", (np.seterrcall, np.geterrcall()))
 
 
 # Attributes. To set one may set those after it too, so the older and the broader switches come first.
@@ -183,9 +183,11 @@ _TORCH_SWITCHES = (
 )
 
 
-def _torch(torch: Any) -> Iterator[Setting]:
-    def by_call(name: str, *arguments: object, **keywords: object) -> Setting:
-        return Setting(f"torch.{name}", "torch", (functools.partial(_call, "torch", name, *arguments, **keywords),))
+def _torch(torch: Any) -> Iterator[LibrarySetting]:
+    def by_call(name: str, *arguments: object, **keywords: object) -> LibrarySetting:
+        return LibrarySetting(
+            f"torch.{name}", "torch", (functools.partial(_call, "torch", name, *arguments, **keywords),)
+        )
 
     if torch.get_default_dtype() != torch.float32:
         yield by_call("set_default_dtype", torch.get_default_dtype())
@@ -200,7 +202,7 @@ def _torch(torch: Any) -> Iterator[Setting]:
     with contextlib.suppress(RuntimeError):  # as in `_torch_switch`
         if torch.get_float32_matmul_precision() != "highest":
             yield by_call("set_float32_matmul_precision", torch.get_float32_matmul_precision())
-    yield Setting("", "torch", (_set_torch_switches, {name: _torch_switch(name) for name in _TORCH_SWITCHES}))
+    yield LibrarySetting("", "torch", (_set_torch_switches, {name: _torch_switch(name) for name in _TORCH_SWITCHES}))
 
 
 def _torch_switch(name: str) -> Any:
@@ -223,11 +225,11 @@ def _set_cudnn(deterministic: bool, benchmark: bool) -> None:
     _assign("torch", "backends.cudnn.benchmark", benchmark)
 
 
-def _jax(jax: Any) -> Iterator[Setting]:
+def _jax(jax: Any) -> Iterator[LibrarySetting]:
     """JAX does not keep its defaults, so each value is sent. One such as a device belongs to the caller's process."""
     for name, value in jax.config.values.items():
         if type(value) in pickling.ATOMS or isinstance(value, enum.Enum):
-            yield Setting("", "jax", (_set_jax_option, name, value), variable=name.upper())
+            yield LibrarySetting("", "jax", (_set_jax_option, name, value), variable=name.upper())
 
 
 def _set_jax_option(name: str, value: object) -> None:
@@ -237,22 +239,24 @@ def _set_jax_option(name: str, value: object) -> None:
         config.update(name, value)
 
 
-def _mujoco(mujoco: Any) -> Iterator[Setting]:
+def _mujoco(mujoco: Any) -> Iterator[LibrarySetting]:
     """The callbacks, such as `mjcb_control`, which MuJoCo keeps for the whole process."""
     for getter in vars(mujoco).copy():
         if getter.startswith("get_mjcb_") and callable(callback := getattr(mujoco, getter)()):
             name = getter.removeprefix("get_")
-            yield Setting(f"MuJoCo's {name}", "mujoco", (_call, "mujoco", f"set_{name}", callback))
+            yield LibrarySetting(f"MuJoCo's {name}", "mujoco", (_call, "mujoco", f"set_{name}", callback))
 
 
-def _matplotlib(matplotlib: Any) -> Iterator[Setting]:
+def _matplotlib(matplotlib: Any) -> Iterator[LibrarySetting]:
     """Not the back end of a notebook or a window, which belongs to the caller's process."""
     defaults = dict(dict.items(matplotlib.rcParamsOrig))
     for key, value in list(dict.items(matplotlib.rcParams)):
         is_the_callers = key == "interactive" or (key == "backend" and str(value).lower() not in _FILE_BACKENDS)
         if value != defaults.get(key) and not is_the_callers:
             call = _call, "matplotlib", "rcParams.update", {key: value}
-            yield Setting(f"rcParams[{key!r}]", "matplotlib", call, variable="MPLBACKEND" if key == "backend" else "")
+            yield LibrarySetting(
+                f"rcParams[{key!r}]", "matplotlib", call, variable="MPLBACKEND" if key == "backend" else ""
+            )
 
 
 _FILE_BACKENDS = ("agg", "pdf", "svg", "ps")
@@ -261,16 +265,18 @@ _FILE_BACKENDS = ("agg", "pdf", "svg", "ps")
 # absl
 
 
-def _absl(flags: Any) -> Iterator[Setting]:
+def _absl(flags: Any) -> Iterator[LibrarySetting]:
     """A flag at its default is sent too, quietly: a worker may read it and never import the module that defines it."""
     if flags.FLAGS.is_parsed():
-        yield Setting("", "absl.flags", (_set_flags, {}, True))
+        yield LibrarySetting("", "absl.flags", (_set_flags, {}, True))
     own = {flag.name for home, found in flags.FLAGS.flags_by_module_dict().items() for flag in found if _is_absl(home)}
     for name in list(flags.FLAGS):
         flag = flags.FLAGS[name]
         is_default = flag.using_default_value
         if not (is_default and flag.name in own):
-            yield Setting("" if is_default else f"the flag --{name}", "absl.flags", (_set_flags, {name: flag.value}))
+            yield LibrarySetting(
+                "" if is_default else f"the flag --{name}", "absl.flags", (_set_flags, {name: flag.value})
+            )
 
 
 def _is_absl(module: str) -> bool:
@@ -294,21 +300,23 @@ def _set_flags(values: dict[str, Any], parsed: bool = False) -> None:
 # gin
 
 
-def _gin(gin: Any) -> Iterator[Setting]:
+def _gin(gin: Any) -> Iterator[LibrarySetting]:
     config = gin.config
     constants = {name: value for name, value in config._CONSTANTS.items() if name != "gin.REQUIRED"}
     bound = {(*key, name) for key, bindings in config._CONFIG.items() for name in bindings}
     if constants or bound:
-        yield Setting("", "gin", (_skip_repeats_in_gin, set(constants), bound))
+        yield LibrarySetting("", "gin", (_skip_repeats_in_gin, set(constants), bound))
     for name, value in constants.items():
-        yield Setting(f"gin's constant {name}", _importable_home(type(value), "gin"), (_set_gin_constant, name, value))
+        yield LibrarySetting(
+            f"gin's constant {name}", _importable_home(type(value), "gin"), (_set_gin_constant, name, value)
+        )
     for (scope, selector), bindings in config._CONFIG.items():
         home = _importable_home(config._REGISTRY[selector].wrapped, "gin") if selector in config._REGISTRY else "gin"
         for name, value in bindings.items():
             sent = _with_gin_references(config, value)
             # A plain value is there from the start, for a module that calls its own configurable as it loads.
             after = "gin" if _is_literal(value) else home
-            yield Setting(f"gin's {selector}.{name}", after, (_bind_gin, scope, selector, name, sent))
+            yield LibrarySetting(f"gin's {selector}.{name}", after, (_bind_gin, scope, selector, name, sent))
 
 
 def _is_literal(value: Any) -> bool:
@@ -366,13 +374,13 @@ def _set_gin_constant(name: str, value: Any) -> None:
 # OmegaConf and Hydra
 
 
-def _omegaconf(omegaconf: Any) -> Iterator[Setting]:
+def _omegaconf(omegaconf: Any) -> Iterator[LibrarySetting]:
     every = omegaconf.basecontainer.BaseContainer._resolvers
     resolvers = {name: resolver for name, resolver in every.items() if not name.startswith("oc.")}
     if resolvers:
-        yield Setting("", "omegaconf", (_skip_repeats_in_omegaconf, set(resolvers)))
+        yield LibrarySetting("", "omegaconf", (_skip_repeats_in_omegaconf, set(resolvers)))
     for name, resolver in resolvers.items():
-        yield Setting(f"the resolver {name}", "omegaconf", (_set_resolver, name, resolver))
+        yield LibrarySetting(f"the resolver {name}", "omegaconf", (_set_resolver, name, resolver))
 
 
 def _skip_repeats_in_omegaconf(names: Collection[str]) -> None:
@@ -390,9 +398,9 @@ def _set_resolver(name: str, resolver: Any) -> None:
     sys.modules["omegaconf"].basecontainer.BaseContainer._resolvers[name] = resolver
 
 
-def _hydra(module: Any) -> Iterator[Setting]:
+def _hydra(module: Any) -> Iterator[LibrarySetting]:
     if module.HydraConfig.initialized():
-        yield Setting("HydraConfig", module.__name__, (_set_hydra_config, module.HydraConfig.instance().cfg))
+        yield LibrarySetting("HydraConfig", module.__name__, (_set_hydra_config, module.HydraConfig.instance().cfg))
 
 
 def _set_hydra_config(config: Any) -> None:
@@ -402,11 +410,11 @@ def _set_hydra_config(config: Any) -> None:
 # loguru
 
 
-def _loguru(loguru: Any) -> Iterator[Setting]:
+def _loguru(loguru: Any) -> Iterator[LibrarySetting]:
     core = loguru.logger._core
     levels = [tuple(level) for level in core.levels.values()]
-    yield Setting("", "loguru", (logs.forward_loguru, core.min_level, levels, list(core.activation_list)))
-    yield Setting("", "loguru", (_skip_repeats_in_loguru,))
+    yield LibrarySetting("", "loguru", (logs.forward_loguru, core.min_level, levels, list(core.activation_list)))
+    yield LibrarySetting("", "loguru", (_skip_repeats_in_loguru,))
 
 
 def _skip_repeats_in_loguru() -> None:
@@ -432,7 +440,7 @@ def _skip_repeats_in_loguru() -> None:
         setattr(cls, name, skipping(name))
 
 
-_ADAPTERS: list[tuple[str, Callable[[Any], Iterator[Setting]]]] = [
+_ADAPTERS: list[tuple[str, Callable[[Any], Iterator[LibrarySetting]]]] = [
     ("sys", _python),
     ("decimal", _decimal),
     ("locale", _locale),

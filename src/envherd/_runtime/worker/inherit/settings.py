@@ -28,7 +28,7 @@ class Step(NamedTuple):
     variable: str = ""
 
 
-class Listener(Protocol):
+class CarryListener(Protocol):
     """The worker, as the carrying of settings sees it."""
 
     def on_carry(self, labels: list[str]) -> None:

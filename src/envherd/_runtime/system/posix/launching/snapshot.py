@@ -27,7 +27,7 @@ from typing import NoReturn
 
 assert sys.platform != "win32"
 
-from envherd._runtime.system.interface import CALLER_VARIABLE, WORKER_MODULE, OpenFile, Snapshot
+from envherd._runtime.system.interface import CALLER_VARIABLE, WORKER_MODULE, OpenFile, ProgramSnapshot
 from envherd._runtime.system.posix import descendants, linux, machine
 from envherd._runtime.system.posix.launching import descriptors, fork_server
 from envherd._runtime.system.posix.launching.link import Link
@@ -109,7 +109,7 @@ class ForkedReaper:
         self.wait()
 
 
-def start_reaper(plan: ReaperPlan, snapshot: Snapshot, in_child: Callable[[], None]) -> ForkedReaper | None:
+def start_reaper(plan: ReaperPlan, snapshot: ProgramSnapshot, in_child: Callable[[], None]) -> ForkedReaper | None:
     """Take the snapshot, or have the one that there is start a new reaper. None if it has been lost."""
     reader, writer = os.pipe()
     try:
@@ -126,7 +126,7 @@ def start_reaper(plan: ReaperPlan, snapshot: Snapshot, in_child: Callable[[], No
     return ForkedReaper(pid, reader, is_first)
 
 
-def _fork(plan: ReaperPlan, snapshot: Snapshot, stderr: int, in_child: Callable[[], None]) -> int:
+def _fork(plan: ReaperPlan, snapshot: ProgramSnapshot, stderr: int, in_child: Callable[[], None]) -> int:
     descriptors.flush_c_streams()
     positions = descriptors.read_positions()
     snapshot.lifeline, theirs = socket.socketpair()
@@ -148,7 +148,7 @@ def _fork(plan: ReaperPlan, snapshot: Snapshot, stderr: int, in_child: Callable[
             os._exit(1)
 
 
-def _wake(plan: ReaperPlan, snapshot: Snapshot, stderr: int) -> int | None:
+def _wake(plan: ReaperPlan, snapshot: ProgramSnapshot, stderr: int) -> int | None:
     """The pid of the snapshot, which is about to be the reaper."""
     assert snapshot.lifeline is not None
     deadline = time.monotonic() + _WAKE_WAIT
@@ -171,7 +171,7 @@ def _next_messages(link: Link, worth_waiting: Callable[[], bool]) -> list[object
 
 
 def _become_reaper(
-    plan: ReaperPlan, stderr: int, snapshot: Snapshot, lifeline: Link, positions: dict[OpenFile, int]
+    plan: ReaperPlan, stderr: int, snapshot: ProgramSnapshot, lifeline: Link, positions: dict[OpenFile, int]
 ) -> NoReturn:
     """The process that enters a turn of the loop leaves it as the reaper. Its child may enter the next."""
     _leave_program(plan)

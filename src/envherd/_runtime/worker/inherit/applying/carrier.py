@@ -22,11 +22,11 @@ from envherd._program.rules import ANY, Path, Rule
 from envherd._runtime.serialization import pickling, standalone
 from envherd._runtime.worker import imports
 from envherd._runtime.worker.inherit import inspection, libraries, script
-from envherd._runtime.worker.inherit.applying.changes import Change, Comparison
+from envherd._runtime.worker.inherit.applying.changes import Change, ChangeFinder
 from envherd._runtime.worker.inherit.applying.repeats import Repeat
 from envherd._runtime.worker.inherit.applying.slots import Contents, Hidden, Order
 from envherd._runtime.worker.inherit.nodes import Node
-from envherd._runtime.worker.inherit.settings import Listener, Settings, Step, variable_hash
+from envherd._runtime.worker.inherit.settings import CarryListener, Settings, Step, variable_hash
 
 
 class _Importing(threading.local):
@@ -37,10 +37,10 @@ class _Importing(threading.local):
 class Carrier:
     """One worker's use of the caller's `Settings`."""
 
-    def __init__(self, settings: Settings, listener: Listener) -> None:
+    def __init__(self, settings: Settings, listener: CarryListener) -> None:
         self._settings = settings
         self._listener = listener
-        self._comparison = Comparison()
+        self._comparison = ChangeFinder()
         self._importing = _Importing()
         self._awaited = dict.fromkeys([*settings.steps, *settings.modules])
         self._arrived: dict[str, Any] = {}

@@ -13,7 +13,7 @@ from envherd._program.walk import MISSING
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.sharing import LARGE, Sharing
 from envherd._runtime.worker.inherit import nodes
-from envherd._runtime.worker.inherit.applying.slots import Contents, Element, Hidden, Item, Order, Slot
+from envherd._runtime.worker.inherit.applying.slots import AttributeSlot, Contents, Element, Hidden, Item, Order
 from envherd._runtime.worker.inherit.nodes import Node
 
 # The configs of these libraries pickle in ways of their own, and keep all their state in their `__dict__`.
@@ -35,18 +35,18 @@ class Change:
     module: str
     label: str
     path: Path
-    slot: Slot
+    slot: AttributeSlot
     fresh: Any
     node: Node | None
     key: Node | None = None
     in_doubt: bool = False
     rule: Rule = LEAVE
 
-    def within(self, step: Any, label: str, slot: Slot, fresh: Any, node: Node | None) -> Change:
+    def within(self, step: Any, label: str, slot: AttributeSlot, fresh: Any, node: Node | None) -> Change:
         return Change(self.module, self.label + label, (*self.path, step), slot, fresh, node)
 
 
-class Comparison:
+class ChangeFinder:
     """Keeps what is one object in the caller one object in this process."""
 
     def __init__(self) -> None:
@@ -97,7 +97,7 @@ class Comparison:
         now = change.slot.get()
         if type(change.slot) is Item and change.fresh is MISSING and now is not MISSING:
             return list(self._compare(dataclasses.replace(change, fresh=now)))
-        if type(change.slot) in (Slot, Item, Contents):
+        if type(change.slot) in (AttributeSlot, Item, Contents):
             change.fresh = now
         return [change]
 
@@ -128,12 +128,12 @@ class Comparison:
     # Comparing
 
     def in_module(self, name: str, module: Any, theirs: dict[str, Node]) -> Iterator[Change]:
-        return self._in_attributes(Change(name, name, (), Slot(None), module, None), theirs)
+        return self._in_attributes(Change(name, name, (), AttributeSlot(None), module, None), theirs)
 
     def _in_attributes(self, whole: Change, theirs: dict[str, Node]) -> Iterator[Change]:
         """The differences in the attributes of a module, class, function or object."""
         for name, node in theirs.items():
-            slot = Slot(whole.fresh, name.removesuffix(accessors.BEHIND))
+            slot = AttributeSlot(whole.fresh, name.removesuffix(accessors.BEHIND))
             change = whole.within(slot.key, f".{name}", slot, slot.get(), node)
             if slot.key != name:
                 yield from self._behind(change, node)

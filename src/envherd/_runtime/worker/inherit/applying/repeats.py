@@ -14,7 +14,7 @@ from envherd._program import walk
 from envherd._program.rules import ANY, Path
 from envherd._program.walk import MISSING
 from envherd._runtime.worker.inherit.applying.changes import Change
-from envherd._runtime.worker.inherit.applying.slots import Contents, Element, Hidden, Item, Order, Slot
+from envherd._runtime.worker.inherit.applying.slots import AttributeSlot, Contents, Element, Hidden, Item, Order
 
 
 class Repeat:
@@ -22,9 +22,9 @@ class Repeat:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._saved: list[tuple[Slot, Any]] = []
+        self._saved: list[tuple[AttributeSlot, Any]] = []
 
-    def save(self, slot: Slot) -> None:
+    def save(self, slot: AttributeSlot) -> None:
         self._saved.append((slot, slot.get()))
 
     def save_place(self, module: Any, path: Path) -> None:
@@ -75,10 +75,10 @@ class _Keys(Order):
                 Item(self.holder, key).set(MISSING)
 
 
-def _slot(holder: Any, step: Any) -> Slot:
+def _slot(holder: Any, step: Any) -> AttributeSlot:
     if holder is MISSING or type(holder) in (set, frozenset):
         return Hidden(None)
     if type(holder) in (list, tuple):
         return Element(holder, step)
     is_attribute = type(step) is str and walk.attribute(holder, step) is not MISSING
-    return Item(holder, step) if isinstance(holder, dict) and not is_attribute else Slot(holder, step)
+    return Item(holder, step) if isinstance(holder, dict) and not is_attribute else AttributeSlot(holder, step)

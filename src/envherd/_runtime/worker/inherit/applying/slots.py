@@ -14,7 +14,7 @@ _NOT_IN_VARS = ("__defaults__", "__kwdefaults__", "__bases__")
 
 
 @dataclasses.dataclass(eq=False)
-class Slot:
+class AttributeSlot:
     """An attribute. MISSING stands for its absence, in every kind of slot."""
 
     holder: Any
@@ -37,7 +37,7 @@ def _dict_type(holder: Any) -> Any:
     return next(kind for kind in type(holder).__mro__ if kind.__module__ in ("builtins", "collections"))
 
 
-class Item(Slot):
+class Item(AttributeSlot):
     """One key of a dict."""
 
     def get(self) -> Any:
@@ -50,7 +50,7 @@ class Item(Slot):
             _dict_type(self.holder).__delitem__(self.holder, self.key)
 
 
-class Element(Slot):
+class Element(AttributeSlot):
     """One position in a list."""
 
     def get(self) -> Any:
@@ -60,7 +60,7 @@ class Element(Slot):
         self.holder[self.key] = value
 
 
-class Contents(Slot):
+class Contents(AttributeSlot):
     """All that a list, set or dict holds. Other modules may hold the container too, so it is never replaced."""
 
     def get(self) -> Any:
@@ -72,7 +72,7 @@ class Contents(Slot):
         (self.holder.extend if isinstance(self.holder, list) else self.holder.update)(value)
 
 
-class Order(Slot):
+class Order(AttributeSlot):
     """The order of a dict's keys."""
 
     def get(self) -> Any:
@@ -90,7 +90,7 @@ class Order(Slot):
 
 
 @dataclasses.dataclass(eq=False)
-class Hidden(Slot):
+class Hidden(AttributeSlot):
     """A place that can only be written, by a call."""
 
     write: Callable[[Any], object] | None = None
