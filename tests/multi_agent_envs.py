@@ -81,3 +81,72 @@ def zombies():
     from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies
 
     return knights_archers_zombies.parallel_env(spawn_delay=2, max_zombies=20)
+
+
+def spread():
+    """Three agents with the same spaces."""
+    from mpe2 import simple_spread_v4
+
+    return simple_spread_v4.parallel_env(max_cycles=7)
+
+
+class Shifts(pettingzoo.ParallelEnv):
+    """Like agents that leave and come back at random, until all have left or eight steps have passed."""
+
+    metadata = {"name": "shifts"}
+    possible_agents = ["zoe", "max", "ada"]
+    state_space = spaces.Box(0, 9, (1,))
+    wage = 1.0
+
+    def observation_space(self, agent):
+        return spaces.Box(1, 9, (2,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def _observe(self, agents):
+        return {agent: self.rng.uniform(1, 9, 2).astype(np.float32) for agent in agents}
+
+    def reset(self, seed=None, options=None):
+        if seed is not None or not hasattr(self, "rng"):
+            self.rng = np.random.default_rng(seed)
+        self.clock, self.agents = (options or {}).get("clock", 0), ["zoe", "ada"]
+        return self._observe(self.agents), {agent: {"began": self.clock} for agent in self.agents}
+
+    def step(self, actions):
+        assert list(actions) == self.agents
+        self.clock += 1
+        chance = 0.3 * (self.clock < 8)
+        here = [agent for agent in self.possible_agents if agent in self.agents or self.rng.random() < chance]
+        terminations = {agent: agent in actions and self.rng.random() < 0.15 * (1 + actions[agent]) for agent in here}
+        truncations = dict.fromkeys(here, self.clock >= 8)
+        self.agents = [agent for agent in here if not (terminations[agent] or truncations[agent])]
+        rewards = {agent: self.wage * (self.rng.random() + int(actions.get(agent, 0))) for agent in here}
+        return self._observe(here), rewards, terminations, truncations, {agent: {"at": self.clock} for agent in here}
+
+    def state(self):
+        return np.array([self.clock], np.float32)
+
+
+class PlainLoop:
+    """The oracle: one env, stepped as PettingZoo's manual does, with its results laid out for every possible agent."""
+
+    def __init__(self, make, seed):
+        self.env = make()
+        self.agents = self.env.possible_agents
+        self.reset(seed)
+
+    def _note(self, observations, infos):
+        blanks = {agent: np.zeros_like(self.env.observation_space(agent).low) for agent in self.agents}
+        self.observations = blanks | {agent: np.array(seen) for agent, seen in observations.items()}
+        self.infos = infos
+        self.mask = np.array([agent in self.env.agents for agent in self.agents])
+
+    def reset(self, seed=None):
+        self._note(*self.env.reset(seed=seed))
+
+    def step(self, actions):
+        """Returns the rewards, terminations and truncations."""
+        observations, *scalars, infos = self.env.step({agent: actions[agent] for agent in self.env.agents})
+        self._note(observations, infos)
+        return [np.array([values.get(agent, 0) for agent in self.agents]) for values in scalars]

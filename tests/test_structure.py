@@ -131,8 +131,8 @@ def test_the_public_names():
 @pytest.mark.parametrize(
     ("module", "needs", "names"),
     [
-        ("sb3", "stable_baselines3", "VecEnv"),
-        ("pettingzoo", "pettingzoo", "ParallelVectorEnv TurnBased"),
+        ("sb3", "stable_baselines3", "AgentVecEnv VecEnv"),
+        ("pettingzoo", "pettingzoo", "ParallelVectorEnv Simultaneous TurnBased"),
         ("tianshou", "tianshou", "VectorEnv"),
         ("unity", "mlagents_envs", "UnityEnvs"),
     ],

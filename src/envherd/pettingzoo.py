@@ -13,8 +13,19 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array
 
 from envherd._extras import requires
 from envherd._pettingzoo import joint_env
-from envherd._pettingzoo.codec import ACTS_NEXT, REWARD, TABLE, TERMINATED, TRUNCATED, ActionCodec, Agent, nest_infos
+from envherd._pettingzoo.codec import (
+    ACTS_NEXT,
+    FINAL_STATE,
+    REWARD,
+    TABLE,
+    TERMINATED,
+    ActionCodec,
+    Agent,
+    last_table,
+    nest_infos,
+)
 from envherd._pettingzoo.registry import RegisteringAdapter
+from envherd._pettingzoo.simultaneous import Simultaneous
 from envherd._pettingzoo.turn_based import TurnBased
 from envherd._runtime.options import Options, VectorArgs
 from envherd._runtime.serialization.arrays import with_numpy
@@ -34,28 +45,9 @@ with requires("pettingzoo", "pettingzoo", "envherd.pettingzoo"):
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["ParallelVectorEnv", "TurnBased"]
+__all__ = ["ParallelVectorEnv", "Simultaneous", "TurnBased"]
 
 _Batches = dict[Any, Any]
-
-
-def _common_spaces(engine: Engine) -> joint_env.AgentSpaces:
-    per_env: list[joint_env.AgentSpaces] = [each.metadata[joint_env.AGENT_SPACES] for each in engine.descriptions]
-    first, *others = per_env
-    for env, other in enumerate(others, 1):
-        agents = list(first.action_spaces)
-        theirs = list(other.action_spaces)
-        if agents != theirs:
-            raise RuntimeError(f"the envs' possible_agents must be equal: env 0 has {agents}, env {env} has {theirs}")
-        for kind in ("observation", "action"):
-            for agent in agents:
-                space, another = (getattr(agent_spaces, f"{kind}_spaces")[agent] for agent_spaces in (first, other))
-                if space != another:
-                    raise RuntimeError(
-                        f"the {kind} space of {agent!r} must be the same in every env: "
-                        f"env 0 has {space}, env {env} has {another}"
-                    )
-    return first
 
 
 @single_threaded
@@ -99,14 +91,15 @@ class ParallelVectorEnv(EngineFrontEnd):
     ) -> None:
         self.autoreset_mode = checks.autoreset_mode(autoreset_mode)
         self.copy = copy
+        adapter = RegisteringAdapter(final_state=self.autoreset_mode is AutoresetMode.SAME_STEP)
         engine = Engine(
             env_fns,
             num_workers,
             Options.parse(options, VectorArgs),
-            joint_env.PETTINGZOO._replace(adapt=RegisteringAdapter()),
+            joint_env.PETTINGZOO._replace(adapt=adapter),
         )
         with self._starting(engine):
-            self._spaces = agent_spaces = _common_spaces(engine)
+            self._spaces = agent_spaces = joint_env.common_spaces(engine.descriptions)
             engine.attach(engine.descriptions[0].observation_space, self.autoreset_mode, shared_memory)
         self.num_envs = engine.num_envs
         self.num_workers = engine.num_workers
@@ -194,12 +187,8 @@ class ParallelVectorEnv(EngineFrontEnd):
             del observations[TABLE]
         table = buffer.observed[0].transpose(1, 2, 0).copy()  # by row of TABLE, agent and env
         agent_infos: _Batches = {agent: {} for agent in agents} if report is None else self._infos(report, table)
-        if np.count_nonzero(lost := buffer.truncations):  # the table is that of the last good step
-            table[REWARD][:, lost] = 0
-            table[TERMINATED][:, lost] = 0
-            if self.autoreset_mode is not AutoresetMode.SAME_STEP:
-                table[TRUNCATED][:, lost] = table[ACTS_NEXT][:, lost]
-                table[ACTS_NEXT][:, lost] = 0
+        if self.autoreset_mode is not AutoresetMode.SAME_STEP and np.count_nonzero(lost := buffer.truncations):
+            table[:, :, lost] = last_table(table[:, :, lost], lost=True)
         terminations, truncations, mask = table[TERMINATED:].astype(bool)
         self.agent_mask = dict(zip(agents, mask, strict=False))
         return (
@@ -224,16 +213,16 @@ class ParallelVectorEnv(EngineFrontEnd):
         final_infos = self._columns(report.final_infos)
         for env, holder in infos.as_dicts(report.final_observations):
             final = holder["obs"]
-            table[:ACTS_NEXT, :, env] = final[TABLE][:ACTS_NEXT]
-            if self._engine.results.truncations[env]:
-                table[TERMINATED, :, env] = 0
-                table[TRUNCATED, :, env] = final[TABLE][ACTS_NEXT]
+            table[:ACTS_NEXT, :, env] = last_table(final[TABLE], self._engine.results.truncations[env])[:ACTS_NEXT]
             for place in np.flatnonzero(table[TERMINATED:ACTS_NEXT, :, env].any(axis=0)):
                 agent = self._agents[place]
                 result[agent].setdefault("final_obs", np.full(count, None))[env] = final[agent]
                 result[agent]["final_info"] = final_infos[agent]
                 infos.mark(result[agent], "final_obs", [env], count)
                 infos.mark(result[agent], "final_info", [env], count)
+                if FINAL_STATE in final:
+                    result[agent].setdefault("final_state", np.full(count, None))[env] = final[FINAL_STATE]
+                    infos.mark(result[agent], "final_state", [env], count)
         return result
 
     def state(self) -> Any:

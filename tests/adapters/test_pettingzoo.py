@@ -65,7 +65,8 @@ def compare_with_serial(make, steps, **arguments):
                 present = shown = {*acted, *env.agents}
                 episodes += not env.agents
                 if same_step and not env.agents:
-                    finals = {agent: {"final_obs": seen[agent], "final_info": told[agent]} for agent in present}
+                    state = {"final_state": env.state()}
+                    finals = {agent: {"final_obs": seen[agent], "final_info": told[agent]} | state for agent in present}
                     seen, told = env.reset()
                     shown = env.agents
                 gaps += 0 < len(env.agents) < len(agents)
@@ -102,6 +103,19 @@ def test_agents_that_join_and_leave_equal_a_serial_loop(mode, odd, shared):
     make = functools.partial(Relay, odd)
     episodes, gaps = compare_with_serial(make, 13, autoreset_mode=mode, shared_memory=shared, num_workers=2)
     assert episodes == 6 and gaps > 20
+
+
+@pytest.mark.parametrize("error", [NotImplementedError, KeyError])
+def test_an_env_with_no_state_at_its_end_has_no_final_state(error, recwarn):
+    class Stateless(Relay):
+        def state(self):
+            raise error
+
+    with ParallelVectorEnv([Stateless], autoreset_mode="SameStep", num_workers=0) as envs:
+        envs.reset()
+        *_, infos = [envs.step(sample(envs))[4] for _ in range(5)]
+    assert "final_obs" in infos[7] and "final_state" not in infos[7]
+    assert any("no `final_state`" in str(each.message) for each in recwarn) == (error is KeyError)
 
 
 def test_known_envs_are_packed_and_others_are_not():

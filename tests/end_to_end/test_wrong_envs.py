@@ -129,7 +129,7 @@ KINDS = {
     old_gym: "got an env of the old `gym` package, .*GymV21CompatibilityV0.*GymV26CompatibilityV0",
     dm_env: "got a dm_env, .*DmControlCompatibilityV0",
     turn_based: r"got a turn-based PettingZoo env, .*envherd\.pettingzoo\.TurnBased",
-    parallel: r"got a parallel PettingZoo env, .*envherd\.pettingzoo\.ParallelVectorEnv",
+    parallel: r"got a parallel PettingZoo env, .*pettingzoo\.Simultaneous.*AgentVecEnv.*ParallelVectorEnv",
     vector: "got a vector env, .*Return one env",
     nothing: "got None. Does the factory lack a `return`",
     factory: "got another factory, .*Call it first",

@@ -28,8 +28,8 @@ _GYMNASIUM = _Kind(("gymnasium.Env",), "a Gymnasium env", "Run it with envherd.V
 _TURN_BASED = _Kind(
     ("pettingzoo.AECEnv",),
     "a turn-based PettingZoo env",
-    "Return `envherd.pettingzoo.TurnBased(game)` from the factory. That is a Gymnasium env, which envherd.VectorEnv "
-    "and envherd.Collector take.",
+    "Return `envherd.pettingzoo.TurnBased(game)` from the factory. That is a Gymnasium env, which VectorEnv, "
+    "Collector, Evaluator and evaluate_policy take.",
 )
 # The first that fits counts: the old `gym.vector.VectorEnv` is a `gym.Env` too.
 _KINDS = (
@@ -56,7 +56,9 @@ _KINDS = (
     _Kind(
         ("pettingzoo.ParallelEnv",),
         "a parallel PettingZoo env",
-        "Its agents all act at once: use envherd.pettingzoo.ParallelVectorEnv.",
+        "Return `envherd.pettingzoo.Simultaneous(env)` from the factory. That is a Gymnasium env, which VectorEnv, "
+        "Collector, Evaluator and evaluate_policy take. Or keep the factory, and use envherd.sb3.AgentVecEnv for one "
+        "SB3 policy that all agents share, or envherd.pettingzoo.ParallelVectorEnv for PettingZoo's own interface.",
     ),
     _Kind(
         ("dm_env.Environment",),
@@ -82,7 +84,7 @@ def refusal(wanted: str, env: Any) -> WrongEnvError:
         if kind is _TURN_BASED and getattr(env, "metadata", {}).get("is_parallelizable"):
             got += (
                 " Its agents can also act at once: for that, call `parallel_env()` in place of `env()`, and use "
-                "envherd.pettingzoo.ParallelVectorEnv."
+                "envherd.pettingzoo.Simultaneous, envherd.sb3.AgentVecEnv or envherd.pettingzoo.ParallelVectorEnv."
             )
     elif callable(env):
         got = (

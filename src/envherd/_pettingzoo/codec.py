@@ -20,7 +20,19 @@ REWARD = 0
 TERMINATED = 1
 TRUNCATED = 2
 ACTS_NEXT = 3
+FINAL_STATE = "envherd: final state"
 _NOT_AGENTS = "others"
+# The engine's own infos, which hold for every agent.
+_OF_THE_ENV = ("worker_restarted", "restored")
+
+
+def last_table(table: Array, lost: bool) -> Array:
+    """The table of an episode's last step. An env that was `lost` with its worker has only that of the step before."""
+    if not lost:
+        return table
+    cut = np.zeros_like(table)
+    cut[TRUNCATED] = table[ACTS_NEXT]
+    return cut
 
 
 class ActionCodec:
@@ -96,6 +108,17 @@ def flatten_infos(infos: Mapping[Any, Any], places: Mapping[Agent, int]) -> dict
     return flat
 
 
+def infos_by_place(flat: dict[str, Any], count: int) -> list[dict[Any, Any]]:
+    """Each agent's info, from what `flatten_infos` made. What belongs to no agent goes to all."""
+    common = {**flat.get(_NOT_AGENTS, {}), **{name: flat[name] for name in _OF_THE_ENV if name in flat}}
+    infos = [dict(common) for _ in range(count)]
+    for name, value in flat.items():
+        place, slash, key = name.partition("/")
+        if place.isdigit():
+            infos[int(place)].update({key: value} if slash else value)
+    return infos
+
+
 def nest_infos(columns: dict[str, Any], agents: Sequence[Agent]) -> dict[Any, Any]:
     """Each agent's vector info, from the vector info of what `flatten_infos` made."""
     infos: dict[Any, Any] = {agent: {} for agent in agents}
@@ -107,7 +130,7 @@ def nest_infos(columns: dict[str, Any], agents: Sequence[Agent]) -> dict[Any, An
             infos[agents[int(place)]].update({key: column, f"_{key}": columns[f"_{name}"]})
         elif place.isdigit():
             infos[agents[int(place)]].update(column)
-        elif name in ("worker_restarted", "_worker_restarted", "restored", "_restored"):
+        elif name.removeprefix("_") in _OF_THE_ENV:
             for agent in agents:
                 infos[agent][name] = column.copy()
     return infos

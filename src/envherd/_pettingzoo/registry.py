@@ -9,6 +9,7 @@ from typing import Any
 
 from envherd._pettingzoo.joint_env import JointEnv
 from envherd._runtime.serialization import pickling
+from envherd._vector.buffers.layout import Adapt
 
 # The kind of registry, the id, `max_cycles`, and the rest of the spec as a pickle or the reason that it has none.
 _Shipped = list[tuple[Any, str, int | None, bytes | str]]
@@ -23,22 +24,23 @@ def _make(packed: bytes | str, name: str, /, **kwargs: Any) -> Any:
     return pettingzoo.EnvSpec(name, *pickling.loads(packed)).make(**kwargs)
 
 
-def _install(shipped: _Shipped) -> type[JointEnv]:
+def _install(shipped: _Shipped, final_state: bool = False) -> Adapt:
     import pettingzoo
 
     # A package that registers envs does so again when the worker imports it.
     warnings.filterwarnings("ignore", "Overriding environment .* registry")
     for kind, name, max_cycles, packed in shipped:
         pettingzoo.register(kind, name, functools.partial(_make, packed, name), max_cycles=max_cycles)
-    return JointEnv
+    return functools.partial(JointEnv, final_state=final_state)
 
 
 class RegisteringAdapter:
     """An `Adapt` that unpickles as `JointEnv`, and fills the registries as it does: that is before any factory runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, final_state: bool = False) -> None:
         import pettingzoo
 
+        self._final_state = final_state
         self._shipped: _Shipped = []
         for kind in ("aec", "parallel"):
             for spec in getattr(pettingzoo, f"{kind}_registry", {}).values():  # older releases have none
@@ -50,7 +52,7 @@ class RegisteringAdapter:
                 self._shipped.append((kind, spec.id, spec.max_cycles, packed))
 
     def __call__(self, env: Any) -> JointEnv:
-        return JointEnv(env)
+        return JointEnv(env, self._final_state)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _install, (self._shipped,)
+        return _install, (self._shipped, self._final_state)

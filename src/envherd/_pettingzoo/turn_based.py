@@ -5,20 +5,19 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from numpy.typing import NDArray
 
 from envherd._env.kinds import refusal
-from envherd._pettingzoo.joint_env import owner_of
+from envherd._pettingzoo.layer import GymnasiumLayer, one_space
 
 _BOARD = "observation"
 _MASK = "action_mask"
 
 
-class TurnBased(gymnasium.Env[dict[str, Any], Any]):
+class TurnBased(GymnasiumLayer):
     """A turn-based PettingZoo game as one Gymnasium env. Each step is one move, by whichever player is to move.
 
     An observation is `{"observation", "action_mask", "player"}` for the player to move, counted in `possible_agents`.
@@ -43,7 +42,7 @@ class TurnBased(gymnasium.Env[dict[str, Any], Any]):
 
     def __init__(self, aec_env: Any) -> None:
         _require_turn_based(aec_env)
-        self.env = aec_env
+        super().__init__(aec_env)
         self.possible_agents: list[Any] = list(aec_env.possible_agents)
         self._places = {agent: place for place, agent in enumerate(self.possible_agents)}
         self.action_space = self._common_space("action")
@@ -60,22 +59,11 @@ class TurnBased(gymnasium.Env[dict[str, Any], Any]):
             }
         )
         self.reward_space = spaces.Box(-np.inf, np.inf, (players,), np.float64)
-        self.metadata = dict(getattr(aec_env, "metadata", {}))
-        self.render_mode = getattr(aec_env.unwrapped, "render_mode", None)
         self._playing = False
 
     def _common_space(self, kind: str) -> spaces.Space[Any]:
         space_of = getattr(self.env, f"{kind}_space")
-        first, *others = self.possible_agents
-        space: spaces.Space[Any] = space_of(first)
-        for other in others:
-            if space_of(other) != space:
-                raise ValueError(
-                    f"TurnBased needs one {kind} space for all players, but {first!r} has {space} and {other!r} has "
-                    f"{space_of(other)}. Wrap the game so that they are equal, as SuperSuit's pad_{kind}"
-                    f"{'_space' if kind == 'action' else 's'}_v0 does."
-                )
-        return space
+        return one_space("TurnBased", kind, {agent: space_of(agent) for agent in self.possible_agents})
 
     def _without_mask(self, observed: Any, make_dict: Any) -> Any:
         """What goes under "observation". It serves for the game's space and for its values alike."""
@@ -150,33 +138,6 @@ class TurnBased(gymnasium.Env[dict[str, Any], Any]):
             mask = np.ones(self._mask_space.shape or (), np.int8)
         observation = {_BOARD: self._without_mask(observed, dict), _MASK: mask, "player": np.int64(self._places[agent])}
         return observation, info
-
-    def render(self) -> Any:
-        """The game's frame."""
-        return self.env.render()
-
-    def close(self) -> None:
-        """Close the game."""
-        self.env.close()
-
-    # Through these, a vector env's `call`, `get_attr` and `set_attr` reach the game and its wrappers.
-
-    def _owner(self, name: str) -> Any:
-        if not hasattr(self, name) and hasattr(inner := owner_of(self.env, name), name):
-            return inner
-        return self
-
-    def has_wrapper_attr(self, name: str) -> bool:
-        return hasattr(self._owner(name), name)
-
-    def get_wrapper_attr(self, name: str) -> Any:
-        return getattr(self._owner(name), name)
-
-    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
-        is_set = force or self.has_wrapper_attr(name)
-        if is_set:
-            setattr(self._owner(name), name, value)
-        return is_set
 
 
 def _require_turn_based(env: Any) -> None:

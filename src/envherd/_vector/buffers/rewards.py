@@ -83,6 +83,11 @@ class RewardReader:
         return np.array((buffer.rewards if self._form == NUMBER else buffer.reward_vectors)[rows])
 
 
+class AgentRewards(Box):
+    """A `reward_space` with an entry for each agent. Its rewards stay vectors even if there is only one agent."""
+
+
 def vector_space(declared: Any) -> Box | None:
-    """An env's `reward_space`, if it describes more than one number."""
-    return declared if isinstance(declared, Box) and declared.low.size > 1 else None
+    """An env's `reward_space`, unless it describes just a number."""
+    is_vector = isinstance(declared, AgentRewards) or (isinstance(declared, Box) and declared.low.size > 1)
+    return declared if is_vector else None

@@ -14,7 +14,7 @@ from envherd._vector.buffers.layout import Adapt, Description
 from envherd._vector.buffers.rewards import vector_space
 from envherd._vector.worker import packing
 from envherd._vector.worker.isolation import Isolated, Isolation, ProcessState
-from envherd._vector.worker.layers import layers
+from envherd._vector.worker.layers import base_env, layers
 from envherd._vector.worker.shared_state import SharedState
 from envherd._vector.worker.watch import Baseline, Watch
 from envherd._vector.worker.wrappers import statistics_key
@@ -64,7 +64,7 @@ class Builder:
         self._seeds.apply(1, index)  # so that a successor builds the same world
         env = self._adapt(make())
         check_spaces(env)
-        if (other := self._identities.setdefault(id(env.unwrapped), index)) != index:
+        if (other := self._identities.setdefault(id(base_env(env)), index)) != index:
             raise same_env_error(other, index)
         self.envs[index] = env
         me = worker_info()
@@ -80,8 +80,8 @@ class Builder:
             metadata=dict(env.metadata),
             render_mode=env.render_mode,
             obstacle=obstacle,
-            identity=next((original for original, copy in captured if copy is env.unwrapped), None),
-            name=getattr(getattr(env.unwrapped, "spec", None), "id", type(env.unwrapped).__qualname__),
+            identity=next((original for original, copy in captured if copy is base_env(env)), None),
+            name=getattr(getattr(base_env(env), "spec", None), "id", type(base_env(env)).__qualname__),
             statistics_key=statistics_key(env),
             reward_space=reward_space(env),
         )

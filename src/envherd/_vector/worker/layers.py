@@ -47,6 +47,18 @@ def layers(env: Any) -> Iterator[Any]:
         env = attribute(env, "aec_env") if inner is None else inner
 
 
+class Adapter:
+    """A Gymnasium env around another library's `env`. It is its own `unwrapped`, which must be a Gymnasium env."""
+
+    env: Any
+
+
+def base_env(env: Any) -> Any:
+    """The env inside all wrappers and adapters."""
+    base = env.unwrapped
+    return base.env.unwrapped if isinstance(base, Adapter) else base
+
+
 def labelled_layers(env: Any) -> dict[str, Any]:
     """Each layer by the name of its class. A second layer of one name is "Name#2"."""
     found: dict[str, Any] = {}

@@ -12,7 +12,7 @@ import numpy as np
 
 from envherd._program import walk
 from envherd._program.modules import is_users_class
-from envherd._vector.worker.layers import attribute_values, layers
+from envherd._vector.worker.layers import attribute_values, base_env, layers
 from envherd._vector.worker.packages import NEVER_DRAW, PACKABLE_ENVS, comes_from, package_of
 from envherd._vector.worker.shared_state import SharedState, class_members
 
@@ -25,7 +25,7 @@ def is_known(env: Any) -> bool:
     if declared is not None:
         return bool(declared)
     # A process has only one pygame window.
-    return comes_from(type(env.unwrapped), PACKABLE_ENVS) and getattr(env, "render_mode", None) != "human"
+    return comes_from(type(base_env(env)), PACKABLE_ENVS) and getattr(env, "render_mode", None) != "human"
 
 
 @functools.lru_cache(maxsize=256)
@@ -79,7 +79,7 @@ class Judge:
             return "it is not known to share a process safely"
         if env.metadata.get("envherd_pack") or is_stock(env):
             return None
-        if shared := _class_containers(type(env.unwrapped)):
+        if shared := _class_containers(type(base_env(env))):
             return f"its wrappers can reach {shared[0]}, which can change"
         reached = SharedState().add_env(env)
         from_factory = SharedState().add_factory(factory)

@@ -1,0 +1,69 @@
+"""What the adapters of PettingZoo's two kinds of env have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+
+from envherd._vector.worker.layers import Adapter
+
+
+def one_space(user: str, kind: str, by_agent: Mapping[Any, gymnasium.Space[Any]]) -> gymnasium.Space[Any]:
+    """The "observation" or "action" space that all agents have. `user` is the class that needs them to be equal."""
+    (first, space), *others = by_agent.items()
+    for other, another in others:
+        if another != space:
+            padding = "pad_action_space_v0" if kind == "action" else "pad_observations_v0"
+            raise ValueError(
+                f"{user} needs one {kind} space for all agents, but {first!r} has {space} and {other!r} has {another}. "
+                f"Wrap the env so that they are equal, as SuperSuit's {padding} does."
+            )
+    return space
+
+
+def owner_of(env: Any, name: str) -> Any:
+    """The outermost wrapper, or the env itself, that has an attribute."""
+    layer = env
+    while layer is not None:
+        if name in vars(layer) or hasattr(type(layer), name):
+            return layer
+        layer = vars(layer).get("env", vars(layer).get("aec_env"))
+    return env.unwrapped if hasattr(env.unwrapped, name) else env
+
+
+class GymnasiumLayer(Adapter, gymnasium.Env[dict[Any, Any], Any]):
+    """Passes on to `env` all but resets and steps."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.metadata = dict(getattr(env, "metadata", {}))
+        self.render_mode = getattr(env.unwrapped, "render_mode", None)
+
+    def render(self) -> Any:
+        """The frame of the env inside."""
+        return self.env.render()
+
+    def close(self) -> None:
+        """Close the env inside."""
+        self.env.close()
+
+    # Through these, a vector env's `call`, `get_attr` and `set_attr` reach the env inside and its wrappers.
+
+    def _owner(self, name: str) -> Any:
+        if not hasattr(self, name) and hasattr(inner := owner_of(self.env, name), name):
+            return inner
+        return self
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return hasattr(self._owner(name), name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self._owner(name), name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        is_set = force or self.has_wrapper_attr(name)
+        if is_set:
+            setattr(self._owner(name), name, value)
+        return is_set
