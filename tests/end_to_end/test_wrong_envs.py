@@ -41,6 +41,11 @@ class TwoFlags(Plain):
         return np.zeros(2, np.float32), 0.0, np.ones(2, bool), False, {}
 
 
+class WordForInfo(Plain):
+    def step(self, action):
+        return np.zeros(2, np.float32), 0.0, True, False, "done"
+
+
 def derived_from(module, name):
     """A user's env on another library's base class. To install `gym` would change what SB3 does in other tests."""
     base = type(name, (), {"__module__": module, "reset": Plain.reset, "step": Plain.step})
@@ -166,6 +171,12 @@ def test_a_wrong_kind_of_env_is_named_with_what_to_do(front_end, make):
 def test_a_wrong_result_is_named(front_end, make, words):
     with pytest.raises(TypeError, match=words):
         FRONT_ENDS[front_end](make, 0)
+
+
+@pytest.mark.parametrize("front_end", ["evaluate_policy", "command line"])
+def test_a_front_end_that_reads_infos_names_one_that_is_no_dict(front_end):
+    with pytest.raises(TypeError, match="'s info must be a dict, got 'done'"):
+        FRONT_ENDS[front_end](WordForInfo, 0)
 
 
 def test_a_refusal_does_not_blame_the_settings_that_were_carried(script, run):

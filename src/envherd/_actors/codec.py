@@ -181,7 +181,7 @@ def decode(payload: Payload | mmap.mmap) -> tuple[Any, int]:
         return pickle.loads(view[_HEADER.size :]), version
     start = _HEADER.size + 8 * count
     at = start + size
-    shared = isinstance(payload, mmap.mmap)  # with every other worker, so that any copy is a waste
+    shared = isinstance(payload, mmap.mmap)  # all workers map it, so a copy would be a waste
     buffers: list[Buffer] = []
     for length in struct.unpack_from(f"<{count}q", payload, _HEADER.size):
         at += -at % _ALIGNMENT

@@ -99,10 +99,11 @@ class Actors(FrontEnd):
             specs = [spec() for _ in range(self.num_actors)]
             group.start(specs, [f"actor {index}" for index in range(self.num_actors)])
             group.publish(first)
-            # Those yet to end, in turn. Each has its own request, so that no failure is raised ahead of its items.
+            # Each actor has a request of its own, so that its failure is not raised before its items are taken.
             requests = [
                 Request(worker, group.requests.new_id(), b"", restart_on_error=True) for worker in group.workers
             ]
+            # The actors that have not ended. They are rotated, so that each gets its turn.
             self._inboxes = deque(ActorInbox(request, capacity) for request in requests)
             for request in requests:
                 group.requests.submit(request)
@@ -172,7 +173,8 @@ class Actors(FrontEnd):
                     break
             with self._priority:
                 pass
-        for actor, message in self._held.items():  # the first, with no call at which Ctrl-C could lose it
+        # This takes the first message. `pop` would be a call, after which Ctrl-C could strike and lose the message.
+        for actor, message in self._held.items():
             del self._held[actor]
             return message
         self._group.check_open()  # another thread may have closed the actors
@@ -213,7 +215,7 @@ class Actors(FrontEnd):
         return [inbox for inbox in owing if not self._has_item(inbox) and inbox in self._inboxes]
 
     def _all_late(self) -> Collection[ActorInbox]:
-        """Every inbox, if none has an item. Otherwise none, and the last has one: each that is looked at goes there."""
+        """All inboxes, if none has an item. Otherwise nothing, and they are rotated so that the last has an item."""
         inboxes = self._inboxes
         for _ in range(len(inboxes)):
             inbox = inboxes[0]

@@ -256,7 +256,7 @@ class Evaluator(FrontEnd):
             group.note_interrupt()
             for worker in group.workers:
                 group.requests.cancel(worker.requests.values())
-            group.publish([b"\0"])
+            group.publish([b"\0"])  # any new version makes the workers give up their episodes
             raise
         finally:
             if bar is not None:

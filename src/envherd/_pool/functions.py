@@ -82,7 +82,7 @@ class FunctionPickler:
                 contents = _Contents()
                 contents = contents if contents.add(function) else None
         data = self._pack(function, "the task's function")
-        # Not closures or methods, which may hold on to much.
+        # Closures and methods are not kept, because they could keep large objects alive.
         if plain and (contents is not None or getattr(function, "__closure__", True) is None):
             if len(self._kept) >= _MAX_KEPT:
                 self._kept.clear()

@@ -60,7 +60,7 @@ class Generation(SendAheadScheduler[range]):
         left = self._count - self._next
         if not left:
             return None
-        # No longer than all the episodes seen so far, whose pace is then a fair guide.
+        # A run has no more episodes than have been played, so that their mean time is a fair guide to it.
         timely = min(self.done, self._runs.seconds * self.done / max(self._seconds, 1e-9))
         run = range(self._next, self._next + max(1, int(min(timely, left * self._runs.share / len(self.slots)))))
         self._next = run.stop

@@ -24,7 +24,8 @@ def pack_arguments(
     try:
         return pack((args, kwargs), "the task")
     except pickle.PicklingError:
-        pack(functools.partial(print, *args, **kwargs), "the task")  # raises, with the argument's name
+        # This fails too. In a partial, the error calls the part at fault "argument 0", or by its keyword.
+        pack(functools.partial(print, *args, **kwargs), "the task")
         raise
 
 

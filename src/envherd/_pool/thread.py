@@ -20,7 +20,8 @@ from envherd._runtime.supervision.stats import Stats
 from envherd._runtime.supervision.thread import SupervisingThread
 from envherd.errors import WorkerError
 
-# A task that workers die before beginning is innocent, unless it keeps happening: it may be too large to receive.
+# A task is not blamed if its worker dies before beginning it. After so many such deaths in a row it is, for it may
+# be too large to receive.
 _MAX_FALSE_STARTS = 3
 _GRACE_FOR_TASKS = 0.5
 
@@ -112,7 +113,7 @@ class PoolThread(SendAheadScheduler[Task], SupervisingThread):
             stats = self.group.stats()
             while self._questions:
                 self._questions.popleft().set_result(stats)
-            self.group.wake()  # for what that look at the workers has found
+            self.group.wake()  # `stats` has looked at the workers, and may have found a loss
         return True
 
     def _break(self, message: str, cause: BaseException) -> None:

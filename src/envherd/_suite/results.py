@@ -24,7 +24,8 @@ from envherd._suite.service import Ending
 log = logging.getLogger("envherd")
 
 _MAX_KEYS_SHOWN = 20
-# With fewer, an env that heeds its seed and has only a few starts would too often look as if it did not.
+# So many seeds must all give one first observation before we say that an env ignores its seed. With fewer, an env
+# that has only a few different starts would be accused too often.
 _TELLING_STARTS = 3
 
 

@@ -238,7 +238,7 @@ class EpisodeScheduler(Scheduler[PlannedEpisode, EpisodeSlot]):
         if allowed:
             self._restart(slot, failure)
         else:
-            self.group.renew(slot.worker)  # half of this task may hold what another slot needs, such as a licence
+            self.group.renew(slot.worker)  # a half-built env may hold what another slot needs, such as a licence
         if failure.raised is not None:
             allowed = min(allowed, _MAX_BUILD_ERRORS - 1)
         slot.build_failures += 1

@@ -105,7 +105,7 @@ def _misfits(space: spaces.Space[Any], value: Any, name: str) -> Iterator[tuple[
     elif not np.can_cast(value.dtype, space.dtype):
         yield f"{name} is {value.dtype}, and its space {space.dtype}", f"Return it with .astype(np.{space.dtype})."
     else:
-        for place in np.argwhere((value < space.low) | (value > space.high))[:1].tolist():  # a NaN is neither
+        for place in np.argwhere((value < space.low) | (value > space.high))[:1].tolist():  # NaN is reported elsewhere
             found, low, high = (float(array[tuple(place)]) for array in (value, space.low, space.high))
             text = f"{name}{place or ''} is {found:g}, outside [{low:g}, {high:g}]"
             yield text, "Widen the bounds of observation_space, or clip the observation."

@@ -115,7 +115,7 @@ def _saved_states(target: Target, steps: int) -> list[dict[str, Any]]:
 
 def resumes(target: Target, steps: int) -> Trials:
     """Tries what `recover="replay"` does, several times: some simulators replay most episodes, but not all."""
-    logging.getLogger("envherd").setLevel(logging.ERROR)  # the finding says what a load would log
+    logging.getLogger("envherd").setLevel(logging.ERROR)  # the finding reports a failed replay already
     deadline = monotonic() + 2 * _TRIAL_SECONDS
     outcomes: list[Outcome] = []
     for state in _saved_states(target, steps):

@@ -51,7 +51,7 @@ def doctor(
         advance("reading the limits", 0.6)
         findings = [*machine.software(), machine.cores(), machine.thread_variables(), machine.ceilings()]
         room = machine.room(workers, bytes_each)
-        if room.level == trial.level == "fault":  # one cause
+        if room.level == trial.level == "fault":  # both have one cause, which is reported once
             trial = Finding("workers", "skipped", f"There is no room to start {workers:,}.")
         findings += [room, machine.shared_memory(), mpi.finding(), trial]
     findings = list(map(_anonymous, findings))

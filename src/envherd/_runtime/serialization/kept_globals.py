@@ -14,7 +14,7 @@ from envherd._runtime.serialization.classes import Digest
 
 Namespace = dict[str, Any]
 
-# What the initializer cannot have changed but by binding its name anew.
+# Values that cannot change in place: the initializer can only give their names another value.
 _FIXED = (type(None), int, float, complex, str, bytes, type, FunctionType, ModuleType)
 
 _kept: dict[str | None, Namespace] = {}

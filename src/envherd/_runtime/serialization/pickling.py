@@ -355,7 +355,7 @@ class _DataPickler(pickle.Pickler):
 
 def dumps_if_data(value: object) -> bytes | None:
     """None unless `value` is only data. Neither this nor the loading of its result runs any code of the user's."""
-    if type(value) in ATOMS:  # as most results of tasks are; to make a pickler would take three times as long
+    if type(value) in ATOMS:  # 0.3 microseconds, against 1 with a pickler of our own
         return pickle.dumps(value, 5)
     file = io.BytesIO()
     try:

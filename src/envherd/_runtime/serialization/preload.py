@@ -56,7 +56,8 @@ def modules_for(pickles: Iterable[PickledCode], reach: Reach) -> list[str]:
         for name in mentioned_envs(pickled):
             entry = sys.modules["gymnasium"].registry[name].entry_point
             queue.append(entry.partition(":")[0] if isinstance(entry, str) else home_of(entry))
-    # As when a constructor begins with `import torch`. But code that sets variables may set them for that import.
+    # Also what is imported late, as by `import torch` in a constructor. Not if the code uses `os.environ`, for it may
+    # set a variable that the import has to see.
     if "environ" not in reach.names:
         queue += (name for name in sorted(reach.imported_late) if name.partition(".")[0] in _SHAREABLE)
     seen = {"__main__"}

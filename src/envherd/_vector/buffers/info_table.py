@@ -86,7 +86,7 @@ class SharedInfoReader(_SharedInfoTable):
         self._end = 0
         self._seen = {b""}
         self.listed: list[tuple[bytes, memoryview]] = []
-        # By all the marks, where they are the same. Ready-made, because this is nearly every step.
+        # In nearly every step all envs have one schema, and so one mark. These are ready-made for such rows of marks.
         self._usual: dict[bytes, Report | None] = {bytes(num_envs): None}
 
     def learn(self, tables: Tables) -> None:

@@ -95,7 +95,7 @@ def _describe(info: dict[Any, Any], parent: int, fields: list[_Field]) -> bool:
                 return False
             form = FieldKind.ARRAY if kind is ndarray else FieldKind.TENSOR
             fields.append(_Field(parent, key, form.value, array.dtype.str, array.shape))
-        elif isinstance(value, dict | ndarray | np.number):  # these get more than a column of objects
+        elif isinstance(value, dict | ndarray | np.number):  # Gymnasium batches these subclasses by their contents
             return False
         else:
             fields.append(_Field(parent, key, FieldKind.OTHER.value))
@@ -125,7 +125,8 @@ class RowMaker:
             if pack is not None:
                 return schema, pack(*fixed)
         except (struct.error, RecursionError, pickle.PicklingError):
-            pass  # an integer that does not fit, a dict inside itself, or a value for which the next line has words
+            # An integer that does not fit, or a dict inside itself. Or a value with no pickle, which `dumps` will name.
+            pass
         return b"", pickling.dumps(info, f"the info of env {env}")
 
     def _learn(

@@ -216,7 +216,7 @@ class Engine:
         if self._round is None:
             return
         with uninterrupted():
-            # Ctrl-C can come between any two lines, so it is known by what else can end a round.
+            # A round that is still open here, and did not fail, was cut short by Ctrl-C.
             if self._round is not self._failed_round:
                 self.group.note_interrupt()
             if self._calls is not None:
