@@ -90,6 +90,17 @@ LAYERS = {
         "states front_end",
     ],
     "_external": ["far boot events failures interpreter", "connection", "env"],
+    "_collector": [
+        "__init__ infos memory plan seeds weights",
+        "batch timing",
+        "recording states",
+        "policy",
+        "rollout",
+        "probe",
+        "worker",
+        "drivers",
+        "collector",
+    ],
     "_cli": [
         "finding target",
         "sandbox terminal",
@@ -230,9 +241,9 @@ def test_submit_and_collect_name_no_feature():
     assert not re.search("history|recovery|log|memory|openmp|core|first_steps|options", " ".join(used))
 
 
-def test_one_module_feeds_the_replay_log_and_one_has_the_rollout_loop():
+def test_one_module_feeds_the_replay_log_and_one_paces_the_policy():
     def using(pattern):
         return ["/".join(parts) for path, parts in files() if re.search(pattern, path.read_text(encoding="utf-8"))]
 
     assert using(r"EpisodeLog\(") == ["_vector/engine/history"]
-    assert using(r"policy\.act\(") == ["_collector/rollout"]
+    assert using(r"PolicyTimes\(\)|\.pace\(") == ["_collector/drivers/first_ready", "_pacing", "_suite/evaluate"]

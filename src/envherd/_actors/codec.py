@@ -10,6 +10,7 @@ import mmap
 import pickle
 import struct
 import sys
+from collections.abc import Callable
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -173,12 +174,12 @@ def _with_buffers(header: bytes, data: bytes, buffers: list[pickle.PickleBuffer]
     return parts
 
 
-def decode(payload: Payload | mmap.mmap) -> tuple[Any, int]:
+def decode(payload: Payload | mmap.mmap, loads: Callable[..., Any] = pickle.loads) -> tuple[Any, int]:
     """The value and the version that were encoded. The value may keep `payload`, and write to it."""
     version, size, count = _HEADER.unpack_from(payload)
     view = memoryview(payload)
     if not count:
-        return pickle.loads(view[_HEADER.size :]), version
+        return loads(view[_HEADER.size :]), version
     start = _HEADER.size + 8 * count
     at = start + size
     shared = isinstance(payload, mmap.mmap)  # all workers map it, so a copy would be a waste
@@ -190,4 +191,4 @@ def decode(payload: Payload | mmap.mmap) -> tuple[Any, int]:
         worth_a_view = shared or 4 * length >= len(view)
         buffers.append(piece if worth_a_view and not view.readonly else bytearray(piece))
         at += length
-    return pickle.loads(view[start : start + size], buffers=buffers), version
+    return loads(view[start : start + size], buffers=buffers), version

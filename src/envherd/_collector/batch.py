@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import pickle
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from envherd._collector.infos import Column, InfoJoiner
-from envherd._collector.plan import GroupState, Plan
+from envherd._collector.plan import GroupState, Plan, Times
+from envherd._runtime.serialization.arrays import is_instance
 from envherd._vector.buffers.leaves import nest
 from envherd._vector.buffers.schemas import objects
 from envherd._vector.buffers.step_buffer import Array
@@ -24,28 +26,32 @@ class _WithEpisodeInfos:
 
 @dataclasses.dataclass(eq=False)
 class Batch(_WithEpisodeInfos):
-    """One rollout of every env. It is yours to keep and to change.
+    """Some rollouts, one in each column. It is yours to keep and to change.
 
-    Arrays have the shape `[steps, num_envs, ...]`. For a nested space there is a dict or a tuple of them. A part of a
-    space that is no array, such as text, gives an array of objects.
+    Arrays have the shape `[steps, columns, ...]`. There is a column for each env, unless `collect` was given
+    `rollouts`. For a nested space there is a dict or a tuple of arrays. A part of a space that is no array, such as
+    text, gives an array of objects.
 
     A policy's bfloat16 outputs are stored as float32.
 
     Attributes:
         observations: what the policy saw at each step.
         actions: what it chose.
-        extras: by name, the other arrays that it returned.
+        extras: by name, the other arrays that it returned, nested as they were. With `first_ready`, torch tensors
+            that were on a GPU are still tensors there.
         rewards: what those actions earned. For an env with a `reward_space`, each is a vector.
         terminations: whether they ended the episode. An env resets in that same step.
         truncations: whether the episode was cut there.
         infos: for each key of `infos=`, its value in each step's own info, and under "_key" where it was given.
         valid: false for a transition that a restart made up.
-        last_observations: `[num_envs, ...]`, what the next batch begins with.
+        last_observations: `[columns, ...]`, what each env's next rollout begins with.
         final_observations: a row for each episode's end, in the order of `np.nonzero(terminations | truncations)`.
         episode_returns: in that order too, over whole episodes.
         episode_lengths: likewise.
         episode_infos: likewise, a list of each episode's last info.
-        weights_version: 0 for the first weights, and 1 more for each `publish`.
+        env_ids: `[columns]`, the env of each. Several rollouts of one env are in the order in which it played them.
+        weights_versions: those that chose each action: 0 for the first weights, and 1 more for each `publish`.
+        weights_version: the oldest of them.
     """
 
     observations: Any
@@ -53,7 +59,7 @@ class Batch(_WithEpisodeInfos):
     rewards: Array
     terminations: Array
     truncations: Array
-    extras: dict[str, Array]
+    extras: dict[str, Any]
     valid: Array
     last_observations: Any
     final_observations: Any
@@ -62,9 +68,25 @@ class Batch(_WithEpisodeInfos):
     weights_version: int
     infos: dict[str, Array] = dataclasses.field(default_factory=dict)
     episode_infos: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    env_ids: Array = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
+    weights_versions: Array = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
+
+    def __post_init__(self) -> None:
+        """A batch of an earlier release has neither of these. It has a column for each env, and one version."""
+        if not self.env_ids.size:
+            self.env_ids = np.arange(self.valid.shape[1], dtype=np.int64)
+            self.weights_versions = np.full(self.valid.shape, self.weights_version, np.int64)
 
 
 Batch.__module__ = "envherd"
+
+
+class Choice(NamedTuple):
+    """A copy of what one call of the policy returned. `actions` has an array for each leaf of their space."""
+
+    actions: list[Array]
+    extras: dict[str, Any]
+    version: int
 
 
 class End(NamedTuple):
@@ -80,18 +102,21 @@ class End(NamedTuple):
 
 @dataclasses.dataclass
 class Part:
-    """One group's share of a batch. Lists of arrays have one for each leaf of a space.
+    """Some columns of a batch. Lists of arrays have one for each leaf of a space.
 
     Attributes:
-        observations: `[steps + 1, envs, ...]`; None for a leaf that was written to shared memory.
+        observations: `[steps + 1, envs, ...]`; None for a leaf that a worker wrote to shared memory.
+        versions: `[steps]`, of the weights.
         seen: the keys of `infos` that some step or reset gave.
-        state: the group's, after the batch.
+        state: where the envs stand afterwards.
+        times: what a worker took for it.
     """
 
-    group: int
+    envs: range
     observations: list[Array | None]
     actions: list[Array]
-    extras: dict[str, Array]
+    extras: dict[str, Any]
+    versions: Array
     rewards: Array
     terminations: Array
     truncations: Array
@@ -100,19 +125,38 @@ class Part:
     seen: set[str]
     ends: list[End]
     state: GroupState
+    times: Times = dataclasses.field(default_factory=Times)
 
 
-def _joined(arrays: Iterable[Any]) -> Array:
-    return np.concatenate(list(arrays), axis=1)
+def map_extras(function: Callable[..., Any], *extras: Any) -> Any:
+    """Apply a function to the arrays at each place in some dicts and tuples that are nested alike."""
+    first = extras[0]
+    if type(first) is dict:
+        return {key: map_extras(function, *[each[key] for each in extras]) for key in first}
+    if type(first) is tuple:
+        return tuple(map_extras(function, *parts) for parts in zip(*extras, strict=True))
+    return function(*extras)
+
+
+def joined(arrays: Iterable[Any], axis: int = 1) -> Any:
+    """Tensors end up on the device of the last one. Earlier ones may be elsewhere, if they come from a saved state."""
+    arrays = list(arrays)
+    tensors = [each for each in arrays if type(each) is not np.ndarray and is_instance(each, "torch", "Tensor")]
+    if not tensors:
+        return np.concatenate(arrays, axis=axis)
+    torch = sys.modules["torch"]
+    return torch.cat([torch.as_tensor(each, device=tensors[-1].device) for each in arrays], axis)
 
 
 def _check_alike(parts: Sequence[Part]) -> None:
-    firsts, *others = ({name: array.shape[2:] for name, array in part.extras.items()} for part in parts)
-    for group, extras in enumerate(others, 1):
-        if extras != firsts:
-            raise ValueError(f"the policy of group {group} returned the extras {extras}, and that of group 0 {firsts}")
-        if (shape := parts[group].rewards.shape[2:]) != (first := parts[0].rewards.shape[2:]):
-            raise ValueError(f"the envs of group {group} gave rewards of shape {shape}, and those of group 0 {first}")
+    first = parts[0]
+    expected, *others = (map_extras(lambda array: tuple(array.shape[2:]), part.extras) for part in parts)
+    for part, extras in zip(parts[1:], others, strict=True):
+        env = part.envs.start
+        if extras != expected:
+            raise ValueError(f"the policy returned the extras {extras} for env {env}, and {expected} for the first")
+        if (shape := part.rewards.shape[2:]) != first.rewards.shape[2:]:
+            raise ValueError(f"env {env} gave rewards of shape {shape}, and the first env {first.rewards.shape[2:]}")
 
 
 def _finals(ends: list[End], leaf: int, like: Array) -> Array:
@@ -120,34 +164,36 @@ def _finals(ends: list[End], leaf: int, like: Array) -> Array:
     return objects(values) if like.dtype == object else np.array(values, like.dtype).reshape(len(ends), *like.shape[2:])
 
 
-def assemble(
-    plan: Plan, parts: Sequence[Part], block: Sequence[Array | None] | None, joiner: InfoJoiner, version: int
-) -> Batch:
-    """`block` is the shared memory into which the parts' observations were written, if they were."""
+def assemble(plan: Plan, parts: Sequence[Part], block: Sequence[Array | None] | None, joiner: InfoJoiner) -> Batch:
+    """`block` has the parts' observations side by side, if they were written so. The batch keeps it."""
     _check_alike(parts)
     observations = []
     for leaf in range(len(parts[0].observations)):
-        shared = None if block is None else block[leaf]
-        observations.append(_joined(part.observations[leaf] for part in parts) if shared is None else shared.copy())
-    ends = sorted((end for part in parts for end in part.ends), key=lambda end: (end.step, end.env))
-    rewards = _joined(part.rewards for part in parts)
+        whole = None if block is None else block[leaf]
+        observations.append(joined(part.observations[leaf] for part in parts) if whole is None else whole)
+    placed = sorted((end.step, place, end.env, end) for place, part in enumerate(parts) for end in part.ends)
+    ends = [end for *_, end in placed]
+    rewards = joined(part.rewards for part in parts)
+    versions = joined(part.versions[:, None].repeat(len(part.envs), axis=1) for part in parts)
     batch = Batch(
         observations=nest(plan.observed, (each[:-1] for each in observations)),
-        actions=nest(plan.acted, map(_joined, zip(*(part.actions for part in parts), strict=True))),
+        actions=nest(plan.acted, map(joined, zip(*(part.actions for part in parts), strict=True))),
         rewards=rewards,
-        terminations=_joined(part.terminations for part in parts),
-        truncations=_joined(part.truncations for part in parts),
-        extras={name: _joined(part.extras[name] for part in parts) for name in parts[0].extras},
-        valid=_joined(part.valid for part in parts),
+        terminations=joined(part.terminations for part in parts),
+        truncations=joined(part.truncations for part in parts),
+        extras=map_extras(lambda *arrays: joined(arrays), *(part.extras for part in parts)),
+        valid=joined(part.valid for part in parts),
         last_observations=nest(plan.observed, (each[-1].copy() for each in observations)),
         final_observations=nest(plan.observed, (_finals(ends, *each) for each in enumerate(observations))),
         episode_returns=np.array([end.total for end in ends], np.float64).reshape(len(ends), *rewards.shape[2:]),
         episode_lengths=np.array([end.length for end in ends], np.int64),
         episode_infos=[pickle.loads(end.info) if end.info else {} for end in ends],
-        weights_version=version,
+        env_ids=np.array([env for part in parts for env in part.envs], np.int64),
+        weights_versions=versions,
+        weights_version=int(versions.min()),
     )
     if plan.infos:
         for key in plan.infos:
             batch.infos.update(joiner.join(key, [part.infos[key] for part in parts], plan.steps))
-        joiner.note_batch(set().union(*(part.seen for part in parts)), batch.terminations | batch.truncations)
+        joiner.note_batch(set().union(*(part.seen for part in parts)), [end.env for end in ends])
     return batch

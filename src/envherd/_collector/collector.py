@@ -14,19 +14,21 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from envherd._actors.codec import Encoder, decode
 from envherd._collector import memory
 from envherd._collector import states as stored
 from envherd._collector import worker as remote
 from envherd._collector.batch import Batch
-from envherd._collector.drivers import CallerDriver, Driver, Pending, WorkerDriver
-from envherd._collector.infos import InfoJoiner, blank_like, captured
+from envherd._collector.drivers.caller import CallerDriver
+from envherd._collector.drivers.first_ready import FirstReadyDriver
+from envherd._collector.drivers.interface import Driver, Pending
+from envherd._collector.drivers.workers import WorkerDriver
+from envherd._collector.infos import ELAPSED_STEP, ENV_ID, InfoJoiner, blank_like, captured
 from envherd._collector.plan import Group, Plan
-from envherd._collector.policy import structure
-from envherd._collector.rollout import observations_of
+from envherd._collector.recording import Recording, observations_of
 from envherd._collector.seeds import Seeds
+from envherd._collector.timing import Advice, Clock, CollectorStats
+from envherd._collector.weights import Encoded, WeightsEncoder, check_structure, structure
 from envherd._runtime.diagnostics.messages import spans
-from envherd._runtime.ipc.channel import Buffer
 from envherd._runtime.options import (
     MAX_ENVS,
     MAX_LAG,
@@ -49,6 +51,7 @@ from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.engine import states
 from envherd._vector.engine.engine import Engine, split
 from envherd._vector.engine.front_end import EngineFrontEnd
+from envherd._vector.replay.formats import reading
 from envherd._vector.service import Operation
 
 if TYPE_CHECKING:
@@ -70,6 +73,19 @@ def _report_unkept(groups: Iterable[Group]) -> list[Group]:
         subject = f"group{'s' * (len(found) > 1)} {spans(found)}"
         log.warning("envherd: the policy of %s was not restored, for %s.", subject, memory.advice(paths))
     return [group for group, _ in found.values()]
+
+
+def _check_mode(policy_in: str, first_ready: bool, lag: int, groups: int | None) -> None:
+    if policy_in not in ("workers", "caller"):
+        raise ValueError(f"policy_in must be 'workers' or 'caller', got {policy_in!r}")
+    if not isinstance(first_ready, bool | np.bool_):
+        raise TypeError(f"first_ready must be True or False, got {first_ready!r}")
+    if first_ready and policy_in != "caller":
+        raise ValueError("first_ready=True needs policy_in='caller', for one policy serves all envs")
+    if first_ready and groups is not None:
+        raise ValueError("first_ready=True calls one policy on whichever envs are ready, so leave groups out")
+    if lag and policy_in == "caller" and not first_ready:
+        raise ValueError("with policy_in='caller', lag needs first_ready=True, which collects in a thread")
 
 
 class _Companion:
@@ -117,17 +133,25 @@ class Collector(EngineFrontEnd):
 
     **In the caller.** `policy_fn` is called for each group, but is not copied. Groups that are given the same `act`
     with a `reset` are refused, for their memories would be mixed. Each group has its own generators on CUDA, MPS and
-    XPU too, and yours are left as they were.
+    XPU too, and yours are left as they were. Weights that are on a device are copied there.
+
+    **First-ready.** `act` gets the rows of the envs that are waiting, in the order of their ids, so their number
+    varies. It may have no `reset`: see `policy_infos`. If its rows are independent and it draws nothing, a plain
+    `collect()` gives what it would without `first_ready`. With `lag`, `policy_fn` and `act` run in a thread. They then
+    draw from your program's generators, and must use no network that the learner changes. With `num_workers=0` there is
+    no thread. Envs that share a worker still step one after another.
 
     **Advice on packing** is given as by `VectorEnv`, if the policy is in the workers and there is no `groups`. To time
     a larger batch, one worker calls `policy_fn` twice more, and each of those `act`s eight times. That is skipped if
-    the policy changes shared state.
+    the policy changes shared state. The log also names, once, a `first_ready`, `lag` or `rollouts` that would about
+    double the rate of your loop, or better.
 
     Args:
         env_fns: functions that each make one env. They are called in the workers.
         policy_fn: is given each version of the weights, where the policy runs, and returns `act`. That takes a batch
             of one group's observations, and returns their actions, or the actions and a dict of extras, as arrays or
-            tensors. If `act` has a `reset`, it is called with a mask of the envs whose episodes have just ended.
+            tensors. Extras may be nested in dicts and tuples. If `act` has a `reset`, it is called with a mask of the
+            envs whose episodes have just ended.
         weights: version 0 of the weights.
         steps: how many each env takes in a batch.
         seed: env `i` is first reset with `seed + i`, or with `seed[i]` of a list. The groups' generators are derived
@@ -136,11 +160,13 @@ class Collector(EngineFrontEnd):
         groups: the policy sees the envs in so many groups, each with its own generators and `act`; by default one for
             each worker, or one in all with `policy_in="caller"`. If it is given, batches are the same to the byte for
             any worker count or back end.
-        policy_in: "caller" runs the policy in your process, as one on a GPU needs. `lag` must then be 0.
+        policy_in: "caller" runs the policy in your process, as one on a GPU needs. `lag` then needs `first_ready`.
         num_workers: as for `VectorEnv`.
+        first_ready: with the policy in the caller, call it on the envs that are ready, so that none waits for another.
         infos: the keys of the steps' infos that each batch is to hold.
         policy_infos: with these, `act` is called as `act(observations, infos)`. It gets those keys from the info that
-            came with each observation.
+            came with each observation. Here and in `infos`, "env_id" is the env's index and "elapsed_step" counts the
+            steps of its episode, unless the envs' infos have those keys.
         **options: the common options, and `recover`, `keep`, `record` and `max_worker_memory`.
 
     Attributes:
@@ -165,6 +191,7 @@ class Collector(EngineFrontEnd):
         policy_in: Literal["workers", "caller"] = "workers",
         num_workers: int | Literal["auto"] = "auto",
         *,
+        first_ready: bool = False,
         infos: Iterable[str] = (),
         policy_infos: Iterable[str] = (),
         **options: Unpack[VectorArgs],
@@ -176,10 +203,7 @@ class Collector(EngineFrontEnd):
         self._policy_info_keys = check_texts("policy_infos", policy_infos)
         if not callable(policy_fn):
             raise TypeError(f"policy_fn must be a function that takes weights and returns a policy, got {policy_fn!r}")
-        if policy_in not in ("workers", "caller"):
-            raise ValueError(f"policy_in must be 'workers' or 'caller', got {policy_in!r}")
-        if policy_in == "caller" and lag:
-            raise ValueError("lag must be 0 with policy_in='caller', for the caller cannot collect while it learns")
+        _check_mode(policy_in, first_ready, self.lag, groups)
         given = follow_program(self, self._options.inherit, "Pass seed=rank * num_envs.") if seed is None else seed
         shares = None
         if isinstance(env_fns, Iterable) and not isinstance(env_fns, str):  # the engine refuses anything else
@@ -193,22 +217,24 @@ class Collector(EngineFrontEnd):
         self._policy_in = policy_in
         self._wanted_workers = num_workers
         self._has_own_groups = groups is not None
-        self._encoder = Encoder("the weights")
-        self._structure = dict(structure(weights))
+        self._first_ready = bool(first_ready)
+        self._encoder = WeightsEncoder(for_caller=policy_in == "caller")
+        self._structure = structure(weights)
+        self._clock = Clock()
+        self._most_rollouts = 0  # for which there is known to be room
         self.weights_version = 0
         self._pending: list[Pending] = []
         self._error = ""
         self._is_half_loaded = False
-        self._open(shares, self._encoder.encode(weights, 0))
+        self._open(shares, self._encoder.encoded(weights))
 
     # Starting
 
-    def _check_room(self, num_envs: int, size: int) -> None:
-        limits.check_memory(
-            (self.lag + 2) * size, f"batches of steps={self.steps:,} for {num_envs:,} envs need", "fewer steps or envs"
-        )
+    def _check_room(self, columns: int, size: int, noun: str = "envs") -> None:
+        what = f"batches of steps={self.steps:,} for {columns:,} {noun} need"
+        limits.check_memory((self.lag + 2) * size, what, f"fewer steps or {noun}")
 
-    def _open(self, shares: Sequence[range] | None, weights: Sequence[Buffer]) -> None:
+    def _open(self, shares: Sequence[range] | None, weights: Encoded) -> None:
         """Start the workers, and reset the envs. `shares` are each group's envs, or None for the default."""
         self._code = None
         if self._policy_in == "workers":
@@ -235,7 +261,7 @@ class Collector(EngineFrontEnd):
             engine.submit_reset(range(self.num_envs), [{"seed": seed} for seed in self._seeds.envs])
             report = engine.collect()
             self._plan = dataclasses.replace(
-                plan, policy_infos=self._blanks(report), keep_required=tuple(engine.unknown_kept_names())
+                self._with_infos(plan, report), keep_required=tuple(engine.unknown_kept_names())
             )
             self._joiner = InfoJoiner(self._info_keys, self.num_envs)
             self._groups = self._new_groups(shares)
@@ -257,6 +283,7 @@ class Collector(EngineFrontEnd):
             self.single_observation_space,
             self.single_action_space,
             infos=self._info_keys,
+            first_ready=self._first_ready,
             keep=options.keep,
             restorable=options.recover == "replay" or options.max_restarts > 0 or options.max_worker_memory is not None,
         )
@@ -274,34 +301,37 @@ class Collector(EngineFrontEnd):
         keys = tuple({*self._info_keys, *self._policy_info_keys})
         self._engine.extend(lambda envs: (remote.select_infos, keys, not self._runs_in_workers(shares)))
 
-    def _blanks(self, report: Report | None) -> dict[str, Any]:
-        """See `Plan.policy_infos`. The first resets show what each key's values are like."""
+    def _with_infos(self, plan: Plan, report: Report | None) -> Plan:
+        """The first resets show which keys the envs give, and what their values are like."""
         infos = [info for _, info in sorted(as_dicts(report.infos), key=lambda each: each[0])] if report else []
+        wanted = [key for key in (ENV_ID, ELAPSED_STEP) if key in (*self._info_keys, *self._policy_info_keys)]
+        supplied = tuple(key for key in wanted if all(info.get(key) is None for info in infos))
         blanks = {}
         for key in self._policy_info_keys:
-            given = [info[key] for info in infos if info.get(key) is not None]
+            given = [0] if key in supplied else [info[key] for info in infos if info.get(key) is not None]
             if not given:
                 raise ValueError(
                     f"policy_infos names {key!r}, which is in no env's info from its reset. The policy needs it with "
                     "the first observation: check the spelling, or have `reset` give it too."
                 )
             blanks[key] = blank_like(captured(given[0]))
-        return blanks
+        return dataclasses.replace(plan, policy_infos=blanks, supplied=supplied)
 
-    def _choose_driver(self, weights: Sequence[Buffer]) -> None:
+    def _choose_driver(self, weights: Encoded) -> None:
         self.groups = len(self._groups)
         code = self._code
-        given = self._engine, self._plan, self._groups, self._joiner
+        given = self._engine, self._plan, self._groups, self._joiner, self._clock
+        policy_fn = self._policy_fn
         self._driver: Driver
-        if code is None:
-            policy_fn = self._policy_fn
-            self._driver = CallerDriver(*given, lambda: policy_fn, threads=None)
+        if self._first_ready:
+            self._driver = FirstReadyDriver(*given, policy_fn=policy_fn, lag=self.lag)
+        elif code is None:
+            self._driver = CallerDriver(*given, policy_fn=lambda: policy_fn)
         elif self._runs_in_workers([group.envs for group in self._groups]):
-            self._driver = WorkerDriver(*given, code, self.lag)
+            self._driver = WorkerDriver(*given, code=code, lag=self.lag)
         else:
-            self._driver = CallerDriver(
-                *given, lambda: pickle.loads(code.for_worker()), self._options.threads_per_worker
-            )
+            threads = self._options.threads_per_worker
+            self._driver = CallerDriver(*given, policy_fn=lambda: pickle.loads(code.for_worker()), threads=threads)
             if self.num_workers:
                 log.warning(
                     "envherd: the policy runs in your process%s, because each of the %d groups needs its envs in one "
@@ -311,10 +341,14 @@ class Collector(EngineFrontEnd):
                     f", so lag={self.lag} overlaps nothing" if self.lag else "",
                     *(self.groups, self.num_envs, self.num_workers, self.groups, self.num_envs),
                 )
+        # At exit finalizers run newest first, so a thread is stopped before its workers are closed.
+        self._close_driver = weakref.finalize(self, self._driver.stopper())
+        in_caller = isinstance(self._driver, CallerDriver)
+        self._advice = Advice(self._engine, self._clock, self.lag, in_caller, self._first_ready)
         self._weights = self._driver.store(weights, [])
 
-    def _begin(self, report: Report | None) -> None:
-        """After the envs have been reset or restored."""
+    def _begin(self, report: Report | None, recordings: Sequence[Recording] = (), going_on: Any = ()) -> None:
+        """After the envs have been reset or restored. A load gives its `recordings`, and whose episodes go on."""
         infos = dict(as_dicts(report.infos)) if report else {}
         for group in self._groups:
             views = observations_of(self._engine.results, slice(group.envs.start, group.envs.stop), self._plan.observed)
@@ -323,7 +357,10 @@ class Collector(EngineFrontEnd):
                 observations=[view.copy() for view in views],
                 infos={key: [infos.get(env, {}).get(key) for env in group.envs] for key in self._plan.info_keys},
             )
-        self._driver.begin()
+        for recording in recordings:
+            if not recording.is_full and not going_on[recording.envs.start]:
+                recording.cut(self._groups[0].state.of_row(recording.envs.start))
+        self._driver.begin(recordings)
 
     # Collecting
 
@@ -344,10 +381,9 @@ class Collector(EngineFrontEnd):
 
     def _finish_all(self, loading: bool = False) -> None:
         with self._working(loading):
-            for pending in self._pending:
-                self._driver.finish(pending)
+            self._driver.pause(self._pending)
 
-    def collect(self) -> Batch:
+    def collect(self, rollouts: int | None = None) -> Batch:
         """Start a batch with the newest weights, and return the one that was started `lag` calls ago.
 
         The first call starts `lag + 1`. After Ctrl-C, call it again for the same batch.
@@ -355,34 +391,61 @@ class Collector(EngineFrontEnd):
         A policy in your process first finishes its call, unless you press Ctrl-C a second time. If the policy raises or
         returns the wrong shape, the error names its group and envs. No worker is restarted for that, and the collector
         can then only be closed.
+
+        Args:
+            rollouts: with `first_ready`, return the first so many rollouts to be complete, from whichever envs. A fast
+                env may fill several columns. The unfinished ones go on in the next batch, with that batch's weights.
+                By default each env gives one.
         """
+        rollouts = None if rollouts is None else self._checked_rollouts(rollouts)
+        self._clock.start()
+        self._advice.before_collect()
         with self._working():
+            if isinstance(self._driver, FirstReadyDriver) and self._pending and self._pending[0].rollouts != rollouts:
+                self._driver.take_back(self._pending)
             while len(self._pending) <= self.lag:
-                self._driver.start(Pending(self.weights_version, self._weights), self._pending)
+                self._driver.start(Pending(self.weights_version, self._weights, rollouts), self._pending)
             batch = self._driver.finish(self._pending[0])
         if self._joiner.problems:
             problems = "\n".join(self._joiner.problems)
             self._joiner.problems.clear()
             raise ValueError(problems)
+        self._advice.after_collect(by_rollouts=rollouts is not None)
         del self._pending[0]
         return batch
+
+    def _checked_rollouts(self, given: int) -> int:
+        if not self._first_ready:
+            raise ValueError("collect(rollouts=) needs a Collector with policy_in='caller' and first_ready=True")
+        rollouts = check_count("rollouts", given, most=MAX_ENVS)
+        if rollouts > self._most_rollouts:
+            size = self._plan.size // self.num_envs + self.steps * _LEAST_BYTES
+            self._check_room(rollouts, rollouts * size, "rollouts")
+            self._most_rollouts = rollouts
+        return rollouts
+
+    def stats(self) -> CollectorStats:
+        """A row for each worker, and the shares of the time. Prints as a table.
+
+        Its `policy`, `envs` and `learner` add up to 1, over the time since the first `collect`. The learner's share is
+        that in which collecting stood still. `rows_per_call` is the mean number of rows that `act` was given.
+        """
+        is_busy = any(self._driver.is_at_work_on(pending) for pending in self._pending)
+        workers = self._engine.stats(from_other_thread=is_busy and self._first_ready)
+        return self._clock.stats(workers, is_idle=not is_busy and not self._engine.closed)
 
     def publish(self, weights: Any) -> int:
         """Make a copy of `weights` the newest version, for the batches that start from now on. Returns its number.
 
-        Weights whose keys or shapes differ from the first ones are refused.
+        Weights whose keys or shapes differ from the last ones are refused. A list may change its length.
         """
         self._engine.check_open()
-        found = dict(structure(weights))
-        for path in {**self._structure, **found}:
-            if self._structure.get(path) != found.get(path):
-                before, now = (
-                    f"of shape {each[path]}" if path in each else "missing" for each in (self._structure, found)
-                )
-                raise ValueError(f"the structure of the weights has changed: {path} was {before}, and is {now}")
-        encoded = self._encoder.encode(weights, 0)
+        found = structure(weights)
+        check_structure(self._structure, found)
+        encoded = self._encoder.encoded(weights)
         with uninterrupted():  # storing them drops the last ones
             self._weights = self._driver.store(encoded, self._pending)
+            self._structure = found
             self.weights_version += 1
         return self.weights_version
 
@@ -400,15 +463,17 @@ class Collector(EngineFrontEnd):
     # Saving and loading
 
     def state_dict(self) -> dict[str, Any]:
-        """The envs' episodes, the groups' generators, what `keep` names and any batch in flight.
+        """The envs' episodes, the groups' generators, what `keep` names and all steps that are not yet returned.
 
         It needs `recover="replay"`. It does not hold the weights.
         """
         self._finish_all()
         states.require_idle(self._engine, "state_dict")
-        batches = [pending.batch for pending in self._pending if pending.batch is not None]
+        batches, recordings = self._driver.save(self._pending)
+        rollouts = [recording.dump() for recording in recordings]
         envs = states.save(self._engine)
-        return stored.dump(stored.CollectorState(self.steps, self.weights_version, envs, self._groups, batches))
+        state = stored.CollectorState(self.steps, self.weights_version, envs, self._groups, batches, rollouts)
+        return stored.dump(state)
 
     def _record_of(self, group: Group) -> dict[str, Any]:
         """The body of a failure's record: one group, as its rollout began."""
@@ -420,7 +485,7 @@ class Collector(EngineFrontEnd):
             "env_fns": [self._engine.factory(env) for env in group.envs],
             "policy_fn": self._policy_fn,
             "policy_infos": list(self._policy_info_keys),
-            "weights": decode(self._driver.read(pending.weights))[0],
+            "weights": self._driver.read(pending.weights),
             "state": stored.dump(stored.CollectorState(self.steps, pending.version, envs, [group], [])),
         }
 
@@ -437,14 +502,16 @@ class Collector(EngineFrontEnd):
         states.require_idle(self._engine, "load_state_dict")
         states.check(self._engine, loaded.envs)
         self._check_fits(loaded)
+        with reading("a rollout"):
+            recordings = [Recording.load(self._plan, each) for each in loaded.rollouts]
         self._drop_episodes_of_forgetful_policies(loaded)
         try:
-            return self._go_to(loaded)
+            return self._go_to(loaded, recordings)
         except KeyboardInterrupt:
             self._is_half_loaded = True  # the workers finish the load, but the groups here have not moved
             raise
 
-    def _go_to(self, loaded: stored.CollectorState) -> Array:
+    def _go_to(self, loaded: stored.CollectorState, recordings: list[Recording]) -> Array:
         shares = [group.envs for group in loaded.groups]
         if shares == [group.envs for group in self._groups]:
             report, outcomes = states.load(self._engine, loaded.envs)
@@ -457,7 +524,7 @@ class Collector(EngineFrontEnd):
             self._groups[:] = [_with_episodes(group, going_on) for group in loaded.groups]
             self._pending = [Pending(batch.weights_version, None, batch=batch) for batch in loaded.batches]
             self.weights_version = loaded.weights_version
-            self._begin(report)
+            self._begin(report, recordings, going_on)
         self._is_half_loaded = False
         restored = np.array([outcome.exact for outcome in outcomes])
         for group in _report_unkept(loaded.groups):
@@ -465,6 +532,13 @@ class Collector(EngineFrontEnd):
         return restored
 
     def _check_fits(self, loaded: stored.CollectorState) -> None:
+        if self._first_ready and (len(loaded.groups) > 1 or loaded.batches):
+            raise ValueError("the state has several groups, or a batch in flight, so it needs first_ready=False")
+        if loaded.rollouts and (not self._first_ready or loaded.steps != self.steps):
+            raise ValueError(
+                "the state has rollouts that are under way. "
+                f"Pass policy_in='caller', first_ready=True and steps={loaded.steps}."
+            )
         if self._has_own_groups and [each.envs for each in loaded.groups] != [each.envs for each in self._groups]:
             raise ValueError(
                 f"the state has {len(loaded.groups)} groups, and there are {self.groups} here. "
@@ -487,7 +561,7 @@ class Collector(EngineFrontEnd):
 
     def _regroup(self, shares: list[range]) -> None:
         """Go on as if these groups had been given. Where the workers would then differ, they are started anew."""
-        weights = [self._driver.read(self._weights)]
+        weights = self._encoder.encoded(self._driver.read(self._weights))
         self._pending = []
         if self._code is not None and 0 < self.num_workers < self.num_envs and not self._runs_in_workers(shares):
             self._engine.close()
@@ -501,9 +575,12 @@ class Collector(EngineFrontEnd):
     def close(self) -> None:
         """Close the envs and end their workers. Batches in flight are dropped. May be called twice."""
         stop_following(self)
-        self._engine.close()
-        self._pending = []
-        vars(self).pop("_driver", None)
+        try:
+            self._close_driver()
+        finally:
+            self._engine.close()
+            self._pending = []
+            vars(self).pop("_driver", None)
 
 
 def _with_episodes(group: Group, going_on: Array) -> Group:

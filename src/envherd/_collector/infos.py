@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,9 @@ from envherd._vector.buffers.step_buffer import Array
 
 _NUMBERS = frozenset({bool, int, float, *(np.dtype(code).type for code in "?bBhHiIlLqQefd")})
 _IMMUTABLE = _NUMBERS | {str, type(None)}
+# The keys that the collector supplies, where the envs' infos lack them. The names are EnvPool's.
+ENV_ID = "env_id"
+ELAPSED_STEP = "elapsed_step"
 # The shape of a numeric value, or None for any other value.
 Form = tuple[int, ...] | None
 
@@ -83,12 +86,25 @@ def blank_like(value: Any) -> Any:
     return None if form_of(value) is None else np.zeros_like(value)
 
 
+def for_policy(key: str, blank: Any, row: list[Any], envs: Iterable[int]) -> dict[str, Array]:
+    """Some envs' values of one key. As in a vector env's infos, it has a mask beside it."""
+    form = form_of(blank)
+    for env, value in zip(envs, row, strict=True):
+        if form is not None and value is not None and form_of(value) != form:
+            raise ValueError(
+                f"env {env}'s info[{key!r}] is {described({form_of(value)})}, and after the first reset it was "
+                f"{described({form})}. A key of policy_infos must keep its shape."
+            )
+    filled = [blank if value is None else value for value in row]
+    mask = np.array([value is not None for value in row])
+    return {key: objects(filled) if form is None else np.array(filled), f"_{key}": mask}
+
+
 class InfoRows:
     """Some keys of one group's infos through a rollout. Row 0 came with the first observations, row 1 with the next."""
 
     def __init__(self, keys: Sequence[str], envs: range, steps: int, first: dict[str, list[Any]]) -> None:
         self._count = len(envs)
-        self._first_env = envs.start
         self._values = {key: first[key] + [None] * (steps * len(envs)) for key in keys}
         self._items = list(self._values.items())
         # Where env 0 would stand in the row that is being filled.
@@ -113,22 +129,12 @@ class InfoRows:
     def row(self, key: str, step: int) -> list[Any]:
         return self._values[key][step * self._count : (step + 1) * self._count]
 
-    def for_policy(self, step: int, blanks: dict[str, Any]) -> dict[str, Array]:
-        """As in a vector env's infos, each key has a mask beside it."""
-        infos = {}
-        for key, blank in blanks.items():
-            row = self.row(key, step)
-            form = form_of(blank)
-            for env, value in enumerate(row, self._first_env):
-                if form is not None and value is not None and form_of(value) != form:
-                    raise ValueError(
-                        f"env {env}'s info[{key!r}] is {described({form_of(value)})}, and after the first reset it was "
-                        f"{described({form})}. A key of policy_infos must keep its shape."
-                    )
-            filled = [blank if value is None else value for value in row]
-            infos[key] = objects(filled) if form is None else np.array(filled)
-            infos[f"_{key}"] = np.array([value is not None for value in row])
-        return infos
+    def fill(self, key: str, step: int, defaults: Sequence[Any]) -> None:
+        """Give a value to each env that has none in that row."""
+        values = self._values[key]
+        for place, default in enumerate(defaults, step * self._count):
+            if values[place] is None:
+                values[place] = default
 
     def of_steps(self, key: str) -> Column:
         """From each step's own info, flat."""
@@ -216,12 +222,12 @@ class InfoJoiner:
         masks = [column.mask.reshape(steps, -1) for column in columns]
         return {key: np.concatenate(filled, axis=1), f"_{key}": np.concatenate(masks, axis=1)}
 
-    def note_batch(self, seen: set[str], ended: Array) -> None:
+    def note_batch(self, seen: set[str], ended: list[int]) -> None:
         """A key may come only with an episode's last step, so it counts as absent once every env has had one."""
         self._unseen -= seen
         if not self._unseen:
             return
-        self._has_ended |= ended.any(axis=0)
+        self._has_ended[ended] = True
         if self._has_ended.all():
             names = ", ".join(repr(key) for key in self._keys if key in self._unseen)
             self.problems.append(

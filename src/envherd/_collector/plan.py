@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from envherd._runtime.ipc.memory import Block
-from envherd._vector.buffers.leaves import is_array, leaves
+from envherd._vector.buffers.leaves import Leaf, is_array, leaves
 from envherd._vector.buffers.step_buffer import Array, aligned
 
 
@@ -21,6 +22,8 @@ class Plan:
     Attributes:
         infos: the keys that batches hold.
         policy_infos: for each key that the policy gets, what stands in for it where an info lacks it.
+        supplied: the keys of those two that the collector gives, because no env's first reset did.
+        first_ready: the policy gets whichever envs are ready.
         keep: the names to keep of `act`, where it has them.
         keep_required: those of them that no env has.
         restorable: a group's policy may have to be made again, after a restart or by a load.
@@ -33,6 +36,8 @@ class Plan:
     acted: spaces.Space[Any]
     infos: tuple[str, ...] = ()
     policy_infos: dict[str, Any] = dataclasses.field(default_factory=dict)
+    supplied: tuple[str, ...] = ()
+    first_ready: bool = False
     keep: tuple[str, ...] = ()
     keep_required: tuple[str, ...] = ()
     restorable: bool = False
@@ -41,6 +46,10 @@ class Plan:
     @property
     def info_keys(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys((*self.infos, *self.policy_infos)))
+
+    @functools.cached_property
+    def observed_leaves(self) -> list[Leaf]:
+        return leaves(self.observed)
 
     def _shape(self, space: spaces.Space[Any]) -> tuple[int, ...]:
         return self.steps + 1, self.num_envs, *(space.shape or ())
@@ -51,18 +60,20 @@ class Plan:
     @property
     def size(self) -> int:
         """The bytes of a block."""
-        return sum(self._bytes(leaf.space) for leaf in leaves(self.observed))
+        return sum(self._bytes(leaf.space) for leaf in self.observed_leaves)
 
-    def observations(self, memory: Any) -> list[Array | None]:
-        """For each leaf, its part of a block: `[steps + 1, num_envs, ...]`. None for a leaf that is no array."""
+    def observations(self, memory: Any = None) -> list[Array | None]:
+        """For each leaf, `[steps + 1, num_envs, ...]`: its part of a block, or else new. None if it is no array."""
         arrays: list[Array | None] = []
         offset = 0
-        for leaf in leaves(self.observed):
+        for leaf in self.observed_leaves:
             shape = self._shape(leaf.space)
-            if is_array(leaf.space):
-                arrays.append(np.frombuffer(memory, leaf.space.dtype, math.prod(shape), offset).reshape(shape))
-            else:
+            if not is_array(leaf.space):
                 arrays.append(None)
+            elif memory is None:
+                arrays.append(np.empty(shape, leaf.space.dtype))
+            else:
+                arrays.append(np.frombuffer(memory, leaf.space.dtype, math.prod(shape), offset).reshape(shape))
             offset += self._bytes(leaf.space)
         return arrays
 
@@ -107,6 +118,12 @@ class GroupState:
     policy: PolicyState | None = None
     begun_anew: Array | None = None
 
+    def of_row(self, row: int) -> GroupState:
+        """Where one of the envs stands."""
+        rows = slice(row, row + 1)
+        infos = {key: values[rows] for key, values in self.infos.items()}
+        return GroupState([each[rows] for each in self.observations], infos, self.returns[rows], self.lengths[rows], {})
+
 
 @dataclasses.dataclass
 class Group:
@@ -120,3 +137,15 @@ class Group:
     def new(cls, index: int, envs: range, generators: dict[str, Any]) -> Group:
         """One whose envs have yet to be reset."""
         return cls(index, envs, GroupState([], {}, np.zeros(len(envs)), np.zeros(len(envs), np.int64), generators))
+
+
+class Times(NamedTuple):
+    """The seconds of collecting, the policy's among them, and its calls and their rows."""
+
+    collecting: float = 0.0
+    policy: float = 0.0
+    calls: float = 0
+    rows: float = 0
+
+    def plus(self, other: Times, factor: float = 1) -> Times:
+        return Times(*(ours + factor * theirs for ours, theirs in zip(self, other, strict=True)))

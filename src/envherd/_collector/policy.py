@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
 from types import MethodType
 from typing import Any
 
@@ -13,39 +15,43 @@ import numpy as np
 from gymnasium import spaces
 from numpy import ndarray
 
-from envherd._actors.codec import decode
 from envherd._collector import memory
-from envherd._collector.plan import Group, Plan, PolicyState
+from envherd._collector.batch import Choice, map_extras
+from envherd._collector.infos import for_policy
+from envherd._collector.plan import Group, Plan, PolicyState, Times
+from envherd._collector.recording import Recording
 from envherd._runtime.diagnostics.messages import spans
-from envherd._runtime.serialization.arrays import as_numpy
+from envherd._runtime.serialization.arrays import as_numpy, is_on_device
 from envherd._runtime.worker.randomness.generators import (
     GeneratorState,
     ProgramGenerators,
     global_states,
     set_global_states,
 )
-from envherd._vector.buffers.leaves import Leaf, is_array, leaves
+from envherd._vector.buffers.leaves import Leaf, is_array, leaves, nest
 from envherd._vector.buffers.schemas import objects
 from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.replay import kept
 
-# Gives the encoded weights, in memory that the policy may keep.
+# Gives a copy of the weights, which the policy may keep.
 ReadWeights = Callable[[], Any]
 
 
 def _as_array(value: Any) -> Array:
+    """A copy, for a policy may write its next output into the same memory."""
     if type(value) is ndarray and value.dtype.isbuiltin == 1:
-        return value
-    return np.asarray(as_numpy(value))
+        return value.copy()
+    return np.array(as_numpy(value))
 
 
-def structure(weights: Any, path: str = "weights") -> Iterator[tuple[str, Any]]:
-    """Each leaf of some weights, with its shape if it has one."""
-    if isinstance(weights, Mapping | list | tuple):
-        for key, part in weights.items() if isinstance(weights, Mapping) else enumerate(weights):
-            yield from structure(part, f"{path}[{key!r}]")
-    else:
-        yield path, tuple(getattr(weights, "shape", ()))
+def _is_nested(extra: tuple[Any, ...]) -> bool:
+    """A tuple may also be one extra, with a number or a text for each env."""
+    return all(isinstance(part, Mapping | tuple | list) or getattr(part, "ndim", 0) for part in extra)
+
+
+def _shape(array: Any) -> list[int]:
+    """A list, so that it is not taken for a tuple of extras."""
+    return list(array.shape)
 
 
 class Policy:
@@ -59,14 +65,17 @@ class Policy:
         self._memories = {} if memories is None else memories
         self._policy_fn = policy_fn
         self._plan = plan
-        self._count = len(group.envs)
-        self._name = f"the policy of group {group.index} (env{'s' * (self._count > 1)} {spans(group.envs)})"
-        self._leaves = leaves(plan.acted)
-        # For each leaf, the shape of its actions; None if they are no arrays.
-        self._shapes = [
-            (self._count, *(leaf.space.shape or ())) if is_array(leaf.space) else None for leaf in self._leaves
-        ]
-        self._extras: dict[str, tuple[int, ...]] | None = None
+        self._name = f"the policy of group {group.index} (env{'s' * (len(group.envs) > 1)} {spans(group.envs)})"
+        # Each leaf of the actions, and the shape of one env's; None if they are no arrays.
+        self._leaves = [(leaf, leaf.space.shape or () if is_array(leaf.space) else None) for leaf in leaves(plan.acted)]
+        self._observes_one_array = is_array(plan.observed)
+        self._acts_one_array = is_array(plan.acted)
+        # The shapes of the extras: of one row, and as they were seen in a call with each number of rows.
+        self._row_shapes: dict[str, Any] | None = None
+        self._shapes: dict[int, dict[str, Any]] = {}
+        self._seconds = 0.0
+        self._calls = 0
+        self._rows = 0
         # The state of the group's policy in an earlier process, until this one has taken it on.
         self._predecessor = group.state.policy
         self._version = -1
@@ -87,6 +96,7 @@ class Policy:
     def load(self, version: int, read: ReadWeights) -> None:
         """Have `act` be that of a version of the weights. The process must have the group's generators."""
         self.failed = True
+        began = perf_counter()
         if self._predecessor is not None:
             self._take_over(self._predecessor, version, read)
             self._predecessor = None
@@ -97,13 +107,14 @@ class Policy:
             else:
                 self._remake(read)
             self._version = version
+        self._seconds += perf_counter() - began
         # Unless it may have to be restored, all that matters is where its memory is, and one batch shows that.
         if self._plan.restorable or (self._reset is not None and not self._has_acted):
             self._before = memory.fingerprints(self._unkept_values())
         self.failed = False
 
     def _make(self, read: ReadWeights) -> None:
-        self._weights = decode(read())[0]
+        self._weights = read()
         self._act = self._policy_fn(self._weights)
         if not callable(self._act):
             raise TypeError(f"policy_fn must return a function from observations to actions, got {self._act!r}")
@@ -114,6 +125,12 @@ class Policy:
         """An `act` is not told which group it is called for, so one memory cannot serve two."""
         if self._reset is None:
             return
+        if self._plan.first_ready:
+            raise ValueError(
+                "`act` has a `reset`, but with first_ready=True its rows are other envs in each call. Remove `reset`, "
+                "and pass policy_infos=['env_id', 'elapsed_step']. Index the memory by infos['env_id'], and clear it "
+                "where infos['elapsed_step'] is 0."
+            )
         # An `act` may be a new object that only passes calls on, so its `reset` shows where the memory is.
         owner = self._reset.__self__ if isinstance(self._reset, MethodType) else self._reset
         if any(other is owner for index, other in self._memories.items() if index != self._index):
@@ -170,7 +187,7 @@ class Policy:
         """Finds out by a call of `policy_fn` that leaves the generators as they are."""
         generators = ProgramGenerators()
         try:
-            return hasattr(self._policy_fn(decode(read())[0]), "reset")
+            return hasattr(self._policy_fn(read()), "reset")
         finally:
             generators.load()
 
@@ -226,20 +243,65 @@ class Policy:
 
     # Acting
 
-    def act(self, observations: Any, infos: dict[str, Array] | None) -> tuple[list[Array], dict[str, Array]]:
-        """The actions, as an array for each leaf of their space, and the extras."""
+    def choose(self, recordings: Sequence[Recording]) -> Choice:
+        """Call `act` once, on where the envs of these recordings stand."""
+        plan = self._plan
+        if len(recordings) == 1:
+            arrays = [array[recordings[0].step].copy() for array in recordings[0].observations]
+        else:
+            rows = ([array[each.step] for array in each.observations] for each in recordings)
+            arrays = [np.concatenate(leaf) for leaf in zip(*rows, strict=True)]
+        count = len(arrays[0]) if arrays else sum(len(each.envs) for each in recordings)
+        observations = arrays[0] if self._observes_one_array else nest(plan.observed, iter(arrays))
+        infos = self._infos(recordings) if plan.policy_infos else None
         self.failed = True
+        began = perf_counter()
         output = self._act(observations) if infos is None else self._act(observations, infos)
         extras = {}
         if type(output) is tuple and self._has_extras(output):
-            extras = {name: _as_array(value) for name, value in output[1].items()}
+            extras = {name: self._extra(value) for name, value in output[1].items()}
             output = output[0]
-        actions = [self._actions(output, leaf, shape) for leaf, shape in zip(self._leaves, self._shapes, strict=False)]
-        shapes = {name: array.shape for name, array in extras.items()}
-        if shapes != self._extras:
-            self._check_first_call(shapes)
+        actions = [self._actions(output, leaf, shape, count) for leaf, shape in self._leaves]
+        self._seconds += perf_counter() - began  # after the copies, which is where a GPU is waited for
+        self._calls += 1
+        self._rows += count
+        shapes = {name: map_extras(_shape, value) for name, value in extras.items()}
+        if shapes != self._shapes.get(count):
+            self._check_extras(extras, count)
+            self._shapes[count] = shapes
         self.failed = False
-        return actions, extras
+        return Choice(actions, extras, self._version)
+
+    def for_envs(self, choice: Choice) -> Any:
+        """An array with a row for each env, or a list. They are copies, for an env may keep or change its action."""
+        if self._acts_one_array:
+            return choice.actions[0].copy()
+        return [nest(self._plan.acted, map(copy.copy, row)) for row in zip(*choice.actions, strict=True)]
+
+    def take_times(self) -> Times:
+        times = Times(0.0, self._seconds, self._calls, self._rows)
+        self._seconds = 0.0
+        self._calls = 0
+        self._rows = 0
+        return times
+
+    def _infos(self, recordings: Sequence[Recording]) -> dict[str, Array]:
+        envs = [env for each in recordings for env in each.envs]
+        infos = {}
+        for key, blank in self._plan.policy_infos.items():
+            row = [value for each in recordings for value in each.infos.row(key, each.step)]
+            infos.update(for_policy(key, blank, row, envs))
+        return infos
+
+    def _extra(self, value: Any) -> Any:
+        if type(value) is not ndarray:
+            if isinstance(value, Mapping):
+                return {key: self._extra(part) for key, part in value.items()}
+            if isinstance(value, tuple) and _is_nested(value):
+                return tuple(map(self._extra, value))
+            if self._plan.first_ready and is_on_device(value):
+                return value.detach().clone()
+        return _as_array(value)
 
     def _has_extras(self, output: tuple[Any, ...]) -> bool:
         """A pair that ends in a dict may also be an action of such a Tuple space."""
@@ -249,7 +311,7 @@ class Policy:
         last = space[1] if isinstance(space, spaces.Tuple) and len(space) == 2 else None
         return not (isinstance(last, spaces.Dict) and set(last.spaces) == set(output[1]))
 
-    def _actions(self, output: Any, leaf: Leaf, shape: tuple[int, ...] | None) -> Array:
+    def _actions(self, output: Any, leaf: Leaf, shape: tuple[int, ...] | None, count: int) -> Array:
         try:
             value = functools.reduce(operator.getitem, leaf.path, output)
             array = objects(value) if shape is None else _as_array(value)
@@ -257,27 +319,37 @@ class Policy:
             raise ValueError(
                 f"{self._name} returned {repr(output)[:100]}, which does not fit {self._plan.acted}: {error!r}"
             ) from None
+        if shape is not None:
+            shape = count, *shape
         if array.shape == shape and array.dtype.kind in "biuf":
             return array
-        if shape is None and len(array) == self._count and not isinstance(value, str):
+        if shape is None and len(array) == count and not isinstance(value, str):
             return array
         subscripts = "".join(f"[{key!r}]" for key in leaf.path)
-        wanted = f"a list of {self._count}" if shape is None else f"numbers of shape {shape}"
+        wanted = f"a list of {count}" if shape is None else f"numbers of shape {shape}"
         hint = " Does it lack a `return`?" if output is None else ""
         raise ValueError(
             f"{self._name} returned actions{subscripts} of shape {array.shape} and dtype {array.dtype}. "
             f"They must be {wanted}: a row for each env.{hint}"
         )
 
-    def _check_first_call(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        if self._extras is not None:
-            raise ValueError(
-                f"{self._name} changed its extras from {self._extras} to {shapes}. They must stay the same."
-            )
-        for name, shape in shapes.items():
-            if shape[:1] != (self._count,):
+    def _check_extras(self, extras: dict[str, Any], count: int) -> None:
+        """For the first call with so many rows, or one whose extras differ from that call's."""
+
+        def row_shape(name: str, array: Any) -> list[int]:
+            if array.shape[:1] != (count,):
                 raise ValueError(
-                    f"{self._name} returned the extra {name!r} of shape {shape}. It needs a row for each env."
+                    f"{self._name} returned the extra {name!r} of shape {tuple(array.shape)}. It needs a row for each "
+                    f"env, of which this call had {count}."
                 )
-        self._check_keep()
-        self._extras = shapes
+            return _shape(array)[1:]
+
+        shapes = {name: map_extras(functools.partial(row_shape, name), value) for name, value in extras.items()}
+        if self._row_shapes is None:
+            self._check_keep()
+            self._row_shapes = shapes
+        elif shapes != self._row_shapes:
+            raise ValueError(
+                f"{self._name} changed its extras, from rows of the shapes {self._row_shapes} to {shapes}. "
+                "They must stay the same."
+            )

@@ -13,6 +13,7 @@ import numpy as np
 
 from envherd._collector.plan import Group, GroupState, Plan
 from envherd._collector.policy import Policy, ReadWeights
+from envherd._collector.recording import Recording
 from envherd._collector.rollout import Rollout
 from envherd._runtime.ipc.status import BEAT
 from envherd._runtime.worker.randomness.generators import GeneratorState
@@ -30,7 +31,7 @@ class _StillEnvs:
     """A rollout's `Envs` that always show the same."""
 
     rows = slice(None)
-    rollout: Rollout
+    recording: Recording
 
     def __init__(self, plan: Plan, group: Group, shown: StepBuffer) -> None:
         self._group = group
@@ -42,7 +43,7 @@ class _StillEnvs:
     def send(self, actions: Any) -> None:
         info = {key: values[0] for key, values in self._group.state.infos.items()}
         for env in self._group.envs:
-            self.rollout.infos.note(env, info)
+            self.recording.infos.note(env, info)
 
     def receive(self) -> StepBuffer:
         return self._buffer
@@ -86,8 +87,9 @@ class PolicyProbe:
         group = Group(self._group.index, range(rows), state)
         envs = _StillEnvs(self._plan, group, shown)
         policy = Policy(pickle.loads(self._policy_fn), group, self._plan)
-        envs.rollout = Rollout(self._plan, group, policy, envs, 0, read_weights)
-        costs = [self._turn(envs.rollout) for _ in range(self._plan.steps)]
+        rollout = Rollout(self._plan, group, policy, envs, 0, read_weights)
+        envs.recording = rollout.recording
+        costs = [self._turn(rollout) for _ in range(self._plan.steps)]
         return sorted(costs[_WARM_UP:], key=sum)[_STEPS // 2]
 
     def _turn(self, rollout: Rollout) -> Cost:

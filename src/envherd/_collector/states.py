@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ class CollectorState:
     """A loaded one's groups have neither observations nor infos: those come from the envs.
 
     Attributes:
+        rollouts: with `first_ready`, what `Recording.dump` gave for each that no batch has been given.
         lacks_policies: it has format 1, which says nothing of the policies that had acted.
     """
 
@@ -33,6 +34,7 @@ class CollectorState:
     envs: Checkpoint
     groups: list[Group]
     batches: list[Batch]
+    rollouts: Sequence[Any] = ()
     lacks_policies: bool = False
 
 
@@ -66,6 +68,7 @@ def dump(state: CollectorState) -> dict[str, Any]:
         "envs": formats.dump_checkpoint(state.envs),
         "groups": [_dump_group(group) for group in state.groups],
         "batches": [copy.deepcopy({**vars(batch), "episode_infos": batch.episode_infos}) for batch in state.batches],
+        "rollouts": list(state.rollouts),
     }
 
 
@@ -121,6 +124,7 @@ def load(stored: Any) -> CollectorState:
         stored_envs = field(stored, "envs", Mapping)
         rows = field(stored, "groups", _SEQUENCES)
         stored_batches = field(stored, "batches", _SEQUENCES)
+        rollouts = field(stored, "rollouts", _SEQUENCES) if "rollouts" in stored else ()
     envs = formats.load_checkpoint(stored_envs, "gymnasium")
     with reading("the groups"):
         edges = [0, *itertools.accumulate(count(row, "size") for row in rows)]
@@ -133,4 +137,4 @@ def load(stored: Any) -> CollectorState:
     with reading("a batch in flight"):
         batches = [_load_batch(each, steps, len(envs.envs), version) for each in stored_batches]
     lacks_policies = version == 1 and any(row["generators"] is not None for row in rows)
-    return CollectorState(steps, weights_version, envs, groups, batches, lacks_policies)
+    return CollectorState(steps, weights_version, envs, groups, batches, rollouts, lacks_policies)

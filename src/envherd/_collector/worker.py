@@ -9,6 +9,7 @@ from collections import deque
 from time import perf_counter_ns
 from typing import Any
 
+from envherd._actors.codec import decode
 from envherd._collector.batch import Part
 from envherd._collector.infos import InfoSelection
 from envherd._collector.plan import Group, Plan
@@ -44,6 +45,7 @@ class _LocalGroup:
         self._status = service.status
         self._plan = plan
         self._group = group
+        self.index = group.index
         self._service = service
         loaded = pickle.loads(policy_fn)
         self.policy = Policy(loaded, group, plan, memories)
@@ -72,21 +74,25 @@ class _LocalGroup:
         pass
 
     def run(self, version: int, read_weights: ReadWeights, block: list[Array | None] | None) -> tuple[Part, Progress]:
-        envs = self._group.envs
         self._status.item = None
-        self._status.stage = f"the rollout of group {self._group.index}"
+        self._status.stage = f"the rollout of group {self.index}"
         self._status.words[PART] = 1
-        into = block and [None if array is None else array[:, envs.start : envs.stop] for array in block]
-        rollout = Rollout(self._plan, self._group, self.policy, self, version, read_weights, into)
-        self._began = perf_counter_ns()
+        rollout = Rollout(self._plan, self._group, self.policy, self, version, read_weights, block)
+        recording = rollout.recording
+        began = self._began = perf_counter_ns()
         try:
-            with self._envs.stepping(rollout.infos.note if self._plan.info_keys else _ignore, rollout.note_end):
+            with self._envs.stepping(recording.infos.note if self._plan.info_keys else _ignore, recording.note_end):
                 play(deque([rollout]))
         except Exception:
             self._status.words[NO_RESTART] |= self.policy.failed  # it would do the same in a new worker
             raise
-        assert rollout.part is not None
-        return rollout.part, self._envs.progress()._replace(sample=self._sample(read_weights))
+        part = rollout.part
+        assert part is not None
+        part.times = self.policy.take_times()._replace(collecting=(perf_counter_ns() - began) / 1e9)
+        if block is not None:  # the caller reads those from the block
+            pairs = zip(part.observations, block, strict=True)
+            part.observations = [own if shared is None else None for own, shared in pairs]
+        return part, self._envs.progress()._replace(sample=self._sample(read_weights))
 
     def _sample(self, read_weights: ReadWeights) -> Sample | None:
         sampler = self._service.sampler
@@ -119,7 +125,7 @@ def install(service: EnvService, plan: Plan, groups: list[Group], policy_fns: li
 def _read_weights(published: int) -> Any:
     session = current_session()
     session.wait_until(lambda: session.broadcast.version >= published)
-    return session.broadcast.read_version(published)
+    return decode(session.broadcast.read_version(published))[0]
 
 
 def has_reset(service: EnvService, published: int) -> bool:
@@ -128,12 +134,12 @@ def has_reset(service: EnvService, published: int) -> bool:
     return installed.groups[0].policy.has_reset(functools.partial(_read_weights, published))
 
 
-def run(service: EnvService, version: int, published: int, block: int) -> tuple[list[Part], list[Progress]]:
+def run(service: EnvService, version: int, published: int, block: int) -> tuple[dict[int, Part], list[Progress]]:
     """One batch, with the weights of `version`, which have the number `published` in the broadcast."""
     installed: _Installed = service.features["collector"]
     read_weights = functools.partial(_read_weights, published)
     into = installed.blocks[block] if installed.blocks else None
-    results = [group.run(version, read_weights, into) for group in installed.groups]
+    results = {group.index: group.run(version, read_weights, into) for group in installed.groups}
     service.watch.tick()
     service.status.words[PART] = 0
-    return [part for part, _ in results], [progress for _, progress in results]
+    return {index: part for index, (part, _) in results.items()}, [progress for _, progress in results.values()]

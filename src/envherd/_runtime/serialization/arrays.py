@@ -8,8 +8,13 @@ from typing import Any
 import numpy as np
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
+def is_instance(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_on_device(value: Any) -> bool:
+    """Whether it is a torch tensor that is not on the CPU."""
+    return is_instance(value, "torch", "Tensor") and value.device.type != "cpu"
 
 
 def as_numpy(value: Any) -> Any:
@@ -18,12 +23,12 @@ def as_numpy(value: Any) -> Any:
     Floats that NumPy lacks, such as bfloat16, become float32, which holds each of their values exactly.
     """
     if type(value) is not np.ndarray:
-        if _is_instance(value, "torch", "Tensor"):
+        if is_instance(value, "torch", "Tensor"):
             torch = sys.modules["torch"]
             if value.is_floating_point() and value.dtype not in (torch.float32, torch.float64, torch.float16):
                 value = value.float()
             return value.numpy(force=True)
-        if not _is_instance(value, "jax", "Array"):
+        if not is_instance(value, "jax", "Array"):
             return value
         value = np.asarray(value)
     # JAX lends NumPy its small types through the package ml_dtypes.

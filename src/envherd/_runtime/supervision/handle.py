@@ -9,7 +9,7 @@ from typing import Any
 from envherd._runtime.backends.interface import Process
 from envherd._runtime.diagnostics.failure import Failure, Kind
 from envherd._runtime.ipc.channel import Payload
-from envherd._runtime.ipc.status import ANSWERING, DONE
+from envherd._runtime.ipc.status import ANSWERING, BUSY_NS, DONE
 from envherd._runtime.serialization.exceptions import Place, Raised
 
 
@@ -66,6 +66,15 @@ class WorkerHandle:
     def busy(self) -> bool:
         """Whether it has yet to finish something that was sent to it."""
         return self.failure is None and (not self.ready or self.process.status.words[DONE] < self.process.last_sent)
+
+    @property
+    def busy_seconds(self) -> float:
+        """Over all its processes. Any thread may read it."""
+        try:
+            busy_ns = self.process.status.words[BUSY_NS]
+        except ValueError:  # the supervising thread has just let go of that status, and put a copy in its place
+            busy_ns = self.process.status.words[BUSY_NS]
+        return (self.earlier_busy_ns + busy_ns) / 1e9
 
     @property
     def owes_answer(self) -> bool:

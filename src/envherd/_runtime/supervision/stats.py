@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from envherd._runtime.ipc.status import BUSY_NS, STEPS
+from envherd._runtime.ipc.status import STEPS
 from envherd._runtime.supervision.handle import WorkerHandle
 
 
@@ -47,7 +47,7 @@ class WorkerStats:
     def of(cls, worker: WorkerHandle, now: float, stalled: float, memory: int | None, closed: bool) -> WorkerStats:
         status = worker.process.status
         steps = worker.earlier_steps + status.words[STEPS]
-        seconds = (worker.earlier_busy_ns + status.words[BUSY_NS]) / 1e9
+        seconds = worker.busy_seconds
         if closed or worker.failure is not None:
             state = "closed" if closed else "failed"
         elif worker.ready and worker.busy:

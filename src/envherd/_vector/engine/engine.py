@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import mmap
 import pickle
+import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+import psutil
 from gymnasium import spaces
 from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 from numpy import ndarray
 
+from envherd._runtime import system
 from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.ipc.broadcast import Contents
 from envherd._runtime.ipc.channel import Buffer, Payload
@@ -25,6 +29,7 @@ from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.supervision.group import WorkerGroup, log
 from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._runtime.supervision.requests import Request
+from envherd._runtime.supervision.stats import Stats
 from envherd._runtime.system.interrupts import uninterrupted
 from envherd._vector.buffers.infos import Report
 from envherd._vector.buffers.layout import RESET, STEP, Layout
@@ -111,6 +116,7 @@ class Engine:
             self.group.pin()
         self.workers = self.group.workers
         self.shards = [worker.envs for worker in self.workers]
+        self._worker_of = [worker for worker in self.workers for _ in worker.envs]
         self.num_workers = 0 if count == 0 else len(self.workers)
         self.out: set[int] = set()
         self.closed = False
@@ -204,6 +210,29 @@ class Engine:
     def limit_concurrency(self, most: int) -> None:
         """Let at most so many workers work at once."""
         self.group.requests.max_busy = most
+
+    def busy_seconds(self, env: int) -> float:
+        """How long an env's worker has been at work so far. Any thread may ask."""
+        return self._worker_of[env].busy_seconds
+
+    def seconds_per_core(self) -> float:
+        """The processor time so far of this process, and of local workers and their simulators, for each core."""
+        seconds = time.process_time()
+        for pid in filter(None, (worker.process.pid for worker in self.workers)):
+            with contextlib.suppress(psutil.Error):
+                for each in pid, *system.machine.descendants(pid):
+                    seconds += sum(psutil.Process(each).cpu_times()[:4])  # its own, and its ended children's
+        return seconds / self.group.cores()
+
+    def stats(self, from_other_thread: bool) -> Stats:
+        """For a thread other than the one that is stepping, Ray's nodes cannot be asked for the workers' memory."""
+        if not from_other_thread:
+            return self.group.stats()
+        return self.group.stats_with(self.group.resident_memory() if self.options.backend == "local" else {})
+
+    def check_owner(self) -> None:
+        """Raise in a forked child, which has none of the program's other threads."""
+        self.group.check_open()
 
     def check_open(self) -> None:
         if self.closed:
@@ -361,6 +390,10 @@ class Engine:
             self.out = set(self._ready).union(*self._in_flight.values())
         taken = sorted(self._ready[:count] if exact else self._ready)
         return taken, self._take_ready(taken)
+
+    def await_first_ready(self, deadline: float) -> None:
+        """Wait until one more of the envs that are out is ready, but not past `deadline`."""
+        self.group.wait([request for request in self._in_flight if request.pending], 1, deadline)
 
     def await_envs(self, envs: Sequence[int]) -> None:
         """Wait for these of the envs that are out, whichever others are ready."""
