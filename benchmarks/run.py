@@ -13,6 +13,7 @@ NAMES = [
     "policy",
     "vector",
     "collector",
+    "first_ready",
     "user_envs",
     "simulators",
     "training",

@@ -3,12 +3,14 @@
     pip install ".[examples]"
     python examples/ppo.py CartPole-v1
     python examples/ppo.py CartPole-v1 --loop       # the same learner on a plain SyncVectorEnv loop
+    python examples/ppo.py CartPole-v1 --first_ready --lag 1    # one policy in this process, as for a GPU
 
     pip install "gymnasium[mujoco]"
     python examples/ppo.py HalfCheetah-v5 --total_steps 1000000
 
 The folder given by --out gets a checkpoint and a learning curve. On SIGTERM the run saves and stops, and --resume
-carries on to the very weights of an unbroken run. (Not with --loop, whose envs cannot be saved and so begin anew.)
+carries on to the very weights of an unbroken run. (Not with --loop, whose envs cannot be saved and so begin anew.
+With --first_ready no step is lost, but timing decides which action gets which random number, so no two runs are equal.)
 
 If an episode's last info has "is_success" or "success", the success rate is logged beside the return.
 """
@@ -36,7 +38,7 @@ import envherd
 GAMMA, LAMBDA, CLIP, EPOCHS, MINIBATCHES = 0.99, 0.95, 0.2, 6, 8
 CHECKPOINT_FORMAT, SECONDS_BETWEEN_CHECKPOINTS = 1, 60
 # A run can be resumed only with the values of these that it began with.
-FIXED = ("env", "seed", "total_steps", "envs", "steps", "groups", "lag", "learning_rate", "loop")
+FIXED = ("env", "seed", "total_steps", "envs", "steps", "groups", "lag", "learning_rate", "loop", "first_ready")
 SUCCESS_KEYS = ("is_success", "success")
 
 
@@ -97,7 +99,7 @@ class Agent(nn.Module):
 
 
 def make_policy(agent, weights):
-    """Called in the workers, on their own copies of the agent, for each version of the weights."""
+    """Called for each version of the weights, with a copy of the agent that the learner does not touch."""
     agent.load_state_dict(weights)
 
     @torch.no_grad()
@@ -223,13 +225,13 @@ def load(path, settings):
         saved = pickle.loads(path.read_bytes())
         if saved["format"] > CHECKPOINT_FORMAT:
             raise SystemExit(f"{path} has format {saved['format']}: resume it with a newer ppo.py.")
-        began_with = saved["settings"]
+        began_with = {"first_ready": False, **saved["settings"]}  # earlier checkpoints lack that flag
     except FileNotFoundError:
         raise SystemExit(f"There is no {path} to resume from. Check --out, or leave out --resume.") from None
     except (OSError, ValueError, KeyError, TypeError, EOFError, pickle.UnpicklingError) as error:
         raise SystemExit(f"{path} is not a checkpoint of ppo.py, or is damaged ({error}).") from None
     for name, value in began_with.items():
-        if settings.get(name) != value:
+        if settings.get(name, False) != value:
             raise SystemExit(f"{path} began with {name} {value}, not {settings.get(name)}. Resume with the same flags.")
     return saved
 
@@ -286,6 +288,7 @@ def parse_arguments():
     add("--learning_rate", type=float, default=1e-3, help="at the start; it falls to 0 (0.001)")
     add("--keep", action="append", default=[], metavar="NAME", help="an env attribute to save, which outlives episodes")
     add("--loop", action="store_true", help="collect with a plain SyncVectorEnv loop")
+    add("--first_ready", action="store_true", help="run one policy here, on whichever envs are ready; for slow envs")
     add("--out", type=Path, help="folder for checkpoint.pkl and curve.png (runs/ppo-ENV-SEED)")
     add("--resume", action="store_true", help="carry on from the checkpoint")
     args = parser.parse_args()
@@ -294,6 +297,8 @@ def parse_arguments():
             parser.error(f"--{name} must be more than 0, got {getattr(args, name)}")
     if min(args.seed, args.workers or 0) < 0:
         parser.error("--seed and --workers cannot be negative")
+    if args.loop and args.first_ready:
+        parser.error("--loop and --first_ready are two ways to collect: pass one of them")
     if args.envs * args.steps < MINIBATCHES:
         parser.error(f"a batch, --envs x --steps, needs at least {MINIBATCHES} steps")
     name = f"ppo-{args.env.replace('/', '-').replace(':', '-')}-{args.seed}{'-loop' * args.loop}"
@@ -317,7 +322,9 @@ def open_collector(args, agent):
         args.steps,
         seed,
         lag=args.lag,
-        groups=args.groups,
+        groups=None if args.first_ready else args.groups,
+        policy_in="caller" if args.first_ready else "workers",
+        first_ready=args.first_ready,
         num_workers="auto" if args.workers is None else args.workers,
         recover="replay",  # keeps each env's episode, for state_dict() and for a worker that crashes
         keep=args.keep,

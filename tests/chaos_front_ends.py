@@ -181,6 +181,41 @@ def collector(counts, **options):
             batches.publish(batches.weights_version + 1)
 
 
+def first_ready(counts, **options):
+    """Each env's steps must be those of a serial run from its seed, for as long as none of its episodes is cut."""
+
+    def policy_fn(version):
+        return lambda observations, infos: ((observations[:, 0] + version) % 3, {"env": infos["env_id"]})
+
+    options.update(num_workers=random.choice([2, NUM_ENVS]), lag=random.randrange(2), policy_infos=["env_id"])
+    serial = {env: Chain() for env in range(NUM_ENVS)}
+    seen = [each.reset(seed=env)[0] for env, each in serial.items()]
+    with envherd.Collector(
+        [Chain] * NUM_ENVS, policy_fn, 0, steps=5, seed=0, policy_in="caller", first_ready=True, **options
+    ) as batches:
+        while True:
+            yield
+            batch = batches.collect(rollouts=random.choice([None, 1, 3, 3, 6]))
+            assert (batch.actions == (batch.observations[..., 0] + batch.weights_versions) % 3).all()
+            assert (batch.extras["env"] == batch.env_ids).all()
+            finals = np.zeros_like(batch.observations)
+            finals[batch.terminations | batch.truncations] = batch.final_observations
+            thens = np.concatenate([batch.observations[1:], [batch.last_observations]])
+            results = batch.rewards, batch.terminations, batch.truncations, ~batch.valid, finals, thens
+            for column, env in enumerate(batch.env_ids):
+                for place in ((step, column) for step in range(5)):
+                    assert (batch.observations[place] == seen[env]).all()
+                    check(counts, seen[env], batch.actions[place], *(each[place] for each in results))
+                    seen[env] = thens[place]
+                    if not batch.valid[place]:
+                        serial.pop(env, None)
+                    elif env in serial:
+                        then, _, ended, _, _ = serial[env].step(batch.actions[place])
+                        assert (seen[env] == (serial[env].reset()[0] if ended else then)).all()
+                        counts["steps equal to a serial run"] += 1
+            batches.publish(batches.weights_version + 1)
+
+
 def evaluator(counts, recover, **options):
     def policy_fn(action):
         return lambda observation: action
@@ -229,7 +264,8 @@ def actors(counts, recover, num_workers, **options):
 
 
 FRONT_ENDS = {
-    each.__name__: each for each in (gymnasium_envs, sb3_envs, pettingzoo_envs, collector, evaluator, pool, actors)
+    each.__name__: each
+    for each in (gymnasium_envs, sb3_envs, pettingzoo_envs, collector, first_ready, evaluator, pool, actors)
 }
 
 

@@ -28,7 +28,7 @@ def test_random_faults_cause_no_hang_no_leak_and_no_wrong_transition():
 @pytest.mark.soak
 @pytest.mark.timeout(36_000 if SOAK else 240)
 def test_faults_in_every_front_end_and_in_replays_cause_no_hang_no_leak_and_no_wrong_result():
-    """ENVHERD_FAULTS is the number for each of the seven front ends."""
+    """ENVHERD_FAULTS is the number for each of the eight front ends."""
     pytest.importorskip("stable_baselines3")
     pytest.importorskip("pettingzoo")
     faults = int(os.environ.get("ENVHERD_FAULTS", 300 if SOAK else 15))
@@ -37,6 +37,7 @@ def test_faults_in_every_front_end_and_in_replays_cause_no_hang_no_leak_and_no_w
     assert done.returncode == 0, done.stderr
     print(done.stdout)
     summary = json.loads(done.stdout)
-    assert len(summary) == 7
+    assert len(summary) == 8
     assert all(counts["results"] > counts["faults"] >= faults for counts in summary.values())
     assert not SOAK or summary["collector"]["faults during a replay"]
+    assert summary["first_ready"]["steps equal to a serial run"]

@@ -1,8 +1,10 @@
 """Programs and envs that use a real GPU."""
 
 import asyncio
+import copy
 import importlib.util
 import os
+import pickle
 import signal
 
 import gymnasium as gym
@@ -154,6 +156,84 @@ def test_a_collectors_policy_on_the_gpu_gives_one_batch_wherever_it_runs():
     assert set(batches[0].actions.flat) == {0, 1}
     np.testing.assert_array_equal(batches[0].actions, batches[1].actions)
     np.testing.assert_array_equal(batches[0].extras["logits"], batches[1].extras["logits"])
+
+
+def cartpoles(count=4):
+    return [lambda: gym.make("CartPole-v1", max_episode_steps=11)] * count
+
+
+FIRST_READY = {"steps": 16, "seed": 0, "policy_in": "caller", "first_ready": True, "num_workers": 2}
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_first_ready_keeps_weights_and_extras_on_the_gpu_and_the_learner_cannot_change_them(lag, own_stream):
+    def policy_fn(weights):
+        assert weights["w"].is_cuda
+        output = torch.empty(4, 4, device="cuda")  # reused in each call, as a CUDA graph's is
+
+        def act(observations):
+            scaled = torch.mul(
+                torch.as_tensor(observations, device="cuda"), weights["w"], out=output[: len(observations)]
+            )
+            return (scaled[:, 2] > 0).long(), {"nested": (scaled, {"half": scaled.bfloat16()})}
+
+        return act
+
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        weights = {"w": torch.ones(4, device="cuda")}
+        with envherd.Collector(cartpoles(), policy_fn, weights, lag=lag, **FIRST_READY) as collector:
+            for version, rollouts in enumerate([None, None, 3, 5, 3], 1):
+                weights["w"].fill_(-1.0)  # the learner is at work
+                batch = collector.collect(rollouts=rollouts)
+                scaled, rest = batch.extras["nested"]
+                assert scaled.is_cuda and rest["half"].dtype == torch.bfloat16
+                expected = batch.observations * (batch.weights_versions[..., None] + 1).astype(np.float32)
+                np.testing.assert_allclose(scaled.cpu().numpy(), expected, rtol=1e-6)
+                np.testing.assert_array_equal(batch.actions, batch.observations[..., 2] > 0)
+                collector.publish({"w": weights["w"].fill_(version + 1.0)})
+
+
+class CountsOnTheGpu:
+    def __init__(self, weights):
+        self.memory = torch.zeros(4, device="cuda")
+
+    def __call__(self, observations, infos):
+        ids = torch.as_tensor(infos["env_id"], device="cuda")
+        self.memory[ids[torch.as_tensor(infos["elapsed_step"] == 0, device="cuda")]] = 0
+        self.memory[ids] += 1
+        return torch.randint(2, (len(ids),), device="cuda"), {"count": self.memory[ids]}
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_first_ready_resumes_with_its_memory_and_its_open_rollouts_on_the_gpu(lag):
+    keys = ["env_id", "elapsed_step"]
+    options = {"lag": lag, "infos": keys, "policy_infos": keys, "keep": ["memory"], "recover": "replay", **FIRST_READY}
+    with envherd.Collector(cartpoles(), CountsOnTheGpu, **options) as collector:
+        collector.collect(rollouts=1)
+        saved = pickle.dumps(collector.state_dict())
+    with envherd.Collector(cartpoles(), CountsOnTheGpu, **options) as collector:
+        assert collector.load_state_dict(pickle.loads(saved)).all()
+        for _ in range(3):
+            batch = collector.collect(rollouts=4)
+            assert batch.extras["count"].is_cuda
+            np.testing.assert_array_equal(batch.extras["count"].cpu().numpy(), batch.infos["elapsed_step"])
+            collector.publish(None)
+
+
+def test_a_thread_may_not_load_weights_into_the_learners_network_on_the_gpu():
+    agent = torch.nn.Linear(4, 2).cuda()
+    actor = copy.deepcopy(agent)
+
+    def policy_fn(weights):
+        actor.load_state_dict(weights)
+        return lambda observations: actor(torch.as_tensor(observations, device="cuda")).argmax(1)
+
+    with envherd.Collector(cartpoles(), policy_fn, agent.state_dict(), lag=1, **FIRST_READY) as collector:
+        collector.collect()
+        collector.publish(agent.state_dict())
+        with pytest.raises(ValueError, match="network of its own"):
+            collector.publish(actor.state_dict())
 
 
 def test_a_suites_policy_may_return_actions_on_the_gpu():

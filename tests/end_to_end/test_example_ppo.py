@@ -102,6 +102,14 @@ def test_the_success_rate_is_that_of_the_last_infos(main, script, key, how):
     assert "success  25% (last 100)" in main(f"goals:{key}-v0", "--envs", 4, "--steps", 8, "--total_steps", 32, how)
 
 
+def test_a_first_ready_run_resumes_only_as_one(main):
+    flags = ["--envs", 2, "--steps", 8, "--total_steps", 48, "--workers", 1, "--lag", 1]
+    assert "48 steps" in main(*flags, "--first_ready")
+    assert "not exactly" not in main(*flags, "--first_ready", "--resume")
+    with pytest.raises(SystemExit, match="began with first_ready True"):
+        main(*flags, "--resume")
+
+
 def test_the_plain_loop_trains_discrete_actions(main, tmp_path):
     output = main(*SMALL, "--loop", "--out", "loop")
     assert f"[{'#' * 20}]     1,024 steps" in output

@@ -66,16 +66,10 @@ class Batch(_WithEpisodeInfos):
     episode_returns: Array
     episode_lengths: Array
     weights_version: int
+    weights_versions: Array
+    env_ids: Array
     infos: dict[str, Array] = dataclasses.field(default_factory=dict)
     episode_infos: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    env_ids: Array = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
-    weights_versions: Array = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
-
-    def __post_init__(self) -> None:
-        """A batch of an earlier release has neither of these. It has a column for each env, and one version."""
-        if not self.env_ids.size:
-            self.env_ids = np.arange(self.valid.shape[1], dtype=np.int64)
-            self.weights_versions = np.full(self.valid.shape, self.weights_version, np.int64)
 
 
 Batch.__module__ = "envherd"

@@ -109,8 +109,12 @@ def _load_group_state(row: Any, size: int, version: int) -> GroupState:
 def _load_batch(stored: Any, steps: int, num_envs: int, version: int) -> Batch:
     for key in ("rewards", "terminations", "truncations", "valid"):
         require(field(stored, key, np.ndarray).shape[:2] == (steps, num_envs), f"{key!r} has the wrong shape")
-    count(stored, "weights_version")
-    batch = Batch(**copy.deepcopy(dict(stored)))
+    weights_version = count(stored, "weights_version")
+    fields = copy.deepcopy(dict(stored))
+    if version < 3:
+        fields["env_ids"] = np.arange(num_envs, dtype=np.int64)
+        fields["weights_versions"] = np.full((steps, num_envs), weights_version, np.int64)
+    batch = Batch(**fields)
     if version == 1:
         batch.episode_infos = [{} for _ in batch.episode_lengths]
     return batch
@@ -124,7 +128,7 @@ def load(stored: Any) -> CollectorState:
         stored_envs = field(stored, "envs", Mapping)
         rows = field(stored, "groups", _SEQUENCES)
         stored_batches = field(stored, "batches", _SEQUENCES)
-        rollouts = field(stored, "rollouts", _SEQUENCES) if "rollouts" in stored else ()
+        rollouts = field(stored, "rollouts", _SEQUENCES) if version > 2 else ()
     envs = formats.load_checkpoint(stored_envs, "gymnasium")
     with reading("the groups"):
         edges = [0, *itertools.accumulate(count(row, "size") for row in rows)]
