@@ -129,7 +129,9 @@ def run(quick: bool = False, titles=TITLES, rounds=9, peers=True) -> Iterator[ha
             if slow:
                 rates[LOCKSTEP] = in_sandbox(stack, lockstep, make, count, steps)
             else:
-                rates[LIMIT] = stack.enter_context(contextlib.closing(MachineLimit(make, num_envs=count, loop=PlainLoop))).rate
+                rates[LIMIT] = stack.enter_context(
+                    contextlib.closing(MachineLimit(make, num_envs=count, loop=PlainLoop))
+                ).rate
             if peers and not slow and importlib.util.find_spec("torchrl"):
                 rates[TORCHRL] = in_sandbox(stack, torchrl, make, count, steps)
             for label, name in frameworks.installed().items() if peers and not slow and not quick else ():

@@ -283,7 +283,9 @@ def run(quick: bool = False, titles=(*WORKLOADS, "lag", "growth"), rounds=5, pee
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, "lag", "growth"], default=[*WORKLOADS, "lag", "growth"])
+    parser.add_argument(
+        "--only", nargs="+", choices=[*WORKLOADS, "lag", "growth"], default=[*WORKLOADS, "lag", "growth"]
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-peers", action="store_true", help="leave out the other libraries")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that they run")

@@ -53,7 +53,9 @@ def run(quick: bool = False, only=None) -> Iterator[harness.Table]:
         count = 2 if quick else count
         ours = [OURS, PACKED, OWN] if title in USER_WORKLOADS else [OURS, OWN]
         with contextlib.ExitStack() as stack:
-            rates = {LIMIT: stack.enter_context(contextlib.closing(MachineLimit(make, num_envs=count, loop=PlainLoop))).rate}
+            rates = {
+                LIMIT: stack.enter_context(contextlib.closing(MachineLimit(make, num_envs=count, loop=PlainLoop))).rate
+            }
             for name in only or [*ours, *peers.settings(make, count, task)]:
                 rates[name] = in_sandbox(stack, meter_of, name, make, count, task, seconds)
             contenders = {name: functools.partial(rate, seconds) for name, rate in rates.items()}
