@@ -196,6 +196,32 @@ def test_a_policy_that_changes_what_is_not_kept_is_not_called_restored(policy_fn
         assert caplog.text.count(f"add {names} to keep=") == 2
 
 
+class CountingInItsClass(Counter):
+    total = 0
+
+    def __call__(self, observations):
+        type(self).total += 1
+        return super().__call__(observations)
+
+
+class CountingInAGenerator(Counter):
+    def __init__(self, weights):
+        super().__init__()
+        self.total = (number for number in range(1000))
+
+    def __call__(self, observations):
+        next(self.total)
+        return super().__call__(observations)
+
+
+@pytest.mark.parametrize("policy_fn", [CountingInItsClass, CountingInAGenerator])
+def test_nor_is_one_whose_count_has_no_pickle_or_lies_in_its_class(policy_fn, caplog):
+    with opened(policy_fn, keep=["age"], recover="replay", num_workers=0) as collector:
+        collector.collect()
+        assert not collector.load_state_dict(collector.state_dict()).any()
+    assert "add ['total'] to keep=" in caplog.text
+
+
 def test_with_all_of_it_kept_it_is_restored(caplog):
     with opened(Decaying, keep=["age", "calls"], recover="replay") as collector:
         assert_counts_steps(collector)

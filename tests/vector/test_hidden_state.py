@@ -32,6 +32,10 @@ STORES = {
     "very long deque": ("collections.deque([0] * 9000, 9000)", "s.append(s[-1] + 1) or s[-1]"),
     "set": ("set()", "s.add(len(s)) or len(s)"),
     "order": ("collections.OrderedDict.fromkeys(range(200))", "s.move_to_end(next(iter(s))) or next(iter(s))"),
+    "bound __next__": ("itertools.count().__next__", "s()"),
+    "native queue": ("queue.SimpleQueue()", "s.put(0) or s.qsize()"),
+    "buffer": ("memoryview(bytearray(1))", "s.__setitem__(0, s[0] + 1) or s[0]"),
+    "space": ("gym.spaces.Box(0, 0, (1,))", "np.add(s.high, 1, out=s.high)[0]"),
     "closure": ("counter()", "s()"),
     "slots": ("Slotted()", "s.bump()"),
     "beside a function and a lock": ("Tally()", "s.bump()"),
@@ -98,7 +102,7 @@ make = lambda: gym.wrappers.TransformReward(base(), reward)""",
     ),
 }
 PRELUDE = """
-import collections, functools, io, itertools, threading, types
+import collections, functools, io, itertools, queue, threading, types
 import gymnasium as gym, numpy as np
 
 class Slotted:
@@ -187,7 +191,7 @@ def resumed(opener, steps=20, **options):
         return restored, rewards(envs, 60) == expected
 
 
-@pytest.mark.parametrize("seed", [*range(72), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(72, 300))])
+@pytest.mark.parametrize("seed", [*range(88), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(88, 400))])
 def test_what_is_called_restored_goes_on_equal_and_what_is_not_is_named(seed, tmp_path, caplog):
     rng = random.Random(seed)
     home = rng.choice(list(HOMES))
@@ -267,6 +271,16 @@ def test_a_function_that_changes_the_env_inside_is_noticed(caplog):
         return gym.wrappers.TransformReward(env, reward)
 
     assert not resumed(wrapped(wrap))[0] and "CartPoleEnv.x_threshold" in caplog.text
+
+
+class Lengthening(gym.Wrapper):
+    def reset(self, **arguments):
+        self.env._max_episode_steps += 0.1
+        return self.env.reset(**arguments)
+
+
+def test_so_is_a_wrapper_that_changes_one_of_gymnasiums(caplog):
+    assert resumed(wrapped(Lengthening)) == (False, False) and "TimeLimit._max_episode_steps" in caplog.text
 
 
 class Holding(gym.RewardWrapper):

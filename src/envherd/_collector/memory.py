@@ -10,7 +10,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from envherd._program import reach, walk
-from envherd._program.checksums import Checksum
+from envherd._program.checksums import Checksum, Checksums
 from envherd._runtime.serialization import pickling
 
 
@@ -62,9 +62,18 @@ def unkept_values(holder: Any, keep: Collection[str], weights: Any) -> dict[str,
     return dict(below(holder, ""))
 
 
-def fingerprints(values: dict[str, Any]) -> dict[str, object]:
-    """Each is equal to a later one unless its value has changed."""
-    return {path: _fingerprint(value) for path, value in values.items()}
+def fingerprints(holder: Any, keep: Collection[str], weights: Any) -> dict[str, object]:
+    """Of the unkept values, and of the classes and globals behind them. Each stays equal until its value changes."""
+    found = {path: _fingerprint(value) for path, value in unkept_values(holder, keep, weights).items()}
+    parameter = getattr(sys.modules.get("torch.nn"), "Parameter", ())
+    members = _members(holder)
+    own = {id(holder), id(weights), *map(id, members.values())}
+    elsewhere = Checksums()
+    elsewhere.meet(Checksum(holder, lambda value: value is weights or walk.is_a(value, parameter)).code.values())
+    for name, checksum in elsewhere.take((), lambda value: id(value) in own or walk.is_a(value, parameter)).items():
+        if type(holder) is not FunctionType or name.rpartition(".")[2] not in members:  # its own globals are members
+            found[name] = checksum.number if checksum.is_whole else object()
+    return found
 
 
 def _fingerprint(value: Any) -> object:
@@ -79,7 +88,8 @@ def _fingerprint(value: Any) -> object:
 
 def advice(paths: Collection[str]) -> str:
     paths = sorted(paths)
+    names = [path.rpartition(".")[2] if " " in path else path for path in paths]  # as for "the global train.STEPS"
     return (
         f"it changes {', '.join(paths)} as it acts. Make that an attribute of `act` if it is none, and add "
-        f"{paths!r} to keep="
+        f"{names!r} to keep="
     )

@@ -110,7 +110,7 @@ class Policy:
         self._seconds += perf_counter() - began
         # Unless it may have to be restored, all that matters is where its memory is, and one batch shows that.
         if self._plan.restorable or (self._reset is not None and not self._has_acted):
-            self._before = memory.fingerprints(self._unkept_values())
+            self._before = memory.fingerprints(self._holder, self._plan.keep, self._weights)
         self.failed = False
 
     def _make(self, read: ReadWeights) -> None:
@@ -157,7 +157,7 @@ class Policy:
         if not self._unkept:
             return
         before = memory.unkept_values(earlier_holder, self._plan.keep, earlier_weights)
-        now = self._unkept_values()
+        now = memory.unkept_values(self._holder, self._plan.keep, self._weights)
         if lost := [path for path in self._unkept if path in before and now.get(path) is not before[path]]:
             raise ValueError(
                 f"policy_fn made a new `act` for the new weights, so {self._name} would lose its memory in the middle "
@@ -205,13 +205,10 @@ class Policy:
                 values[path] = operator.attrgetter(path)(self._holder)
         return values
 
-    def _unkept_values(self) -> dict[str, Any]:
-        return memory.unkept_values(self._holder, self._plan.keep, self._weights)
-
     def _note_changes(self) -> None:
         """At the end of a batch."""
         if (before := self._before) is not None:
-            now = memory.fingerprints(self._unkept_values())
+            now = memory.fingerprints(self._holder, self._plan.keep, self._weights)
             self._unkept.update({path: None for path in {**before, **now} if before.get(path) != now.get(path)})
         self._before = None
         self._has_acted = True

@@ -8,6 +8,7 @@ import gc
 import io
 import marshal
 import pickle
+import sys
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import FunctionType, ModuleType
@@ -15,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from envherd._program import description, reach, walk
+from envherd._program import code, description, reach, walk
 from envherd._program.description import CODE, HANDLE, HOLDER, NATIVE, TABLE, UNKNOWN
-from envherd._program.modules import is_users_class, is_users_function
+from envherd._program.modules import home_of, is_users_class, is_users_function
 from envherd._program.walk import MISSING, is_a
 
 # A limit counts objects and their attributes. So many entries of a container, or bytes of an array, count as one.
@@ -50,7 +51,7 @@ class Checksum:
     Attributes:
         number: the same for equal objects, whatever the limit. It says nothing unless `is_whole`.
         is_whole: false if the limit was passed, or if some part is known to have a state that cannot be read.
-        has_native: some part is a library's handle, or keeps its state in C code. It counts as None.
+        has_native: some part is a library's handle, or keeps its state in C code. As a rule it counts as None.
         code: by id, the functions and classes that were met.
         stopped_at: the ids of the objects that were left shut.
     """
@@ -165,12 +166,18 @@ class Checksum:
         return pickle.dumps(array, 5)
 
     def _of_native(self, value: Any) -> int:
-        """To read an iterator is to change it, and of those that hide their state only a file shows how far it is."""
+        """By what it shows all the same: a file its position, a buffer its bytes, and Python's own what they hold."""
         self.has_native = True
         if is_a(value, io.IOBase):
             is_read = not value.closed and value.readable() and value.seekable()
             return self._of(value.tell()) if is_read else NOTHING
-        self.is_whole &= walk.in_class(type(value), "__next__") is MISSING
+        self.is_whole &= walk.in_class(type(value), "__next__") is MISSING  # to read an iterator is to change it
+        with contextlib.suppress(TypeError, ValueError, BufferError), memoryview(value) as view:
+            self._spend(view.nbytes / _BYTES)
+            return zlib.crc32(view.tobytes())
+        if home_of(value).startswith("_") and home_of(value) in sys.stdlib_module_names:  # such as a `SimpleQueue`
+            held = [each for each in walk.referents(value) if is_a(each, list)]
+            return self._of(held or None)
         return NOTHING
 
 
@@ -210,9 +217,13 @@ class Checksums:
 
     That is in the globals which its functions use and the attributes of its classes. These are named in words, as
     "the global train.STEPS" and "the class attribute Bonus.total".
+
+    Attributes:
+        assigned: the names that this code may assign on objects other than `self`.
     """
 
     def __init__(self) -> None:
+        self.assigned: set[str] = set()
         self._globals: dict[str, tuple[Mapping[str, Any], str]] = {}
         self._classes: dict[int, type] = {}
         self._users_classes: list[tuple[str, Mapping[str, Any]]] = []
@@ -221,9 +232,9 @@ class Checksums:
         # By name: a value that cannot change, with its checksum.
         self._fixed: dict[str, tuple[Any, Checksum]] = {}
 
-    def meet(self, code: Iterable[Any]) -> None:
+    def meet(self, found: Iterable[Any]) -> None:
         """Have the state of these functions and classes read from now on."""
-        for each in code:
+        for each in found:
             if type(each) is FunctionType:
                 self._meet_function(each)
             elif id(each) not in self._classes:
@@ -237,6 +248,10 @@ class Checksums:
         if self._functions.get(place) is function.__globals__:
             return
         self._functions[place] = function.__globals__
+        if is_users_function(function):
+            does = code.uses(function.__code__)
+            if does.assigns_elsewhere or does.dynamic or "set_wrapper_attr" in does.read:
+                self.assigned.update(code.mentioned(function.__code__))
         for namespace, key in reach.variables(function):
             name = f"the global {namespace.get('__name__')}.{key}"
             # Each pickle of a script's code brings its own copy of the script's globals.

@@ -197,7 +197,9 @@ def _parts_of_native(value: Any) -> Iterator[Part]:
     elif kind is types.MappingProxyType:
         (mapping,) = gc.get_referents(value)
         yield from parts(mapping)
-    elif kind is types.BuiltinMethodType and not is_a(value.__self__, types.ModuleType | None):
+    elif (kind is types.BuiltinMethodType or kind is types.MethodWrapperType) and not is_a(
+        value.__self__, types.ModuleType | None
+    ):
         yield Part(Form.ATTRIBUTE, "__self__", value.__self__)
 
 

@@ -26,6 +26,7 @@ from envherd._vector.worker.packages import package_of
 
 # How many objects of one attribute are read at each episode's start. For a saved state the limit is `WHOLE`.
 _QUICK = 100
+_NUMBERS = (bool, int, float)
 _SKIPPED = (generators.SEED, "_cached_spec", "spec")
 # Their layers hold no state that a replay misses, beyond what `wrappers.py` has, unless other code gets at them.
 _KNOWN_PACKAGES = (*wrappers.PACKAGES, "ale_py")
@@ -100,21 +101,20 @@ class Attributes:
         self.find_places()
 
     def find_places(self) -> None:
-        """Of a layer that is not listed, only what it has been given from elsewhere counts, such as a function."""
+        """Of a layer that is not listed, only what other code has given it or may assign counts."""
         self._listed: list[tuple[str, Any, set[str]]] = []
         self._given: list[tuple[str, Any, str]] = []
         for label, layer in self._layers.items():
             is_described = isinstance(layer, gymnasium.Wrapper) and package_of(layer) in wrappers.PACKAGES
+            skipped = {*_SKIPPED, *wrappers.support_of(layer).incidental}
             if self._is_listed and not is_described:
                 kept = [name.partition(".")[2] for name in self._kept]
-                skipped = {*_SKIPPED, *wrappers.support_of(layer).incidental, *_remade_iterators(layer, kept)}
-                self._listed.append((label, layer, skipped))
-            elif not all(map(packing.is_stock_value, self._without_layers(attribute_values(layer)))):
-                given = (name for name, value in walk.attributes(layer).items() if not packing.is_stock_value(value))
-                self._given += ((f"{label}.{name}", layer, name) for name in given)
-
-    def _without_layers(self, values: list[Any]) -> list[Any]:
-        return [value for value in values if id(value) not in self._ids]
+                self._listed.append((label, layer, skipped.union(_remade_iterators(layer, kept))))
+                continue
+            names = [name for name in self._checksums.assigned - skipped if type(attribute(layer, name)) in _NUMBERS]
+            if not all(id(each) in self._ids or packing.is_stock_value(each) for each in attribute_values(layer)):
+                names += (name for name, value in walk.attributes(layer).items() if not packing.is_stock_value(value))
+            self._given += ((f"{label}.{name}", layer, name) for name in sorted(names))
 
     def _values(self, with_kept: bool = False) -> dict[str, Any]:
         """A kept function may go by its name, and so leave its state behind."""

@@ -26,6 +26,9 @@ _MAX_ENTRIES = 256
 _PROPERTY = "np_random"
 _USUAL = "_np_random"
 SEED = "_np_random_seed"
+# A wrapper's copy of its constructor's arguments, from which nothing draws.
+_ARGUMENTS = "_saved_kwargs"
+_SPACES = ("action_space", "observation_space", "_action_space", "_observation_space")
 _USUAL_PROPERTIES: Any = (gymnasium.Env.np_random, gymnasium.Wrapper.np_random, gymnasium.Space.np_random)
 
 
@@ -83,10 +86,11 @@ def _paths(holder: Any, others: set[int]) -> list[Path]:
     """Of a holder's generators, and of Gymnasium's own, which may come to be. `others` are the ids of all holders."""
     usual = attribute(holder, _USUAL)
     paths: list[Path] = [_USUAL] if usual is not None or isinstance(holder, gymnasium.Space) else []
-    values = (value for value in attribute_values(holder) if value is not usual)
+    arguments = attribute(holder, _ARGUMENTS)
+    values = (value for value in attribute_values(holder) if value is not usual and value is not arguments)
     if any(next(_keys_to_generators(value, others), None) is not None for value in values):
         for name, value in walk.attributes(holder).items():
-            for keys in _keys_to_generators(value, others) if name != _USUAL else ():
+            for keys in _keys_to_generators(value, others) if name not in (_USUAL, _ARGUMENTS) else ():
                 paths.append(name if kind_of(value) else (name, *keys))
     if _has_own_property(holder):
         paths.append(_PROPERTY)
@@ -143,8 +147,9 @@ class Generators:
         self._base = self._env.unwrapped
         found = list(layers(self._env))
         found += [None] * (self._built_layers - len(found))
-        spaces = [getattr(self._base, name, None) for name in ("action_space", "observation_space")]
+        spaces = [getattr(self._base, name, None) for name in _SPACES[:2]]
         self._holders = [*found[: self._built_layers], *spaces, *found[self._built_layers :]]
+        self._users = {place for place, holder in enumerate(self._holders) if is_users_class(type(holder))}
         self._emulator = attribute(self._base, "ale")
         getattr(self._base, _PROPERTY, None)  # an unseeded one is made on first use
         self._places: list[tuple[int, Path]] = []
@@ -161,10 +166,17 @@ class Generators:
         self._size = self._count_attributes()
 
     def objects(self) -> list[Any]:
-        """The generators and the spaces whose states `capture` takes."""
+        """The generators whose states `capture` takes. A space stands for its own, unless it is the user's."""
         if self._size < 0:
             self.look_again()
-        return [*self._holders, *(_found_at(self._holders[place], path) for place, path in self._places)]
+        found = list(self._holders)
+        for place, path in self._places:
+            each = _found_at(self._holders[place], path)
+            if type(path) is tuple and path[0] not in _SPACES and isinstance(each, gymnasium.Space):
+                is_users = place in self._users or callable(attribute(self._holders[place], path[0]))
+                each = attribute(each, _USUAL) if is_users else each
+            found.append(each)
+        return found
 
     def capture(self) -> dict[str, Any]:
         if self._size != self._count_attributes():
