@@ -8,8 +8,8 @@ from envherd._pacing import PolicyTimes
 def settled_rows(policy_seconds, step_seconds, first_call=0.0):
     times = PolicyTimes()
     seen = set()
-    for _ in range(20):
-        rows = times.pace(8, step_seconds).rows
+    for _ in range(60):
+        rows = times.pace(8, step_seconds if isinstance(step_seconds, list) else [step_seconds] * 8).rows
         times.note(rows, policy_seconds(rows) + (0 if rows in seen else first_call))
         seen.add(rows)
     return rows
@@ -21,6 +21,7 @@ def settled_rows(policy_seconds, step_seconds, first_call=0.0):
     [
         (lambda rows: 0.005, 0.0001, 8),
         (lambda rows: 0.005, 0.002, 8),
+        (lambda rows: 0.005, [0.002] * 7 + [0.02], 4),
         (lambda rows: 0.005, 0.01, 4),
         (lambda rows: 0.001 * rows, 0.002, 4),
         (lambda rows: 0.00001, 0.0001, 8),

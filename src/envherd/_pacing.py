@@ -5,7 +5,7 @@ whichever rows are beside it.
 
 With a policy that takes `P(n)` for `n` rows, and steps that take `S`, a round of all `n` live rows takes
 
-    P(n) + S                        as one batch, where the envs and the policy wait for each other;
+    P(n) + the slowest S            as one batch, where the envs and the policy wait for each other;
     max(2 P(n/2), P(n/2) + S)       as two halves, of which one steps while the policy has the other.
 
 A policy on a GPU costs the same for any `n`, so with quick steps one batch is twice as fast as two. With slow steps,
@@ -18,7 +18,7 @@ import dataclasses
 import math
 import statistics
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from time import monotonic
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -29,6 +29,7 @@ _QUICK_STEP = 0.0003
 # The system times no shorter wait.
 _SHORTEST_WAIT = 0.001
 _REMEMBERED = 5
+_SMOOTHING = 16
 
 
 class Pace(NamedTuple):
@@ -44,13 +45,19 @@ class PolicyTimes:
     def __init__(self) -> None:
         self._by_rows: dict[int, deque[float]] = {}
         self._latest: tuple[int, float] | None = None
+        self._least = math.inf
+        # A running mean, which takes one value for each call.
+        self._slowest_step = 0.0
+        self._is_news = False
 
     def note(self, rows: int, seconds: float) -> None:
+        self._is_news = True
         if rows not in self._by_rows:  # the first call with a new shape may compile, so it does not count
             self._by_rows[rows] = deque(maxlen=_REMEMBERED)
             return
         self._by_rows[rows].append(seconds)
         self._latest = rows, min(self._by_rows[rows])
+        self._least = min(self._least, seconds)
 
     def _seconds(self, rows: int) -> float:
         """For a size that has not been timed this is the least that it could take, so that it gets tried."""
@@ -61,13 +68,20 @@ class PolicyTimes:
         latest_rows, seconds = self._latest
         return seconds * min(1.0, rows / latest_rows)
 
-    def pace(self, live: int, step_seconds: float) -> Pace:
-        """For `live` rows, whose envs take `step_seconds` for a request."""
+    def pace(self, live: int, step_seconds: Sequence[float]) -> Pace:
+        """For `live` rows, whose last steps took `step_seconds`."""
         half = math.ceil(live / 2)
         whole_seconds = self._seconds(live)
         half_seconds = self._seconds(half)
-        if step_seconds > _QUICK_STEP and 2 * half_seconds <= whole_seconds + step_seconds:
-            patience = half_seconds / 4
+        usual = statistics.median(step_seconds) if step_seconds else 0.0
+        # One batch waits for its slowest step, but for no longer than its patience.
+        slowest = min(max(step_seconds, default=0.0), usual + whole_seconds)
+        if self._is_news:
+            self._slowest_step += (slowest - self._slowest_step) / _SMOOTHING
+            self._is_news = False
+        if usual > _QUICK_STEP and 2 * half_seconds <= whole_seconds + max(usual, self._slowest_step):
+            # Waiting can save only what a call costs whatever its rows, and no call was quicker than that.
+            patience = min(half_seconds, self._least) / 4
             return Pace(half, patience if patience >= _SHORTEST_WAIT else 0.0)
         # To wait for longer than a call takes would cost more than a second call for the late rows.
         return Pace(live, max(whole_seconds, _SHORTEST_WAIT))
@@ -121,8 +135,7 @@ def _choose(candidates: Iterable[Candidates[Row]], times: PolicyTimes) -> tuple[
     """The rows to call the policy for now; or none, and until when to wait for more."""
     now = monotonic()
     for each in candidates:
-        step_seconds = statistics.median(each.step_seconds) if each.step_seconds else 0.0
-        pace = times.pace(len(each.ready) + len(each.due), step_seconds)
+        pace = times.pace(len(each.ready) + len(each.due), each.step_seconds)
         if len(each.ready) < pace.rows and (near := [due for due in each.due if abs(due - now) < pace.patience]):
             return [], max(near) + pace.patience
         if each.ready:
