@@ -343,8 +343,8 @@ class Collector(EngineFrontEnd):
                 )
         # At exit finalizers run newest first, so a thread is stopped before its workers are closed.
         self._close_driver = weakref.finalize(self, self._driver.stopper())
-        in_caller = isinstance(self._driver, CallerDriver)
-        self._advice = Advice(self._engine, self._clock, self.lag, in_caller, self._first_ready)
+        self._advice = Advice(self._engine, self._clock, self.lag, code is None, self._first_ready)
+        self._advice.is_over |= code is not None and isinstance(self._driver, CallerDriver)  # the log has said why
         self._weights = self._driver.store(weights, [])
 
     def _begin(self, report: Report | None, recordings: Sequence[Recording] = (), going_on: Any = ()) -> None:

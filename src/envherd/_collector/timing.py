@@ -28,7 +28,7 @@ class Timed(Protocol):
 class CollectorStats(Stats):
     """A row for each worker, and the shares of the time since the first `collect`. The three add up to 1.
 
-    With the policy in the workers, the shares are a mean over them. All four are 0 before the first batch.
+    With the policy in the workers, its share is a mean over them. All four are 0 before the first batch.
 
     Attributes:
         policy: the share in `policy_fn` and `act`.
@@ -81,9 +81,10 @@ class Clock:
                 times = times.plus(policy.take_times())
             self._add(times)
 
-    def add_workers(self, groups: Sequence[Times], workers: int) -> None:
-        for times in groups:
-            self._add(Times().plus(times, 1 / workers))
+    def add_workers(self, workers: Sequence[Times]) -> None:
+        """A batch takes as long as its slowest worker. The others count as waiting for that one's envs."""
+        mean = Times(*map(statistics.fmean, zip(*workers, strict=True)))
+        self._add(mean._replace(collecting=max(times.collecting for times in workers)))
 
     def stats(self, workers: Stats, is_idle: bool) -> CollectorStats:
         """Unless the collector `is_idle`, the time since the last finished batch is nobody's yet."""
@@ -129,7 +130,7 @@ def gains(window: Window, lag: int, in_caller: bool, first_ready: bool, by_rollo
     if in_caller and not first_ready:
         found["first_ready=True"] = gain(window.slowest + 2 * times.policy, False)
     elif not lag:
-        found["lag=1"] = gain(times.collecting, True)
+        found["lag=1"] = gain(window.whole - window.learning, True)
     if first_ready and not by_rollouts:
         in_calls = 2 * times.policy / times.calls * times.rows / len(window.busy)
         unhindered = statistics.harmonic_mean([busy + in_calls for busy in window.busy])
@@ -138,7 +139,8 @@ def gains(window: Window, lag: int, in_caller: bool, first_ready: bool, by_rollo
 
 
 _REMARKS = {
-    "first_ready": "No env then waits for another's step or reset. `act` gets only the rows that are ready.",
+    "first_ready": "No env waits for another's step or reset. `act` gets the rows that are ready, so it "
+    "may have no `reset`, and groups= must go.",
     "lag": "The next batch is then collected while you learn, with weights that are one version older.",
     "rollouts": "That is an argument of collect(). Fast envs then fill more of each batch than slow ones.",
 }
@@ -151,7 +153,7 @@ class Advice:
         self._engine = engine
         self._clock = clock
         self._mode = lag, in_caller, first_ready
-        self._is_over = not engine.num_workers or engine.options.backend != "local"
+        self.is_over = not engine.num_workers or engine.options.backend != "local"
         self._returned = 0.0
         self._batches = 0
         self._learning = 0.0
@@ -165,7 +167,7 @@ class Advice:
             self._returned = perf_counter()  # Ctrl-C may come before `after_collect`
 
     def after_collect(self, by_rollouts: bool) -> None:
-        if self._is_over:
+        if self.is_over:
             return
         engine = self._engine
         busy = [engine.busy_seconds(shard.start) for shard in engine.shards]
@@ -192,10 +194,10 @@ class Advice:
         )
         self._look_after = 2 * window.whole  # a look reads each process's figures, so it is made ever more seldom
         # A restart is no part of the usual pace, and it takes a process's figures with it.
-        self._is_over = any(worker.processes > 1 for worker in self._engine.workers)
-        found = gains(window, *self._mode, by_rollouts) if window.times.calls and not self._is_over else {}
+        self.is_over = any(worker.processes > 1 for worker in self._engine.workers)
+        found = gains(window, *self._mode, by_rollouts) if window.times.calls and not self.is_over else {}
         best = max(found, key=found.__getitem__, default=None)
         if best is not None and found[best] >= _WORTH_SAYING:
-            self._is_over = True
+            self.is_over = True
             remark = _REMARKS[best.partition("=")[0]]
             log.warning("envherd: with %s, your loop would be about %.1fx as fast. %s", best, found[best], remark)

@@ -10,6 +10,7 @@ With a thread, that thread alone uses the engine and the recordings until `pause
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import statistics
@@ -100,17 +101,22 @@ class _EnvRows:
     # Steps
 
     def _receive(self) -> None:
+        """Not even a second Ctrl-C may come between an answer and its record, unless the envs step in here."""
         engine = self._engine
-        envs, report = engine.collect_first_ready(0, None)
-        note_report(report, self.open.__getitem__)
-        for env in envs:
-            recording = self.open[env]
-            recording.take(engine.results, slice(env, env + 1))
-            self._step_seconds[env] = engine.busy_seconds(env) - self._stepping.pop(env)[1]
-            self._idle[env] = None
-            if recording.is_full:
-                self.positions[env] = recording.part.state
-                self.add(self.open.pop(env))
+        with uninterrupted() if engine.num_workers else contextlib.nullcontext():
+            envs, report = engine.collect_first_ready(0, None)
+            note_report(report, self.open.__getitem__)
+            for env in envs:
+                self._record(env)
+
+    def _record(self, env: int) -> None:
+        recording = self.open[env]
+        recording.take(self._engine.results, slice(env, env + 1))
+        self._step_seconds[env] = self._engine.busy_seconds(env) - self._stepping.pop(env)[1]
+        self._idle[env] = None
+        if recording.is_full:
+            self.positions[env] = recording.part.state
+            self.add(self.open.pop(env))
 
     def finish_steps(self) -> None:
         """Those that are under way."""
@@ -155,12 +161,13 @@ class _EnvRows:
     def send(self, rows: list[int], actions: Choice) -> None:
         engine = self._engine
         busy = [engine.busy_seconds(env) for env in rows]
-        engine.submit(rows, self._policy.for_envs(actions), lambda each: each)
-        now = monotonic()
-        for place, env in enumerate(rows):
-            self.open[env].note_choice(actions, slice(place, place + 1))
-            self._stepping[env] = now, busy[place]
-            del self._idle[env]
+        with uninterrupted():
+            engine.submit(rows, self._policy.for_envs(actions), lambda each: each)
+            now = monotonic()
+            for place, env in enumerate(rows):
+                self.open[env].note_choice(actions, slice(place, place + 1))
+                self._stepping[env] = now, busy[place]
+                del self._idle[env]
 
 
 @dataclasses.dataclass
@@ -175,6 +182,12 @@ class _Work:
     job: Job | None = None
     block: list[Array | None] | None = None
     recordings: list[Recording] = dataclasses.field(default_factory=list)
+
+
+def _stop(thread: CollectingThread, engine: Engine) -> None:
+    """An unfinished job and its batch refer to each other, so a dropped collector's engine would not be freed."""
+    if thread.stop():
+        engine.close()
 
 
 class FirstReadyDriver(CallerDriver):
@@ -229,7 +242,8 @@ class FirstReadyDriver(CallerDriver):
             raise
         finally:
             rows.block = None
-        work.recordings = rows.take()
+        with uninterrupted():
+            work.recordings = rows.take()
 
     def _await(self, pending: Pending) -> None:
         if self._thread is not None:
@@ -279,4 +293,4 @@ class FirstReadyDriver(CallerDriver):
         return self._thread is not None and not pending.work.job.ended.is_set()
 
     def stopper(self) -> Callable[[], None]:
-        return super().stopper() if self._thread is None else self._thread.stop
+        return super().stopper() if self._thread is None else functools.partial(_stop, self._thread, self._engine)

@@ -76,12 +76,15 @@ class CollectingThread:
     def submit(self, job: Job) -> None:
         self._jobs.put(job)
 
-    def stop(self) -> None:
-        """Waits for the job in hand to notice."""
+    def stop(self) -> bool:
+        """Wait for the job in hand to notice. Returns False in the thread itself, where a finalizer may call this."""
         self.stopping = True
         self._jobs.put(None)
-        while self._thread.is_alive() and self._thread is not threading.current_thread():
+        if self._thread is threading.current_thread():
+            return False
+        while self._thread.is_alive():
             self._thread.join(_LOOK_EVERY)
+        return True
 
     def _main(self) -> None:
         while (job := self._jobs.get()) is not None and not self.stopping and job.run():

@@ -11,7 +11,7 @@ from envherd._actors.codec import decode
 from envherd._collector import worker as remote
 from envherd._collector.batch import Batch, Part, assemble
 from envherd._collector.drivers.interface import Driver, Pending
-from envherd._collector.plan import Group
+from envherd._collector.plan import Group, Times
 from envherd._collector.recording import Recording
 from envherd._collector.weights import Encoded
 from envherd._runtime.serialization.pickling import PickledCode
@@ -77,8 +77,15 @@ class WorkerDriver(Driver):
             copies = [None if each is None else each.copy() for each in self._blocks[block]] if self._blocks else None
             pending.batch = assemble(self._plan, parts, copies, self._joiner)
             pending.work = None
-            self._clock.add_workers([part.times for part in parts], self._engine.num_workers)
+            self._clock.add_workers(self._times_by_worker(parts))
         return pending.batch
+
+    def _times_by_worker(self, parts: Sequence[Part]) -> list[Times]:
+        firsts = {shard.start for shard in self._engine.shards}
+        times: list[Times] = []
+        for part in parts:
+            times.append(part.times if part.envs.start in firsts else times.pop().plus(part.times))
+        return times
 
     def is_at_work_on(self, pending: Pending) -> bool:
         return pending.batch is None
