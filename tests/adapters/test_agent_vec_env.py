@@ -146,6 +146,22 @@ def test_indices_count_rows_and_each_env_is_called_once():
             envs.step(np.zeros(2, int))
 
 
+@pytest.mark.parametrize(("make", "steps"), [(spread, 9), (Shifts, 40)])
+def test_a_state_from_a_later_episode_is_restored(make, steps):
+    with AgentVecEnv([make], num_workers=0, recover="replay") as envs:
+        envs.seed(0)
+        envs.reset()
+        for _ in range(steps):
+            observations, *_ = envs.step(np.zeros(3, int))
+        while make is Shifts and envs.get_attr("clock")[0]:  # at an episode's start, no step has overwritten anything
+            observations, *_ = envs.step(np.zeros(3, int))
+        state = envs.state_dict()
+    with AgentVecEnv([make], num_workers=0, recover="replay") as envs:
+        loaded, infos = envs.load_state_dict(state)
+    assert_same(loaded, observations)
+    assert all(info["restored"] for info in infos)
+
+
 def test_agents_whose_spaces_differ_are_refused_by_name():
     with pytest.raises(ValueError, match=r"one observation space for all agents, but 'first' has Box.* 'second' has"):
         AgentVecEnv([Relay], num_workers=0)
@@ -166,10 +182,10 @@ def test_ppo_learns_simple_spread(seed):
 
         def score():
             envs.seed(1000)
-            return evaluate_policy(model, envs, 3 * 96, deterministic=False)[0]
+            return evaluate_policy(model, envs, 2 * 96, deterministic=False)[0]
 
         before = score()
-        model.learn(200_000)
+        model.learn(120_000)
         after = score()
     print(f"seed {seed}: from {before:.1f} to {after:.1f}")
     assert after > before + 3

@@ -91,6 +91,7 @@ def compare_rollouts(make, steps, killing=False, **arguments):
     "arguments",
     [
         {"num_workers": 0},
+        {"num_workers": 2, "policy_in": "caller", "first_ready": True, "killing": True},
         {"num_workers": 2, "killing": True},
         {"num_workers": 1, "policy_in": "caller", "killing": True},
     ],

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 
 from envherd._pettingzoo.agents import AgentsEnv
-from envherd._pettingzoo.codec import FINAL_STATE, TABLE, ActionCodec, Agent, flatten_infos
+from envherd._pettingzoo.codec import FINAL_STATE, REWARD, TABLE, ActionCodec, Agent, flatten_infos
 from envherd._pettingzoo.layer import owner_of
 from envherd._vector.buffers.layout import Description
 from envherd._vector.flavours import Flavour
@@ -80,6 +80,7 @@ class JointEnv(AgentsEnv):
         return self.env.unwrapped
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        self._full_table[REWARD] = 0  # or a replay, which lacks the last episode's, would not count as restored
         observation, table, infos = self._reset_agents(seed, options)
         observation[TABLE] = table
         return observation, flatten_infos(infos, self._places)
