@@ -24,6 +24,7 @@ nav:
       - Vector envs: vector-envs.md
       - Collecting rollouts: collector.md
       - Masks, curricula and self-play: algorithms.md
+      - Trying actions on a copy: branching.md
       - Seeds: seeds.md
       - Recovering from failures: recovery.md
       - Debugging: debugging.md

@@ -26,6 +26,7 @@ NAMES = [
     "actors",
     "async_envs",
     "multi_agent",
+    "branch",
     "external",
     "cluster",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import numbers
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -366,6 +367,37 @@ class VectorEnv(EngineFrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[typ
         self._begin("configure", alone=False)
         checks.check_callable_name(name)
         return tuple(self._engine.set("configure", name, range(self.num_envs), [(args, kwargs)] * self.num_envs))
+
+    def branch(
+        self,
+        fn: Callable[[gymnasium.Env[Any, Any], Any], T],
+        plans: Iterable[Any],
+        env_id: int = 0,
+        seeds: Sequence[int] | Array | Literal["keep"] | None = None,
+    ) -> list[T]:
+        """Returns `[fn(copy, plan) for plan in plans]`, each on a copy of one env as it is now. Linux only.
+
+        A copy is a short-lived fork of the env's worker, and has the env's wrappers. Copies run side by side, and the
+        real env is untouched. `timeout` applies to each call of `fn`. The first copy to fail ends the others.
+
+        Args:
+            fn: is sent with its present globals, and what it returns is pickled.
+            plans: anything that can be pickled. An array has a plan in each row.
+            env_id: the env to copy.
+            seeds: by default each copy's generators are seeded anew, in a way that a seeded run repeats. A list has a
+                seed for each plan. With "keep", each copy draws what the real env will.
+
+        Raises:
+            RuntimeError: a part of the env lies outside its process, or in a thread. The message names it.
+        """
+        self._begin("branch", alone=False)
+        if isinstance(env_id, bool) or not isinstance(env_id, numbers.Integral):
+            raise TypeError(f"env_id must be the index of one env, got {env_id!r}")
+        if not 0 <= env_id < self.num_envs:
+            raise ValueError(f"env_id must be from 0 to {self.num_envs - 1}, got {env_id}")
+        if env_id in self._engine.out:
+            raise AlreadyPendingCallError(f"Cannot branch env {env_id} before `recv` has returned it.", "send")
+        return self._engine.branch(fn, plans, int(env_id), seeds)
 
     def state_dict(self) -> dict[str, Any]:
         """Where each env is in its episode, as plain data and arrays. It needs `recover="replay"`.

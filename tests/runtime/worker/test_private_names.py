@@ -22,7 +22,7 @@ import pytest
         (concurrent.futures.process, "_threads_wakeups"),
         (weakref.finalize, "_registry _registered_with_atexit"),
         (multiprocessing.util, "_run_after_forkers _finalizer_registry _exit_function"),
-        (multiprocessing.resource_tracker._resource_tracker, "_fd"),
+        (multiprocessing.resource_tracker._resource_tracker, "_fd _pid"),
         (multiprocessing.process, "_children"),
         (multiprocessing.current_process(), "_identity"),
         (cloudpickle.Pickler, "_dynamic_function_reduce"),

@@ -87,6 +87,15 @@ def _through_modules(reach: Reach) -> set[int]:
     return seen.union(reach.objects)
 
 
+def holds(reach: Reach, number: int) -> bool:
+    """Whether some code has an object that holds this descriptor."""
+    owners: dict[int, list[Any]] = {}
+    for each in reach.objects.values():
+        if issubclass(type(each), _OWNERS):
+            _add(owners, each)
+    return number in owners
+
+
 def flush(writers: list[Any]) -> None:
     for writer in writers:
         with contextlib.suppress(Exception):  # whoever closes it will hear of the error

@@ -84,12 +84,7 @@ def prepare_snapshot(
             classes.inherit(cls, pickling.digest if id(cls) in reach.objects else None)
         processes.at_start.extend(functools.partial(_seed_from_entropy, each) for each in unseeded or ())
         sys.stdin = open(os.devnull)  # noqa: SIM115
-        # OpenMP's threads did not survive the fork, and it would wait for them.
-        pools.limit(limits={"blas": options.threads_per_worker, "openmp": 1})
-        if "torch" in sys.modules:
-            sys.modules["torch"].set_num_threads(1)
-        if "cv2" in sys.modules:
-            sys.modules["cv2"].setNumThreads(0)
+        runtimes.do_without_threads(pools, options.threads_per_worker)
 
     files.flush([*writers, sys.stdout, sys.stderr])  # or each worker would write what is buffered once more
     return ProgramSnapshot(prepare, unused, functools.partial(_check_sent, started if is_unasked else []))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from envherd._program.reach import Reach
 from envherd._runtime import system
@@ -64,6 +64,15 @@ _RUNTIMES = (
 
 def started() -> list[Runtime]:
     return [runtime for runtime in _RUNTIMES if runtime.has_started()]
+
+
+def do_without_threads(pools: Any, blas_threads: int) -> None:
+    """In a fork, which OpenMP's threads did not survive, so that it would wait for them. `pools` is threadpoolctl's."""
+    pools.limit(limits={"blas": blas_threads, "openmp": 1})
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
+    if "cv2" in sys.modules:
+        sys.modules["cv2"].setNumThreads(0)
 
 
 def debugger_is_attached() -> bool:

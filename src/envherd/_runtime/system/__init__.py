@@ -6,7 +6,8 @@ take the path that macOS takes.
 
 import sys
 
-from envherd._runtime.system import inspection, keyboard
+from envherd._runtime.system import inspection, keyboard, memfd
+from envherd._runtime.system.interface import Forks
 
 if sys.platform == "win32":
     from envherd._runtime.system.windows import machine, worker
@@ -21,6 +22,16 @@ else:
     from envherd._runtime.system.posix.machine import describe_exit
     from envherd._runtime.system.posix.memory import MemoryFile, SharedFile
 
+
+def open_forks() -> Forks | None:
+    """In a worker. None where it is not safe to fork."""
+    if sys.platform == "linux" and machine.CAN_SNAPSHOT and memfd.available():
+        from envherd._runtime.system.forks.processes import LinuxForks
+
+        return LinuxForks()
+    return None
+
+
 __all__ = [
     "MemoryFile",
     "SharedFile",
@@ -29,6 +40,7 @@ __all__ = [
     "keyboard",
     "launch",
     "machine",
+    "open_forks",
     "socket_pair",
     "worker",
 ]

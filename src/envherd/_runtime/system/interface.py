@@ -114,6 +114,56 @@ class Startup:
     folder: str = dataclasses.field(default_factory=os.getcwd)
 
 
+@dataclasses.dataclass(frozen=True)
+class Outside:
+    """Something that a worker has, and of which a fork can have no copy.
+
+    Attributes:
+        kind: "child process", "native thread", "connection", "GPU" or "device".
+        number: its pid, its thread's id or its descriptor.
+        is_inherited: the worker had this descriptor from the start, so it may be only the program's.
+    """
+
+    kind: str
+    name: str
+    number: int
+    is_inherited: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class ForkEnded:
+    """`answer` is what its work returned. If that is empty, `code` and `dump` say what became of it."""
+
+    pid: int
+    code: int
+    answer: bytes
+    dump: StackDump
+
+
+class Forks(Protocol):
+    """Short-lived forks of this worker. Each has its open files and its shared memory to itself."""
+
+    outside: list[Outside]
+
+    def cores(self) -> int:
+        """How many they may use."""
+
+    def start(self, work: Callable[[], bytes]) -> int:
+        """Call `work` in a new fork. Returns its pid."""
+
+    def guard(self, applies: Callable[[], bool], refuse: Callable[[str], None]) -> None:
+        """In a fork: while `applies()`, code changes no file and reaches no process. `refuse` is told what it tried."""
+
+    def wait(self, seconds: float) -> list[ForkEnded]:
+        """Those that have ended. It may return early, with none."""
+
+    def stack_dump(self, pid: int) -> StackDump:
+        """Where a running fork is."""
+
+    def close(self) -> None:
+        """Kill those that still run, and wait until they are gone."""
+
+
 class Mappable(Protocol):
     """A group's shared memory, as a worker has it."""
 

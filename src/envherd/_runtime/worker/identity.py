@@ -56,6 +56,11 @@ _me: Identity | None = None
 memory_is_limited = False
 
 
+def claimed_ports() -> list[int]:
+    """The descriptors that reserve the ports from `free_port`."""
+    return [claim.fileno() for claim in _claims]
+
+
 def swap(me: Identity | None) -> Identity | None:
     """Mark this process as a worker, or as none. Returns what it was."""
     global _me

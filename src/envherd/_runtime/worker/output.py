@@ -39,6 +39,15 @@ def forward(send_warning: Callable[[bytes], bool]) -> None:
     """
     sys.stdout = _lines(1)
     sys.stderr = _lines(2)
+    warnings.resetwarnings()
+    warnings.simplefilter("default")
+    warnings.simplefilter("ignore", ResourceWarning)  # they come from finalizers, at any moment
+    warnings.filterwarnings("ignore", _FORK_WITH_THREADS.pattern, DeprecationWarning)  # ours holds no lock
+    send_warnings_to(send_warning)
+
+
+def send_warnings_to(send_warning: Callable[[bytes], bool]) -> None:
+    """It is given what `rewarn` takes."""
 
     def show(
         message: Warning | str,
@@ -59,10 +68,6 @@ def forward(send_warning: Callable[[bytes], bool]) -> None:
         if not send_warning(pickle.dumps((str(message), kinds, filename, lineno, module))):
             sys.stderr.write(warnings.formatwarning(message, category, filename, lineno, line))
 
-    warnings.resetwarnings()
-    warnings.simplefilter("default")
-    warnings.simplefilter("ignore", ResourceWarning)  # they come from finalizers, at any moment
-    warnings.filterwarnings("ignore", _FORK_WITH_THREADS.pattern, DeprecationWarning)  # ours holds no lock
     warnings.showwarning = show
 
 

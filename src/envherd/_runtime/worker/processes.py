@@ -42,8 +42,16 @@ def _has_callers_tracker() -> bool:
     return module is not None and module._resource_tracker._fd is not None
 
 
+def tracker() -> list[tuple[str, int]]:
+    """The process that removes leaked shared memory, and the way to it, each as an `Outside`'s kind and number."""
+    module = sys.modules.get("multiprocessing.resource_tracker")
+    if module is None:
+        return []
+    return [("child process", module._resource_tracker._pid), ("connection", module._resource_tracker._fd)]
+
+
 def forget_caller() -> None:
-    """In a snapshot: what the caller is to do at its exit must not be done at a worker's."""
+    """In a fork: what its parent is to do at its exit must not be done at this one's."""
     atexit._clear()
     # The hooks that stop executors were registered by an import, and stay. They must only forget the caller's.
     for module, table in ("thread", "_threads_queues"), ("process", "_threads_wakeups"):

@@ -163,6 +163,13 @@ class Session:
                 self._block(ready, self._beat)
                 channel.status.words[BEAT] += 1
 
+    def is_awaited(self) -> bool:
+        """During a long request that the caller sends nothing beside: false once it has. A look counts as progress."""
+        channel = self.channel
+        channel.status.words[BEAT] += 1
+        channel.move()
+        return not (channel.inbox or channel.closed)
+
     def send(self, kind: int, request_id: int, payload: Payload) -> None:
         """Send, and return once all of the message is in shared memory."""
         self.channel.status.words[ANSWERING] = request_id

@@ -34,6 +34,7 @@ from envherd._runtime.system.interrupts import uninterrupted
 from envherd._vector.buffers.infos import Report
 from envherd._vector.buffers.layout import RESET, STEP, Layout
 from envherd._vector.buffers.step_buffer import StepBuffer
+from envherd._vector.engine.branches import Branches
 from envherd._vector.engine.calls import Calls
 from envherd._vector.engine.features import advice, kept_names, own_cores
 from envherd._vector.engine.features.core_sharing import CoreSharing
@@ -180,6 +181,7 @@ class Engine:
             self.flavour.name,
             self.group.settings,
         )
+        self._branches = Branches(self.group, self.placement, self.listeners)
         if options.max_worker_memory is not None:
             MemoryReplacement(self.group, self.placement, self.transport, self.history, self.recovery, self.listeners)
         if options.keep and self._companion is None:
@@ -456,6 +458,16 @@ class Engine:
         stages = {"set_attr": f"set_attr({name!r})", "configure": f"the call of {name!r}"}
         self._submit_calls(stages.get(kind, "set_reset_options"), envs, values, (kind, name))
         return self.collect_calls()
+
+    def branch(self, fn: Callable[[Any, Any], Any], plans: Iterable[Any], env: int, seeds: Any) -> list[Any]:
+        """See `VectorEnv.branch`."""
+        if not self.num_workers:
+            raise RuntimeError(
+                "branch copies an env by forking its worker, and with num_workers=0 there is none: a fork of your own "
+                "program would share its threads, files and devices. Pass num_workers=1."
+            )
+        self.cancel_pending()
+        return self._branches.run(fn, plans, env, seeds)
 
     # For a front end that runs code of its own in the workers
 

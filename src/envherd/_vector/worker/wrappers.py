@@ -59,6 +59,9 @@ class Support:
     def take_over(self, wrapper: Any, predecessors: int) -> None:
         """It has been built in the place of one that was lost."""
 
+    def silence(self, wrapper: Any) -> None:
+        """It is in a copy from `branch`, and must start no program that writes a file."""
+
     def game_goes_on(self, wrapper: Any) -> bool:
         """Whether the next reset only follows a lost life, and so leaves the env inside as it is."""
         return False
@@ -78,6 +81,10 @@ class _EpisodeStatistics(Support):
 class _Video(Support):
     def take_over(self, wrapper: Any, predecessors: int) -> None:
         wrapper.name_prefix += f"-{predecessors}"  # an episode that is played again would overwrite its video
+
+    def silence(self, wrapper: Any) -> None:
+        wrapper.episode_trigger = wrapper.step_trigger = None
+        wrapper.recording = False
 
 
 # PettingZoo's `RecordVideo` has the same attributes as Gymnasium's.

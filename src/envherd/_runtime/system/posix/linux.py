@@ -9,7 +9,7 @@ import re
 import signal
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from envherd._runtime.system import omp_runtimes
 from envherd._runtime.system.interface import Limit
@@ -194,6 +194,36 @@ def mappings(pid: int | str = "self") -> Iterator[tuple[range, bool, int, int]]:
         yield range(int(start, 16), int(end, 16)), modes[1::2] == "ws", int(offset, 16), int(inode)
 
 
+class SharedMapping(NamedTuple):
+    """`file` is the device and the inode of what lies behind it."""
+
+    addresses: range
+    offset: int
+    file: tuple[int, int]
+
+
+def shared_mappings() -> list[SharedMapping]:
+    """Those that this process can write. Quicker than `mappings`, for there are few among thousands."""
+    found = []
+    for line in _read("/proc/self/maps").splitlines():
+        if " rw-s " in line:
+            span, _, offset, device, inode = line.split()[:5]
+            start, end = (int(each, 16) for each in span.split("-"))
+            major, minor = (int(each, 16) for each in device.split(":"))
+            found.append(SharedMapping(range(start, end), int(offset, 16), (os.makedev(major, minor), int(inode))))
+    return found
+
+
+def command_line(pid: int) -> str:
+    return _read(f"/proc/{pid}/cmdline").replace("\0", " ").strip()
+
+
+def threads(pid: int | str) -> Iterator[tuple[int, str]]:
+    """The id and the name of each of a process's threads."""
+    for each in os.listdir(f"/proc/{pid}/task"):
+        yield int(each), _read(f"/proc/{pid}/task/{each}/comm").strip()
+
+
 def mapped_files() -> set[str]:
     lines = _read("/proc/self/maps").splitlines() if AVAILABLE else ()
     return {line[line.index("/") :] for line in lines if "/" in line}
@@ -211,14 +241,7 @@ def thread_named(pid: int, name: str) -> int | None:
     if not AVAILABLE or _read(f"/proc/{pid}/stat").rpartition(")")[2].split()[:1] == ["R"]:
         return None
     with contextlib.suppress(OSError):
-        return next(
-            (
-                int(each)
-                for each in os.listdir(f"/proc/{pid}/task")
-                if _read(f"/proc/{pid}/task/{each}/comm").strip() == name
-            ),
-            None,
-        )
+        return next((number for number, each in threads(pid) if each == name), None)
     return None
 
 

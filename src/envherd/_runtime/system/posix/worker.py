@@ -18,7 +18,7 @@ from collections.abc import Callable
 assert sys.platform != "win32"
 
 from envherd._runtime.system import inspection
-from envherd._runtime.system.interface import STACK_WAIT, WorkerEnds
+from envherd._runtime.system.interface import STACK_WAIT, OpenFile, WorkerEnds
 from envherd._runtime.system.posix import job_signals, linux
 from envherd._runtime.system.posix.memory import MemoryFile
 
@@ -26,11 +26,14 @@ from envherd._runtime.system.posix.memory import MemoryFile
 STACK_SIGNAL = signal.SIGURG
 _TOP_SIGNAL = signal.SIGWINCH  # likewise, for `envherd top`
 _TOP_FILE = "envherd-stack"
-_STACK_THREAD = "envherd-stack"
+STACK_THREAD = "envherd-stack"
 _STACK_SIZE = 1 << 17
 _FEW_PROCESSES = 1024  # under a lower `ulimit -u`, that thread could take the place of a worker
 _MAP_FIXED = 0x10
 _held = ctypes.create_string_buffer(128)  # a mutex
+# On Linux: what the runtime gave this worker, and all else that it had open as it started.
+own_files: set[OpenFile] = set()
+inherited_files: set[OpenFile] = set()
 
 
 def attach(ticket: str) -> WorkerEnds:
@@ -44,7 +47,15 @@ def attach(ticket: str) -> WorkerEnds:
     if (file := inspection.create(_TOP_FILE)) is not None:
         faulthandler.register(_TOP_SIGNAL, file)
     _start_stack_thread()
+    if linux.AVAILABLE:
+        _note_files([*descriptors, *([] if file is None else [file.fileno()])])
     return WorkerEnds(MemoryFile(memory), offset, size, ring_size, socket.socket(fileno=wakeup), log)
+
+
+def _note_files(own: list[int]) -> None:
+    for number in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # that of the listing itself is closed by now
+            (own_files if number in own else inherited_files).add(OpenFile.at(number))
 
 
 def report_stacks(descriptor: int) -> None:
@@ -76,14 +87,14 @@ def _start_stack_thread() -> None:
     libc.sigdelset(others, _TOP_SIGNAL)
     libc.pthread_sigmask(signal.SIG_SETMASK, others, before)
     if not libc.pthread_create(ctypes.byref(thread), attributes, libc.pthread_mutex_lock, _held):
-        libc.pthread_setname_np(thread, _STACK_THREAD.encode())
+        libc.pthread_setname_np(thread, STACK_THREAD.encode())
     libc.pthread_sigmask(signal.SIG_SETMASK, before, None)
 
 
 def ask_for_stack(pid: int, number: int = STACK_SIGNAL) -> None:
     """A main thread that is running is signalled itself, since its frames would change under another's eyes."""
     with contextlib.suppress(ProcessLookupError):
-        os.kill(linux.thread_named(pid, _STACK_THREAD) or pid, number)
+        os.kill(linux.thread_named(pid, STACK_THREAD) or pid, number)
 
 
 def read_stack(pid: int) -> str:

@@ -71,6 +71,19 @@ def set_state(generator: Any, kind: str, state: Any) -> None:
         generator.set_state(torch_generators.as_tensor(state["state"]))
 
 
+def reseed(generator: Any, seed: int) -> None:
+    """In place, for others may hold this very object."""
+    kind = kind_of(generator)
+    if kind == "Generator":
+        reseed(generator.bit_generator, seed)
+    elif kind in ("BitGenerator", "SeedSequence"):
+        set_state(generator, kind, state_of(type(generator)(seed), kind))
+    elif kind == _TORCH:
+        generator.manual_seed(seed)
+    elif kind is not None:
+        generator.seed(seed)
+
+
 def with_state(kind: str, state: Any) -> Any:
     """A new generator."""
     if kind == _TORCH:

@@ -28,7 +28,15 @@ from typing import Any, NamedTuple
 
 assert sys.platform != "win32"
 
-from envherd._runtime.system.interface import STACK_WAIT, WORKER_MODULE, Ended, StackDump, Started, closing_times
+from envherd._runtime.system.interface import (
+    STACK_WAIT,
+    WORKER_MODULE,
+    Ended,
+    OpenFile,
+    StackDump,
+    Started,
+    closing_times,
+)
 from envherd._runtime.system.posix import descendants, job_signals, linux, machine, worker
 from envherd._runtime.system.posix.launching import children, fork_server
 from envherd._runtime.system.posix.launching.link import Link
@@ -100,6 +108,7 @@ class Reaper:
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
             worker.report_stacks(stack)
+            worker.own_files.update(map(OpenFile.at, child.pipes.writers))  # its workers will have these too
             self._signals.close()
             for closable in (self._selector, ours, self._control.socket, self._relay.socket):
                 closable.close()

@@ -1,0 +1,1 @@
+"""The worker's side of `VectorEnv.branch`. The caller's is `engine/branches.py`."""
