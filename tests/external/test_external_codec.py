@@ -137,6 +137,7 @@ def array_of(described, shape, content=b""):
         array_of("|u1", (2**29,)),
         array_of("|u1", (2**40, 0)),
         array_of("|u1", (-1,)),
+        array_of("|S0", (2**29,)),
         b"S" + Encoder().encode(("Space", {}, {})),
         b"S" + Encoder().encode(("Box", {"low": 0, "high": 1, "shape": (10**9,)}, {})),
     ],
@@ -151,13 +152,13 @@ def test_frames_are_found_however_the_stream_is_cut():
     rng = random.Random(0)
     bodies = [rng.randbytes(rng.randrange(60)) for _ in range(200)]
     stream = b"".join(frames.frame(number, body) for number, body in enumerate(bodies))
-    chunks = []
+    data = bytearray()
     taken = []
     while stream:
         size = rng.randint(1, 90)
-        chunks.append(stream[:size])
+        data += stream[:size]
         stream = stream[size:]
-        while chunks and (found := frames.take_frame(chunks)):
+        while found := frames.take_frame(data):
             taken.append(found)
     assert taken == list(enumerate(bodies))
 
@@ -167,14 +168,14 @@ def test_a_frame_with_any_wrong_bit_is_refused_without_waiting_for_more():
     for bit in range(8 * len(sound)):
         data = (int.from_bytes(sound, "little") ^ 1 << bit).to_bytes(len(sound), "little")
         with pytest.raises(Damaged):
-            frames.take_frame([data])
+            frames.take_frame(bytearray(data))
 
 
 def test_a_frame_that_is_too_large_is_refused_by_its_header(monkeypatch):
     header = frames.frame(1, bytes(101))[:24]
     monkeypatch.setattr(frames, "MAX_BYTES", 100)
     with pytest.raises(Damaged, match="claims 101 bytes"):
-        frames.take_frame([header])
+        frames.take_frame(bytearray(header))
 
 
 def test_an_info_always_arrives_with_notes_for_what_cannot():

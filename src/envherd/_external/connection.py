@@ -49,9 +49,7 @@ _FORKED = (
 
 
 class Connection:
-    """Attributes:
-    name: what reports call the env.
-    """
+    """Starts the command. Call `greet` next. `name` is what reports call the env."""
 
     def __init__(self, name: str, interpreter: Interpreter, variables: Mapping[str, str]) -> None:
         self.name = name
@@ -91,17 +89,15 @@ class Connection:
         with contextlib.suppress(OSError):  # if it has ended, its exit code and its output say why
             monitor.write_all(self._command.stdin.fileno(), boot.first_line(settings))
         token = self._token.encode()
-        chunks = self._pipe.chunks
-        while True:
-            ended = not chunks[-1] if self._pipe.read(_SLOW) else self._command.exit_code() is not None
-            text, _, rest = b"".join(chunks).partition(token)
-            if rest or ended:
+        pipe = self._pipe
+        while not (rest := pipe.data.partition(token)[2]) and not pipe.ended:
+            if not pipe.read(_SLOW) and self._command.exit_code() is not None:
                 break
-        self._events.print(STDOUT, text)
-        if ended:
+        self._events.print(STDOUT, bytes(pipe.data.partition(token)[0]))
+        if not rest:
             self._crashed()
         self._is_direct = rest[:1] == b"1"
-        chunks[:] = [rest[1:]] if rest[1:] else []
+        pipe.data[:] = rest[1:]
 
     @property
     def is_descendant(self) -> bool:
@@ -170,20 +166,16 @@ class Connection:
 
     def _receive(self, seconds: float) -> bytes | None:
         """The reply to the last request. None if nothing comes for so long."""
-        chunks = self._pipe.chunks
+        pipe = self._pipe
         while True:
-            if chunks:
-                is_over = not chunks[-1]
-                taken = take_frame(chunks)
-                if taken is not None:
-                    if taken[0] == self._asked:
-                        return taken[1]
-                    if not self._answered < taken[0] < self._asked:
-                        raise Damaged("was not asked for")
-                    continue
-                if is_over:
-                    self._crashed()
-            if not self._pipe.read(seconds):
+            if pipe.data and (taken := take_frame(pipe.data)):
+                if taken[0] == self._asked:
+                    return taken[1]
+                if not self._answered < taken[0] < self._asked:
+                    raise Damaged("was not asked for")
+            elif pipe.ended:
+                self._crashed()
+            elif not pipe.read(seconds):
                 return None
 
     def _wait_long(self, deadline: float | None) -> bytes:

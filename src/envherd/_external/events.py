@@ -17,10 +17,12 @@ _MAX_LINE = 1 << 16
 
 
 class Events:
-    """Attributes:
-    tails: the server's stacks, and the end of what it and the command have printed.
-    pid: the server's, on its own machine.
-    ending: its exit code or the name of its signal, once the monitor has said so.
+    """What a thread has read so far.
+
+    Attributes:
+        tails: the server's stacks, and the end of what it and the command have printed.
+        pid: the server's, on its own machine.
+        ending: its exit code or the name of its signal, once the monitor has said so.
     """
 
     def __init__(self, stream: io.FileIO, token: bytes) -> None:

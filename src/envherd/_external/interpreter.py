@@ -20,9 +20,11 @@ _OF_THE_CALLER = ("VIRTUAL_ENV", "CONDA_PREFIX", "__PYVENV_LAUNCHER__")
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
-    """Attributes:
-    arguments: start it.
-    is_local: they are the interpreter itself, and no command that starts one.
+    """The other Python.
+
+    Attributes:
+        arguments: start it.
+        is_local: they are the interpreter itself, and no command that starts one.
     """
 
     arguments: list[str]

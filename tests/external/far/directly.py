@@ -39,7 +39,7 @@ def choice_of(count):
 
 
 def torques(number):
-    return np.sin(number + np.arange(7.0))
+    return (number + np.arange(7)) % 5 / 4 - 0.5  # exact, so that it is the same in each NumPy
 
 
 def lift():

@@ -76,9 +76,11 @@ def _build_dtype(described: Any) -> Any:
 
 
 class Encoder:
-    """Attributes:
-    memory: where large arrays go. Each message overwrites the last one's.
-    wanted: the bytes of it that the last message could have used.
+    """Writes values.
+
+    Attributes:
+        memory: where large arrays go. Each message overwrites the last one's.
+        wanted: the bytes of it that the last message could have used.
     """
 
     def __init__(self) -> None:
@@ -179,9 +181,7 @@ def _check_size(size: int) -> None:
 
 
 class Decoder:
-    """Attributes:
-    memory, wanted: as an `Encoder`'s.
-    """
+    """Reads values. `memory` and `wanted` are as an `Encoder`'s."""
 
     def __init__(self, spaces: Callable[[], Any]) -> None:
         """`spaces` gives the module whose spaces it makes."""
@@ -269,7 +269,8 @@ class Decoder:
         dtype = _build_dtype(described)
         if dtype.subdtype or type(shape) is not tuple or not all(type(each) is int and each >= 0 for each in shape):
             raise Damaged("holds an array with no proper shape")
-        if math.prod(filter(None, shape[:MAX_DEPTH])) > MAX_BYTES:  # a loop over its rows would never end
+        # An array of no bytes may still have very many rows or entries.
+        if math.prod(filter(None, shape[:MAX_DEPTH])) > (MAX_BYTES if dtype.itemsize else LARGE):
             raise Damaged("holds an array that is too large")
         if len(self._layouts) > _MAX_LAYOUTS:
             self._layouts.clear()

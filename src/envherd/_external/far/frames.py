@@ -22,25 +22,20 @@ def frame(number: int, body: bytes) -> bytes:
     return _HEADER.pack(number, length, checksum, number ^ length ^ checksum ^ _MARK) + body
 
 
-def take_frame(chunks: list[bytes]) -> tuple[int, bytes] | None:
+def take_frame(data: bytearray) -> tuple[int, bytes] | None:
     """Remove the first frame from what has been read, and return its number and body. None until all of it is there."""
-    if len(chunks[0]) < _HEADER_BYTES:
-        chunks[:] = [b"".join(chunks)]
-        if len(chunks[0]) < _HEADER_BYTES:
-            return None
-    data = chunks[0]
+    if len(data) < _HEADER_BYTES:
+        return None
     number, length, checksum, check = _HEADER.unpack_from(data)
     if check != number ^ length ^ checksum ^ _MARK:
-        raise Damaged(f"is none of envherd's: it begins with {data[:60]!r}")
+        raise Damaged(f"is none of envherd's: it begins with {bytes(data[:60])!r}")
     if length > MAX_BYTES:
         raise Damaged(f"claims {length:,} bytes, where the limit is {MAX_BYTES:,}")
     end = _HEADER_BYTES + length
-    if len(chunks) > 1 or len(data) < end:
-        if sum(map(len, chunks)) < end:
-            return None
-        data = b"".join(chunks)
-    chunks[:] = [data[end:]] if len(data) > end else []
-    body = data[_HEADER_BYTES:end]
+    if len(data) < end:
+        return None
+    body = bytes(data[_HEADER_BYTES:end])
+    del data[:end]
     if crc32(body) != checksum:
         raise Damaged("does not match its checksum")
     return number, body

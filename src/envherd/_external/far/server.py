@@ -103,10 +103,10 @@ class Server(FarService):
     def serve(self) -> None:
         requests = self._ends["requests"]
         replies = self._ends["replies"]
-        chunks: list[bytes] = []
+        data = bytearray()
         while self._serving and (chunk := os.read(requests, _READ_BYTES)):
-            chunks.append(chunk)
-            while chunks and (taken := take_frame(chunks)):
+            data += chunk
+            while data and (taken := take_frame(data)):
                 write_all(replies, frame(taken[0], self._answer(taken[1])))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import inspect
@@ -10,15 +11,27 @@ import sys
 import zlib
 from typing import Any
 
-from envherd._external.far.codec import Encoder, Unsendable
+from envherd._external.far.codec import Encoder, Unsendable, np
 from envherd._external.far.generators import generator_states, seed_each, set_generator_states
 from envherd._external.far.making import PYTHON, layers_of, make_env, takes
 from envherd._external.far.spaces import LIBRARIES
 from envherd._external.far.values import with_notes
 
 _ABSENT = object()
+_MAX_COMPARED = 1 << 18
 # As `_vector/replay/attributes.py` leaves out.
 _UNCOMPARED = ("spec", "_cached_spec", "_np_random_seed", "action_space", "observation_space")
+
+
+def _outline(value: Any, depth: int = 4) -> Any:
+    """The value, with only the sizes of its large parts. Each episode's start would otherwise read a whole data set."""
+    if np is not None and isinstance(value, np.ndarray):
+        return value if value.size <= _MAX_COMPARED else value.shape
+    if depth and isinstance(value, (list, tuple, dict, collections.deque)):
+        if len(value) > _MAX_COMPARED // 64:
+            return len(value)
+        return [_outline(part, depth - 1) for part in (value.items() if isinstance(value, dict) else value)]
+    return value
 
 
 def _package(value: Any) -> str:
@@ -181,7 +194,7 @@ class FarService:
             for name, value in getattr(layer, "__dict__", {}).items():
                 if name not in _UNCOMPARED:
                     with contextlib.suppress(Unsendable):
-                        found[name] = zlib.crc32(encoder.encode(value), found.get(name, 0))
+                        found[name] = zlib.crc32(encoder.encode(_outline(value)), found.get(name, 0))
         return found
 
     def generator_states(self) -> dict[str, Any]:

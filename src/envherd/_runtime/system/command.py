@@ -28,21 +28,25 @@ class PolledPipe:
     """Reads a pipe with a time limit.
 
     Attributes:
-        chunks: what has been read, for the owner to take. An empty one is the end.
+        data: what has been read, for the owner to take.
+        ended: nothing more will come.
     """
 
     def __init__(self, descriptor: int) -> None:
-        self.chunks: list[bytes] = []
+        self.data = bytearray()
+        self.ended = False
         self._arguments = (descriptor,), (_READ_BYTES,)
         poll = cast(Any, select).poll()
         poll.register(descriptor, cast(Any, select).POLLIN)
         self._poll = poll.poll
 
     def read(self, seconds: float) -> bool:
-        """Add a chunk, if one comes in time."""
+        """Add to `data`, or find the end. False if neither comes in time."""
         if not self._poll(seconds * 1000):
             return False
-        self.chunks.extend(map(os.read, *self._arguments))  # one call, so that Ctrl-C cannot lose what was read
+        size = len(self.data)
+        any(map(self.data.extend, map(os.read, *self._arguments)))  # one call, so that Ctrl-C cannot lose what was read
+        self.ended = len(self.data) == size
         return True
 
 
@@ -50,7 +54,8 @@ class ThreadedPipe:
     """As `PolledPipe`, where a pipe cannot be polled."""
 
     def __init__(self, descriptor: int) -> None:
-        self.chunks: list[bytes] = []
+        self.data = bytearray()
+        self.ended = False
         self._arrived: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._run, args=(os.dup(descriptor),), name="envherd-replies", daemon=True).start()
 
@@ -62,18 +67,23 @@ class ThreadedPipe:
         self._arrived.put(b"")
 
     def read(self, seconds: float) -> bool:
+        size = len(self.data)
         try:
-            self.chunks.extend(map(self._arrived.get, [True], [seconds]))
+            any(map(self.data.extend, map(self._arrived.get, [True], [seconds])))
         except queue.Empty:
             return False
+        self.ended = len(self.data) == size
         return True
 
 
 class Command:
-    """Attributes:
-    inherited: the descriptors that it was given, each with its device and inode. Some commands pass them on.
-    requests: our end of the pipe among those, which leads straight to the server.
-    memory_name: by which Windows knows the memory.
+    """A running command.
+
+    Attributes:
+        inherited: the descriptors that it was given, each with its device and inode. Some commands pass them on.
+        requests: our end of the pipe among those, which leads straight to the server.
+        memory_name: by which Windows knows the memory.
+        on_fork: is called in each child that this process forks, which has let go of the command by then.
     """
 
     def __init__(self, arguments: list[str], variables: dict[str, str], is_python: bool) -> None:

@@ -178,7 +178,7 @@ class Monitor:
             if sys.platform != "win32":
                 os.killpg(self._server.pid, signal.SIGKILL)
             elif self._server.returncode is None:
-                subprocess.run(["taskkill", "/T", "/F", "/PID", str(self._server.pid)], capture_output=True)
+                subprocess.run(["taskkill", "/T", "/F", "/PID", str(self._server.pid)], input=b"", capture_output=True)
         self._server.kill()
 
     def _kill_orphans(self) -> None:
