@@ -176,7 +176,7 @@ class Checksum:
             self._spend(view.nbytes / _BYTES)
             return zlib.crc32(view.tobytes())
         if home_of(value).startswith("_") and home_of(value) in sys.stdlib_module_names:  # such as a `SimpleQueue`
-            held = [each for each in walk.referents(value) if is_a(each, list)]
+            held = [each for each in walk.referents(value) if not is_a(each, type)]
             return self._of(held or None)
         return NOTHING
 
