@@ -134,6 +134,37 @@ def test_without_a_snapshot_the_error_of_such_a_build_names_the_setting(program,
     assert "sim.JOINTS is 3 in your program, but not set in its workers" in done.stdout
 
 
+@pytest.mark.parametrize("way", ["loader", "subclass"])
+def test_a_module_that_loads_on_first_use_is_no_setting(way, program, monkeypatch):
+    """pygame loads `surfarray` in the first way, and transformers its models in the second."""
+    monkeypatch.setenv("ENVHERD_PORTABLE", "1")
+    program(
+        f"""
+        import {way}
+        assert {way}.drawing.width() == 3
+        assert in_workers(lambda: {way}.drawing.width()) == [3, 3]
+        """,
+        drawing="def width():\n    return 3",
+        loader="""
+        import importlib.util, sys
+        spec = importlib.util.find_spec("drawing")
+        spec.loader = importlib.util.LazyLoader(spec.loader)
+        drawing = sys.modules["drawing"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(drawing)
+        """,
+        subclass="""
+        import importlib, sys, types
+        class Lazy(types.ModuleType):
+            def __getattr__(self, name):
+                if name != "drawing":
+                    raise AttributeError(name)
+                vars(self)[name] = types.SimpleNamespace(width=importlib.import_module(name).width)
+                return self.drawing
+        sys.modules[__name__].__class__ = Lazy
+        """,
+    )
+
+
 @linux_only
 def test_a_module_under_another_name_and_patches_to_the_standard_library_arrive(program):
     program(

@@ -19,6 +19,16 @@ def attribute(module: object, name: str) -> object:
     return walk.namespace(module).get(name)
 
 
+def has_run(module: object) -> bool:
+    """False for a module that stands in `sys.modules` but is run only on first use, as by `importlib`'s LazyLoader."""
+    return module is not None and type(walk.in_class(type(module), "__getattribute__")) is not FunctionType
+
+
+def is_lazy(module: object) -> bool:
+    """Whether a module may set a name of its own when that is first asked for."""
+    return "__getattr__" in walk.namespace(module) or walk.in_class(type(module), "__getattr__") is not walk.MISSING
+
+
 def home_of(item: object) -> str:
     """The name of a module, or of the module that defines a function, a class or an object's class."""
     if walk.is_a(item, ModuleType):

@@ -15,12 +15,12 @@ from envherd._runtime.supervision.requests import Request
 @pytest.fixture
 def backend(monkeypatch):
     fake = FakeBackend()
-    monkeypatch.setattr(module, "open_backend", lambda *_: fake)
+    monkeypatch.setattr(module, "open_backend", lambda *_, **__: fake)
     return fake
 
 
 def asked(count, max_busy=None, **options):
-    group = module.WorkerGroup(Options(**options), [], successor=lambda worker: b"")
+    group = module.WorkerGroup(Options(inherit="none", **options), [], successor=lambda worker: b"")
     group.start([b""] * count)
     group.requests.max_busy = max_busy
     requests = [group.requests.submit(Request(worker, group.requests.new_id(), b"")) for worker in group.workers]

@@ -18,7 +18,7 @@ from typing import Any
 
 from envherd._program import walk
 from envherd._program.description import GENERATOR, TABLE, UNKNOWN, Description, Node, agree, differences
-from envherd._program.modules import home_of, is_users, packages_used
+from envherd._program.modules import has_run, home_of, is_users, packages_used
 from envherd._program.reach import Global, Reach
 from envherd._runtime.inheriting.places import DifferingPlace, Program, is_nothing
 from envherd._runtime.inheriting.writers import Writers
@@ -117,7 +117,7 @@ class Comparison:
             module = sys.modules.get(name)
             if name in self._edited or name.partition(".")[0] in ("sys", "envherd") or home_of(module) != name:
                 return False
-            return module is not None and not goes_by_value(module)
+            return has_run(module) and not goes_by_value(module)
 
         # An import hook may add names that no program could write, as pytest's does.
         named = (each for each in self._reach.globals if each.name.isidentifier() and each.name[:2] != "__")

@@ -24,7 +24,7 @@ from envherd._program.description import (
     Node,
     Path,
 )
-from envherd._program.modules import is_users
+from envherd._program.modules import is_lazy, is_users
 from envherd._program.reach import Global, Reach
 from envherd._runtime import system
 from envherd._runtime.inheriting.writers import Writers, last_name, name_in
@@ -162,10 +162,10 @@ class DifferingPlace:
             return self._is_shallow and not {each.kind for each in (ours, theirs) if each} & {CODE, DATA}
         if any(each is not None and each.text == f"the module {self.root}" for each in (ours, theirs)):
             return True  # an import has put a module into its package
-        is_lazy = "__getattr__" in walk.namespace(sys.modules[self.root.module])
+        is_not_asked_for = is_lazy(sys.modules[self.root.module]) and not self.path and None in (ours, theirs)
         # A library's object fills its caches in code that has not been followed.
         is_a_cache = any(each.kind == HOLDER and _is_a_librarys(each) for each in self.above)
-        return (is_lazy and not self.path and None in (ours, theirs)) or is_a_cache or self.is_in_a_handle
+        return is_not_asked_for or is_a_cache or self.is_in_a_handle
 
     # What the workers' code can do with it
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from envherd._program import walk
 from envherd._program.description import DATA, HOLDER, ORDER, TABLE, Describer, Description, Path, differences
-from envherd._program.modules import home_of, is_at_home
+from envherd._program.modules import has_run, home_of, is_at_home
 from envherd._program.reach import Global, Reach
 from envherd._runtime.worker.inherit.libraries import is_opaque
 from envherd._runtime.worker.inherit.scope import Scope
@@ -97,7 +97,8 @@ class Inspection:
                     importlib.import_module(name)
             except (Exception, SystemExit) as error:
                 failed[name] = repr(error)
-        return ProcessContents(describe(names, scope).description, list(sys.modules), failed)
+        loaded = [name for name, module in list(sys.modules.items()) if has_run(module)]
+        return ProcessContents(describe(names, scope).description, loaded, failed)
 
     def watch(self, places: list[Watched], theirs: Description, scope: Scope, advice: str) -> None:
         """Have `look_again` compare these places with the program's, of which `theirs` is the description."""
@@ -108,7 +109,7 @@ class Inspection:
         """Once the worker has done some work: warn of the places at which it has other data than the program."""
         places, theirs, scope, advice = self._watched
         ours = describe({each.root for each in places}, scope)
-        loaded = (each for each in places if each.root.module in sys.modules)
+        loaded = (each for each in places if has_run(sys.modules.get(each.root.module)))
         sentences = [each.sentence for each in loaded if _differs(each, ours, theirs)]
         if sentences:
             warn(advice.replace("{}", "\n  ".join(sentences), 1))
