@@ -109,7 +109,7 @@ def run(quick: bool = False) -> Iterator[harness.Table]:
                 **peers,
                 "one process": serial(make, count),
             }
-            seconds = 0.05 if quick else 0.7
+            seconds = 0.05 if quick else 0.4
             timed = {name: functools.partial(rate, step, count, seconds) for name, step in steps.items()}
             busy = min(cores, count)
             pool = stack.enter_context(envherd.Pool(busy))

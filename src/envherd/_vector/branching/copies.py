@@ -43,13 +43,14 @@ def _random_parts(env: Any) -> list[Any]:
 
 
 class Original:
-    """An env that is about to be copied. What all copies need is found here, once."""
+    """An env that is about to be copied. What all copies need is found here, once, where it costs less."""
 
     def __init__(self, env: Any, fn: bytes, forks: Forks) -> None:
         self._env = env
         self._fn = fn
         self._forks = forks
         self._random_parts = _random_parts(env)
+        self._supported = wrappers.supported(env)
         self._global_generators = generators.GeneratorState()
         has_threads = any(each.kind == "native thread" for each in forks.outside)
         self._pools = omp_runtimes.thread_pools() if has_threads else None
@@ -79,7 +80,7 @@ class Original:
     def _call(self, plan: bytes, seed: int | None) -> Any:
         if self._pools is not None:
             runtimes.do_without_threads(self._pools, blas_threads=1)
-        for layer, support in wrappers.supported(self._env):
+        for layer, support in self._supported:
             support.silence(layer)
         self._forks.guard(self._is_in_env, self._refuse)
         fn = pickling.loads(self._fn)
