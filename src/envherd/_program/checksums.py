@@ -33,8 +33,6 @@ _CONTAINERS = (dict, *walk.SEQUENCES, *walk.SETS)
 _SCALARS = frozenset(map(id, {*walk.ATOMS, *np.sctypeDict.values()} - {np.void, np.object_}))
 _FLAT = _SCALARS.union(map(id, (list, tuple, dict, np.ndarray)))
 _FLAT_DEPTH = 8
-_DISALLOW_INSTANTIATION = 1 << 7
-_flags: Callable[[type], int] = vars(type)["__flags__"].__get__
 
 
 # By id: the classes whose instances have been found to be no more than their attributes, each with its checksum.
@@ -110,12 +108,10 @@ class Checksum:
                 return self._of(value)
         node = description.node_of(value)
         is_env = node.kind == HANDLE and walk.in_class(kind, "step") is not MISSING
-        is_native = node.kind == NATIVE or (node.kind == HOLDER and _is_bare_native(value))
-        if is_native or (node.kind == HANDLE and not is_env and not is_users_class(kind)):
+        if node.kind == NATIVE or (node.kind == HANDLE and not is_env and not is_users_class(kind)):
             return self._of_native(value)
         self.is_whole &= node.kind != UNKNOWN
-        is_python = walk.is_written_in_python(kind) and not _flags(kind) & _DISALLOW_INSTANTIATION
-        if node.kind == HOLDER and is_python and not issubclass(kind, enum.Enum):
+        if node.kind == HOLDER and walk.is_written_in_python(kind) and not issubclass(kind, enum.Enum):
             _plain_classes[id(kind)] = kind, zlib.crc32(node.text.encode(errors="replace"))
             return self._of_instance(value)
         parts = []
@@ -179,11 +175,6 @@ class Checksum:
             held = [each for each in walk.referents(value) if not is_a(each, type)]
             return self._of(held or None)
         return NOTHING
-
-
-def _is_bare_native(value: Any) -> bool:
-    """As a lock is. Only C code can make one, so its class has no `__new__` to show that it is native."""
-    return bool(_flags(type(value)) & _DISALLOW_INSTANTIATION) and next(description.parts_of(value), None) is None
 
 
 def _is_open_code(value: Any) -> bool:

@@ -42,10 +42,12 @@ _WRAPPED: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     property: ("fget", "fset", "fdel"),
 }
+_DISALLOW_INSTANTIATION = 1 << 7
 _PARTIAL = ("func", "args", "keywords")
 
 mro: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
 qualified_name: Callable[[type], str] = vars(type)["__qualname__"].__get__
+_flags: Callable[[type], int] = vars(type)["__flags__"].__get__
 _class_dict: Callable[[type], Mapping[str, Any]] = vars(type)["__dict__"].__get__
 
 
@@ -97,6 +99,8 @@ def in_class(cls: type, name: str) -> Any:
 
 def is_written_in_python(cls: type) -> bool:
     """A class with a native base has that one's `__new__`, and may hold more than its attributes show."""
+    if _flags(cls) & _DISALLOW_INSTANTIATION:  # as a lock's class, which has no `__new__`, for only C code makes one
+        return False
     return all(type(_class_dict(base).get("__new__")) is not types.BuiltinFunctionType for base in mro(cls)[:-1])
 
 
