@@ -1,6 +1,7 @@
 """The shape of the package: what it exports, and which way its imports point."""
 
 import ast
+import collections
 import graphlib
 import json
 import re
@@ -214,6 +215,16 @@ def test_only_the_runtime_touches_processes_and_only_its_system_part_the_platfor
             assert not re.search(r"sys\.platform *[=!]=|os\.name\b", path.read_text(encoding="utf-8")), path
         if parts[0] != "_cli":
             assert "typer" not in modules, path
+
+
+def test_no_two_classes_share_a_name():
+    homes = collections.defaultdict(set)
+    for path, parts in files():
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ClassDef):  # each platform has its own form of some
+                homes[node.name].add("/".join(parts).replace("/windows/", "/posix/"))
+    shared = {name: found for name, found in homes.items() if len(found) > 1}
+    assert shared == {"VectorEnv": {"_vector/gym_env", "tianshou"}}  # both are public
 
 
 def test_few_lines_assign_several_values_at_once():

@@ -32,7 +32,7 @@ from envherd._runtime.serialization.arrays import with_numpy
 from envherd._runtime.supervision.front_end import single_threaded
 from envherd._vector import checks
 from envherd._vector.buffers import infos
-from envherd._vector.buffers.infos import Report
+from envherd._vector.buffers.infos import StepInfos
 from envherd._vector.buffers.leaves import is_array
 from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.engine import states
@@ -176,7 +176,7 @@ class ParallelVectorEnv(EngineFrontEnd):
                 raise type(error)(f"for agent {agent!r}, {error}") from None
         return [{agent: batch[env] for agent, batch in each.items()} for env in range(self.num_envs)]
 
-    def _results(self, report: Report | None) -> tuple[_Batches, _Batches, _Batches, _Batches, _Batches]:
+    def _results(self, report: StepInfos | None) -> tuple[_Batches, _Batches, _Batches, _Batches, _Batches]:
         buffer = self._engine.results
         agents = self._agents
         if self._all_arrays:
@@ -204,7 +204,7 @@ class ParallelVectorEnv(EngineFrontEnd):
         infos.as_columns(tables, self.num_envs, columns)
         return nest_infos(columns, self._agents)
 
-    def _infos(self, report: Report, table: Array) -> _Batches:
+    def _infos(self, report: StepInfos, table: Array) -> _Batches:
         """Each agent's infos. After a same-step autoreset, also puts the last step's rewards and flags in `table`."""
         result = self._columns(report.infos)
         count = self.num_envs

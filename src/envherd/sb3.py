@@ -22,7 +22,7 @@ from envherd._sb3 import operations
 from envherd._sb3.masks import METHOD, Masks
 from envherd._vector import checks
 from envherd._vector.buffers import infos
-from envherd._vector.buffers.infos import Report
+from envherd._vector.buffers.infos import StepInfos
 from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.engine import states
 from envherd._vector.engine.engine import Engine
@@ -52,7 +52,7 @@ class _EngineVecEnv(EngineFrontEnd, _base.VecEnv):
     def closed(self) -> bool:
         return self._engine.closed
 
-    def _reset_envs(self, seeds: Sequence[int | None], options: Sequence[dict[str, Any]]) -> Report | None:
+    def _reset_envs(self, seeds: Sequence[int | None], options: Sequence[dict[str, Any]]) -> StepInfos | None:
         """`seeds` and `options` have an entry for each env."""
         count = self._engine.num_envs
         arguments = [
@@ -66,7 +66,7 @@ class _EngineVecEnv(EngineFrontEnd, _base.VecEnv):
     def step(self, actions: Any) -> _base.VecEnvStepReturn:
         return super().step(actions)  # here, so that no other thread comes between its halves
 
-    def _collect_step(self) -> Report | None:
+    def _collect_step(self) -> StepInfos | None:
         self._engine.check_open()
         if not self.waiting:
             raise NoAsyncCallError("Calling `step_wait` without any prior call to `step_async`.", "step")
@@ -140,7 +140,7 @@ class VecEnv(_EngineVecEnv):
         self._masks.drop()
         return self._after_reset(self._reset_envs(self._seeds, self._options))
 
-    def _after_reset(self, report: Report | None) -> Any:
+    def _after_reset(self, report: StepInfos | None) -> Any:
         found = dict(infos.as_dicts(report.infos)) if report else {}
         self.reset_infos = [found.get(env, {}) for env in range(self.num_envs)]
         self._reset_seeds()
@@ -289,7 +289,7 @@ class AgentVecEnv(_EngineVecEnv):
         width = len(self.possible_agents)
         return self._after_reset(self._reset_envs(self._seeds[::width], self._options[::width]))
 
-    def _after_reset(self, report: Report | None) -> Any:
+    def _after_reset(self, report: StepInfos | None) -> Any:
         self.reset_infos = self._agent_rows.infos(report.infos if report else {})
         self._reset_seeds()
         self._reset_options()
@@ -300,7 +300,7 @@ class AgentVecEnv(_EngineVecEnv):
         self.waiting = True
 
     def step_wait(self) -> _base.VecEnvStepReturn:
-        report = self._collect_step() or Report()
+        report = self._collect_step() or StepInfos()
         return self._agent_rows.step(self._engine.results, report, self.reset_infos)
 
     def _by_row(self, indices: _base.VecEnvIndices, call: Callable[[list[int]], list[Any]]) -> list[Any]:

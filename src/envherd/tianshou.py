@@ -19,7 +19,7 @@ from envherd._runtime.supervision.front_end import single_threaded
 from envherd._tianshou import operations
 from envherd._vector import checks
 from envherd._vector.buffers import infos
-from envherd._vector.buffers.infos import Report
+from envherd._vector.buffers.infos import StepInfos
 from envherd._vector.buffers.leaves import is_array
 from envherd._vector.buffers.rewards import RewardReader
 from envherd._vector.buffers.step_buffer import Array
@@ -39,7 +39,7 @@ def _objects(values: Sequence[Any]) -> Array:
     return np.fromiter(values, object, len(values))
 
 
-def _infos(report: Report | None, envs: Sequence[int]) -> list[dict[str, Any]]:
+def _infos(report: StepInfos | None, envs: Sequence[int]) -> list[dict[str, Any]]:
     found = dict(infos.as_dicts(report.infos)) if report else {}
     return [found.get(env, {}) for env in envs]
 
@@ -144,7 +144,7 @@ class VectorEnv(EngineFrontEnd, _Base):  # type: ignore[misc, unused-ignore]
         report = self._reset(dict.fromkeys(envs, kwargs))
         return self._observations(envs), _objects(_infos(report, envs))
 
-    def _reset(self, arguments: dict[int, dict[str, Any]]) -> Report | None:
+    def _reset(self, arguments: dict[int, dict[str, Any]]) -> StepInfos | None:
         envs = sorted(arguments)
         if not envs:
             return None
@@ -167,7 +167,7 @@ class VectorEnv(EngineFrontEnd, _Base):  # type: ignore[misc, unused-ignore]
             )
         elif not self.is_async:
             raise ValueError("action may be None only with `wait_num` or `timeout`")
-        report: Report | None
+        report: StepInfos | None
         if self.is_async:
             envs, report = self._first_ready()
         else:
@@ -181,7 +181,7 @@ class VectorEnv(EngineFrontEnd, _Base):  # type: ignore[misc, unused-ignore]
             _objects([{**info, "env_id": env} for env, info in zip(envs, _infos(report, envs), strict=True)]),
         )
 
-    def _first_ready(self) -> tuple[list[int], Report]:
+    def _first_ready(self) -> tuple[list[int], StepInfos]:
         engine = self._engine
         if not engine.out:
             raise NoAsyncCallError("`step` has nothing to wait for: no env has been given an action.", "step")

@@ -8,7 +8,7 @@ from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
 
-from envherd._actors.codec import Encoder, decode
+from envherd._actors.codec import ItemEncoder, decode
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.ipc.status import BUSY_NS, STEPS, WAITING
 from envherd._runtime.serialization import pickling
@@ -37,7 +37,7 @@ class Actor:
         self._session = current_session()
         self._channel = self._session.channel
         self._words = self._channel.status.words
-        self._encode = Encoder("the item", with_grads=True).encode
+        self._encode = ItemEncoder("the item", with_grads=True).encode
         self._owner = os.getpid(), get_ident()
         self._sent = 0
         self._weights: Any = None

@@ -91,7 +91,7 @@ def _reduce_with_grad(tensor: Any) -> Any:
     return make, arguments, tensor.grad, None, None, _set_grad
 
 
-class Encoder(pickle.Pickler):
+class ItemEncoder(pickle.Pickler):
     """Encodes one value at a time."""
 
     def __init__(self, what: str, with_grads: bool = False) -> None:
@@ -156,7 +156,7 @@ class Encoder(pickle.Pickler):
             raise
         except Exception as error:
             cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
-            raise pickle.PicklingError(find_unpicklable(value, self._what, cause, Encoder("").dump)) from error
+            raise pickle.PicklingError(find_unpicklable(value, self._what, cause, ItemEncoder("").dump)) from error
         finally:
             self.clear_memo()
             chunks.clear()

@@ -14,7 +14,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from envherd._actors.actor import Actor, ActorService
-from envherd._actors.codec import Encoder
+from envherd._actors.codec import ItemEncoder
 from envherd._actors.inboxes import ActorInbox, Message, Receiver
 from envherd._actors.waiting import Wait
 from envherd._runtime.diagnostics.failure import Failure
@@ -75,7 +75,7 @@ class Actors(FrontEnd):
             source: int | ProgramSeeds = follow_program(self, checked.inherit, "Pass seed=rank.")
         else:
             source = check_count("seed", seed, least=0)
-        self._encoder = Encoder("the weights")
+        self._encoder = ItemEncoder("the weights")
         first = self._encoder.encode(weights, 0)
         # If the weights need torch, it is imported as part of the start, and in time to be seeded.
         code = (act, sys.modules["torch"]) if self._encoder.saw_torch else (act,)

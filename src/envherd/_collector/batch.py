@@ -95,7 +95,7 @@ class End(NamedTuple):
 
 
 @dataclasses.dataclass
-class Part:
+class BatchPart:
     """Some columns of a batch. Lists of arrays have one for each leaf of a space.
 
     Attributes:
@@ -142,7 +142,7 @@ def joined(arrays: Iterable[Any], axis: int = 1) -> Any:
     return torch.cat([torch.as_tensor(each, device=tensors[-1].device) for each in arrays], axis)
 
 
-def _check_alike(parts: Sequence[Part]) -> None:
+def _check_alike(parts: Sequence[BatchPart]) -> None:
     first = parts[0]
     expected, *others = (map_extras(lambda array: tuple(array.shape[2:]), part.extras) for part in parts)
     for part, extras in zip(parts[1:], others, strict=True):
@@ -158,7 +158,7 @@ def _finals(ends: list[End], leaf: int, like: Array) -> Array:
     return objects(values) if like.dtype == object else np.array(values, like.dtype).reshape(len(ends), *like.shape[2:])
 
 
-def assemble(plan: Plan, parts: Sequence[Part], block: Sequence[Array | None] | None, joiner: InfoJoiner) -> Batch:
+def assemble(plan: Plan, parts: Sequence[BatchPart], block: Sequence[Array | None] | None, joiner: InfoJoiner) -> Batch:
     """`block` has the parts' observations side by side, if they were written so. The batch keeps it."""
     _check_alike(parts)
     observations = []

@@ -46,7 +46,7 @@ from envherd._runtime.system import limits
 from envherd._runtime.system.interrupts import uninterrupted
 from envherd._runtime.worker.randomness.seeding import follow_program, stop_following
 from envherd._vector import checks
-from envherd._vector.buffers.infos import Report, as_dicts
+from envherd._vector.buffers.infos import StepInfos, as_dicts
 from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.engine import states
 from envherd._vector.engine.engine import Engine, split
@@ -301,7 +301,7 @@ class Collector(EngineFrontEnd):
         keys = tuple({*self._info_keys, *self._policy_info_keys})
         self._engine.extend(lambda envs: (remote.select_infos, keys, not self._runs_in_workers(shares)))
 
-    def _with_infos(self, plan: Plan, report: Report | None) -> Plan:
+    def _with_infos(self, plan: Plan, report: StepInfos | None) -> Plan:
         """The first resets show which keys the envs give, and what their values are like."""
         infos = [info for _, info in sorted(as_dicts(report.infos), key=lambda each: each[0])] if report else []
         wanted = [key for key in (ENV_ID, ELAPSED_STEP) if key in (*self._info_keys, *self._policy_info_keys)]
@@ -347,7 +347,7 @@ class Collector(EngineFrontEnd):
         self._advice.is_over |= code is not None and isinstance(self._driver, CallerDriver)  # the log has said why
         self._weights = self._driver.store(weights, [])
 
-    def _begin(self, report: Report | None, recordings: Sequence[Recording] = (), going_on: Any = ()) -> None:
+    def _begin(self, report: StepInfos | None, recordings: Sequence[Recording] = (), going_on: Any = ()) -> None:
         """After the envs have been reset or restored. A load gives its `recordings`, and whose episodes go on."""
         infos = dict(as_dicts(report.infos)) if report else {}
         for group in self._groups:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from envherd._collector.batch import Choice, End, Part, joined, map_extras
+from envherd._collector.batch import BatchPart, Choice, End, joined, map_extras
 from envherd._collector.infos import ELAPSED_STEP, ENV_ID, InfoRows, whole_info
 from envherd._collector.plan import GroupState, Plan
 from envherd._runtime.serialization import pickling
@@ -187,12 +187,12 @@ class Recording:
         return ends, np.array(returns), np.array(lengths)
 
     @functools.cached_property
-    def part(self) -> Part:
+    def part(self) -> BatchPart:
         """Once it is full. Its state has neither generators nor a policy."""
         plan = self._plan
         ends, returns, lengths = self._count_episodes()
         actions, extras, versions = self._chosen()
-        return Part(
+        return BatchPart(
             envs=self.envs,
             observations=list(self.observations),
             actions=actions,

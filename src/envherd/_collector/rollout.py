@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from envherd._collector.batch import Part
+from envherd._collector.batch import BatchPart
 from envherd._collector.plan import Group, Plan
 from envherd._collector.policy import Policy, ReadWeights
 from envherd._collector.recording import Recording
@@ -78,7 +78,7 @@ class Rollout:
         # The envs whose episodes have ended, until the policy has been told.
         self._done = group.state.begun_anew
         self._sent = False
-        self.part: Part | None = None
+        self.part: BatchPart | None = None
 
     def advance(self) -> None:
         """One turn: take the results of the step that is under way, and begin the next."""

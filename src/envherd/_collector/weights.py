@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from envherd._actors.codec import Encoder, decode
+from envherd._actors.codec import ItemEncoder, decode
 from envherd._program.reach import Reach
 from envherd._program.walk import is_a
 from envherd._runtime.ipc.channel import Buffer
@@ -70,7 +70,7 @@ class Encoded:
     """Some weights. Until `copy`, they share memory with the user's.
 
     Attributes:
-        parts: their bytes, as `Encoder` gives them.
+        parts: their bytes, as `ItemEncoder` gives them.
         on_device: the arrays that were left out of those, by the ids under which the bytes refer to them.
         addresses: those of the user's tensors.
     """
@@ -101,7 +101,7 @@ class _Unpickler(pickle.Unpickler):
         return self._arrays[key]
 
 
-class WeightsEncoder(Encoder):
+class WeightsEncoder(ItemEncoder):
     def __init__(self, for_caller: bool) -> None:
         super().__init__("the weights")
         self._for_caller = for_caller

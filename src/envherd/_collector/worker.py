@@ -10,7 +10,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from envherd._actors.codec import decode
-from envherd._collector.batch import Part
+from envherd._collector.batch import BatchPart
 from envherd._collector.infos import InfoSelection
 from envherd._collector.plan import Group, Plan
 from envherd._collector.policy import Policy, ReadWeights
@@ -73,7 +73,9 @@ class _LocalGroup:
     def resume(self) -> None:
         pass
 
-    def run(self, version: int, read_weights: ReadWeights, block: list[Array | None] | None) -> tuple[Part, Progress]:
+    def run(
+        self, version: int, read_weights: ReadWeights, block: list[Array | None] | None
+    ) -> tuple[BatchPart, Progress]:
         self._status.item = None
         self._status.stage = f"the rollout of group {self.index}"
         self._status.words[PART] = 1
@@ -134,7 +136,7 @@ def has_reset(service: EnvService, published: int) -> bool:
     return installed.groups[0].policy.has_reset(functools.partial(_read_weights, published))
 
 
-def run(service: EnvService, version: int, published: int, block: int) -> tuple[dict[int, Part], list[Progress]]:
+def run(service: EnvService, version: int, published: int, block: int) -> tuple[dict[int, BatchPart], list[Progress]]:
     """One batch, with the weights of `version`, which have the number `published` in the broadcast."""
     installed: _Installed = service.features["collector"]
     read_weights = functools.partial(_read_weights, published)

@@ -14,7 +14,7 @@ from gymnasium.error import ResetNeeded
 from envherd._pettingzoo.agents import AgentsEnv
 from envherd._pettingzoo.codec import FINAL_STATE, REWARD, TABLE, ActionCodec, Agent, flatten_infos
 from envherd._pettingzoo.layer import owner_of
-from envherd._vector.buffers.layout import Description
+from envherd._vector.buffers.layout import EnvDescription
 from envherd._vector.flavours import Flavour
 from envherd._vector.worker.layers import layers
 
@@ -31,7 +31,7 @@ class AgentSpaces:
     metadata: dict[str, Any]
 
 
-def common_spaces(descriptions: Sequence[Description]) -> AgentSpaces:
+def common_spaces(descriptions: Sequence[EnvDescription]) -> AgentSpaces:
     """In the caller. Raises unless all envs have the same."""
     per_env: list[AgentSpaces] = [each.metadata[AGENT_SPACES] for each in descriptions]
     first, *others = per_env

@@ -24,7 +24,7 @@ from envherd._pettingzoo.layer import one_space
 from envherd._runtime.serialization.arrays import with_numpy
 from envherd._vector import checks
 from envherd._vector.buffers import infos
-from envherd._vector.buffers.infos import Report, Tables
+from envherd._vector.buffers.infos import StepInfos, Tables
 from envherd._vector.buffers.leaves import is_array, leaves, nest
 from envherd._vector.buffers.step_buffer import Array, StepBuffer
 
@@ -95,7 +95,7 @@ class AgentRows:
             rows[self._rows_of(env)] = infos_by_place(flat, len(self.agents))
         return rows
 
-    def step(self, buffer: StepBuffer, report: Report, reset_infos: Infos) -> tuple[Any, Array, Array, Infos]:
+    def step(self, buffer: StepBuffer, report: StepInfos, reset_infos: Infos) -> tuple[Any, Array, Array, Infos]:
         """What SB3's `step` returns. The rows that have begun a new episode get their `reset_infos`."""
         rewards = buffer.observed[0][:, REWARD].astype(np.float32)
         step_infos = self.infos(report.infos)

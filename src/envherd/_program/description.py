@@ -88,7 +88,7 @@ _STEPS = {
 }
 
 
-class Node(NamedTuple):
+class DescribedObject(NamedTuple):
     """One object.
 
     Attributes:
@@ -108,15 +108,15 @@ class Difference(NamedTuple):
 
     root: Any
     path: Path
-    ours: Node | None
-    theirs: Node | None
+    ours: DescribedObject | None
+    theirs: DescribedObject | None
 
 
 class Description(NamedTuple):
     """`roots` has the number of each root's node, by the name that it was given."""
 
     roots: dict[Any, int]
-    nodes: list[Node]
+    nodes: list[DescribedObject]
 
     def number_at(self, root: Hashable, path: Path) -> int | None:
         number = self.roots.get(root)
@@ -124,11 +124,11 @@ class Description(NamedTuple):
             number = None if number is None else (self.nodes[number].parts or {}).get(step)
         return number
 
-    def at(self, root: Hashable, path: Path) -> Node | None:
+    def at(self, root: Hashable, path: Path) -> DescribedObject | None:
         number = self.number_at(root, path)
         return None if number is None else self.nodes[number]
 
-    def below(self, node: Node) -> list[Node]:
+    def below(self, node: DescribedObject) -> list[DescribedObject]:
         """A node, and all that it leads to."""
         found = [node]
         seen = set()
@@ -140,7 +140,7 @@ class Description(NamedTuple):
         return found
 
 
-def agree(ours: Node | None, theirs: Node | None) -> bool:
+def agree(ours: DescribedObject | None, theirs: DescribedObject | None) -> bool:
     """Whether two nodes are the same, leaving their parts aside."""
     if ours is None or theirs is None:
         return ours is theirs
@@ -221,7 +221,7 @@ class Describer:
             nodes[number] = node._replace(kind=UNKNOWN) if parts is None else node._replace(parts=parts)
         return self
 
-    def _append(self, value: Any, node: Node | None = None) -> int:
+    def _append(self, value: Any, node: DescribedObject | None = None) -> int:
         self.description.nodes.append(node or node_of(value))
         self.objects.append(value)
         return len(self.objects) - 1
@@ -250,7 +250,7 @@ class Describer:
                 keys.append(step)
             found[step] = self._number(part)
         if len(keys) > 1:
-            found[ORDER] = self._append(None, Node(DATA, _digest(repr(keys).encode(errors="replace"))))
+            found[ORDER] = self._append(None, DescribedObject(DATA, _digest(repr(keys).encode(errors="replace"))))
         return found
 
 
@@ -297,14 +297,14 @@ def _reduced(iterator: Any) -> tuple[Any, ...] | None:
     return None
 
 
-def node_of(value: Any) -> Node:
+def node_of(value: Any) -> DescribedObject:
     """Without its parts."""
     if is_atom(value):
-        return Node(DATA, _value_text(value))
+        return DescribedObject(DATA, _value_text(value))
     try:
-        return Node(*_kind_and_text(value), _home(value))
+        return DescribedObject(*_kind_and_text(value), _home(value))
     except Exception:  # such as a tensor on a device that is gone
-        return Node(UNKNOWN, f"a {walk.qualified_name(type(value))}")
+        return DescribedObject(UNKNOWN, f"a {walk.qualified_name(type(value))}")
 
 
 def _home(value: Any) -> str:

@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space, iterate
 
 from envherd._runtime.options import check_count
 from envherd._runtime.serialization.arrays import as_numpy
-from envherd._vector.buffers.layout import Description
+from envherd._vector.buffers.layout import EnvDescription
 from envherd._vector.buffers.leaves import is_array, leaves
 
 Space = spaces.Space[Any]
@@ -184,7 +184,7 @@ def _are_alike(space: Space, other: Space) -> bool:
     return parts.keys() == others.keys() and all(_are_alike(parts[path], others[path]) for path in parts)
 
 
-def single_observation_space(descriptions: Sequence[Description], mode: Any) -> Space:
+def single_observation_space(descriptions: Sequence[EnvDescription], mode: Any) -> Space:
     """Raises RuntimeError if the envs' spaces do not agree."""
     each = [description.observation_space for description in descriptions]
     single: Space = mode[1] if isinstance(mode, tuple) else each[0]
@@ -203,21 +203,21 @@ def single_observation_space(descriptions: Sequence[Description], mode: Any) -> 
     return single
 
 
-def batched_observation_space(descriptions: Sequence[Description], mode: Any) -> Space:
+def batched_observation_space(descriptions: Sequence[EnvDescription], mode: Any) -> Space:
     each = [description.observation_space for description in descriptions]
     if mode == "same":
         return batch_space(each[0], len(each))
     return batch_differing_spaces(each) if mode == "different" else mode[0]
 
 
-def reward_space(descriptions: Sequence[Description]) -> spaces.Box | None:
+def reward_space(descriptions: Sequence[EnvDescription]) -> spaces.Box | None:
     """The first env's, if all declare one of that shape. Otherwise they must give numbers."""
     first = descriptions[0].reward_space
     shapes = {getattr(description.reward_space, "shape", None) for description in descriptions}
     return first if len(shapes) == 1 else None
 
 
-def check_action_spaces(descriptions: Sequence[Description]) -> None:
+def check_action_spaces(descriptions: Sequence[EnvDescription]) -> None:
     first = descriptions[0].action_space
     for env, description in enumerate(descriptions[1:], 1):
         if description.action_space != first:

@@ -21,7 +21,7 @@ from envherd._runtime.serialization.exceptions import is_ours
 from envherd._runtime.supervision.front_end import single_threaded
 from envherd._vector import checks
 from envherd._vector.buffers import infos
-from envherd._vector.buffers.infos import Report
+from envherd._vector.buffers.infos import StepInfos
 from envherd._vector.buffers.rewards import RewardReader
 from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.engine import states
@@ -45,7 +45,7 @@ def _calling_wrapper() -> Callable[[], object]:
     return weakref.ref(wrapper) if isinstance(wrapper, gymnasium.vector.VectorWrapper) else lambda: None
 
 
-def _vector_infos(report: Report | None, count: int, places: dict[int, int] | None = None) -> Infos:
+def _vector_infos(report: StepInfos | None, count: int, places: dict[int, int] | None = None) -> Infos:
     result: Infos = {}
     if report is None:
         return result
@@ -244,7 +244,7 @@ class VectorEnv(EngineFrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[typ
         """Finish a `reset_async`. Raises `multiprocessing.TimeoutError` after `timeout` seconds."""
         return self._reset_result(self._wait("reset", self._engine.collect, timeout))
 
-    def _reset_result(self, report: Report | None) -> tuple[Any, Infos]:
+    def _reset_result(self, report: StepInfos | None) -> tuple[Any, Infos]:
         return self._engine.results.observations(self.copy), _vector_infos(report, self.num_envs)
 
     def _split(self, actions: Any) -> list[Any]:
@@ -272,7 +272,7 @@ class VectorEnv(EngineFrontEnd, gymnasium.vector.VectorEnv):  # type: ignore[typ
         """Finish a `step_async`. Raises `multiprocessing.TimeoutError` after `timeout` seconds."""
         return self._step_result(self._wait("step", self._engine.collect, timeout))
 
-    def _step_result(self, report: Report | None) -> tuple[Any, Array, Array, Array, Infos]:
+    def _step_result(self, report: StepInfos | None) -> tuple[Any, Array, Array, Array, Infos]:
         buffer = self._engine.results
         return (
             buffer.observations(self.copy),

@@ -18,7 +18,7 @@ from envherd._runtime.worker.context import program_seeds
 from envherd._runtime.worker.randomness import generator_memory
 from envherd._runtime.worker.serving import current_status
 from envherd._vector import flavours  # noqa: F401 - every layout needs it, so the fork server is to import it
-from envherd._vector.buffers.layout import RESET, Adapt, Description, InterruptedEpisode, Layout
+from envherd._vector.buffers.layout import RESET, Adapt, EnvDescription, InterruptedEpisode, Layout
 from envherd._vector.replay import attributes
 from envherd._vector.replay.episodes import START, EnvState, Snapshot
 from envherd._vector.replay.player import Player
@@ -150,7 +150,7 @@ class EnvService:
         finally:
             imports.listeners.remove(self._builder.isolation.sparing_imports)
 
-    def describe(self) -> list[Description]:
+    def describe(self) -> list[EnvDescription]:
         return list(self._builder.descriptions.values())
 
     def lay_out(self, layout: Layout) -> None:

@@ -19,13 +19,13 @@ from envherd._collector.rollout import Rollout, play
 from envherd._collector.weights import Encoded
 from envherd._runtime.system.interrupts import HeldInterrupts
 from envherd._runtime.worker.randomness.generators import GeneratorState, ProgramGenerators
-from envherd._vector.buffers.infos import Report, as_dicts
+from envherd._vector.buffers.infos import StepInfos, as_dicts
 from envherd._vector.buffers.step_buffer import StepBuffer
 from envherd._vector.engine.engine import Engine
 from envherd._vector.service import Operation
 
 
-def note_report(report: Report, recording_of: Callable[[int], Recording]) -> None:
+def note_report(report: StepInfos, recording_of: Callable[[int], Recording]) -> None:
     """Pass on the infos and the episodes' ends of some envs' steps."""
     last_infos = dict(as_dicts(report.final_infos))
     for env, holder in as_dicts(report.final_observations):

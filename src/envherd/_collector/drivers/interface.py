@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from envherd._collector.batch import Batch, Part
+from envherd._collector.batch import Batch, BatchPart
 from envherd._collector.infos import InfoJoiner
 from envherd._collector.plan import Group, Plan
 from envherd._collector.recording import Recording
@@ -31,7 +31,7 @@ class Pending:
     version: int
     weights: Any
     rollouts: int | None = None
-    parts: dict[int, Part] = dataclasses.field(default_factory=dict)
+    parts: dict[int, BatchPart] = dataclasses.field(default_factory=dict)
     batch: Batch | None = None
     work: Any = None
 

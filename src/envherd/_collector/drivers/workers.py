@@ -9,7 +9,7 @@ from typing import Any
 
 from envherd._actors.codec import decode
 from envherd._collector import worker as remote
-from envherd._collector.batch import Batch, Part, assemble
+from envherd._collector.batch import Batch, BatchPart, assemble
 from envherd._collector.drivers.interface import Driver, Pending
 from envherd._collector.plan import Group, Times
 from envherd._collector.recording import Recording
@@ -19,7 +19,7 @@ from envherd._runtime.system.interrupts import uninterrupted
 from envherd._vector.service import Operation
 
 
-def _take_parts(groups: list[Group], pending_parts: dict[int, Part], parts: dict[int, Part]) -> None:
+def _take_parts(groups: list[Group], pending_parts: dict[int, BatchPart], parts: dict[int, BatchPart]) -> None:
     for index, part in parts.items():
         groups[index].state = part.state
     pending_parts.update(parts)
@@ -80,7 +80,7 @@ class WorkerDriver(Driver):
             self._clock.add_workers(self._times_by_worker(parts))
         return pending.batch
 
-    def _times_by_worker(self, parts: Sequence[Part]) -> list[Times]:
+    def _times_by_worker(self, parts: Sequence[BatchPart]) -> list[Times]:
         firsts = {shard.start for shard in self._engine.shards}
         times: list[Times] = []
         for part in parts:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from envherd._program import walk
-from envherd._program.description import GENERATOR, TABLE, UNKNOWN, Description, Node, agree, differences
+from envherd._program.description import GENERATOR, TABLE, UNKNOWN, DescribedObject, Description, agree, differences
 from envherd._program.modules import has_run, home_of, is_users, packages_used
 from envherd._program.reach import Global, Reach
 from envherd._runtime.inheriting.places import DifferingPlace, Program, is_nothing
@@ -169,7 +169,7 @@ class Comparison:
             return True
         return False
 
-    def _settle(self, place: DifferingPlace, fresh: Node | None) -> None:
+    def _settle(self, place: DifferingPlace, fresh: DescribedObject | None) -> None:
         """`fresh` is what the control has there."""
         findings = self._findings
         if any(each is not None and each.kind == UNKNOWN for each in (place.ours, place.theirs)):

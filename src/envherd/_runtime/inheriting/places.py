@@ -19,9 +19,9 @@ from envherd._program.description import (
     NATIVE,
     ORDER,
     TABLE,
+    DescribedObject,
     Describer,
     Difference,
-    Node,
     Path,
 )
 from envherd._program.modules import is_lazy, is_users
@@ -42,7 +42,7 @@ def label(root: Global, path: Path = ()) -> str:
     return f"{root}{''.join(path)}".removesuffix(".__name__")
 
 
-def is_nothing(node: Node | None) -> bool:
+def is_nothing(node: DescribedObject | None) -> bool:
     return node is None or node.text == "None"
 
 
@@ -97,13 +97,13 @@ class DifferingPlace:
         return f"{self.label} is {ours} in your program, but {theirs} in its workers."
 
     @functools.cached_property
-    def above(self) -> list[Node]:
+    def above(self) -> list[DescribedObject]:
         """The program's objects that hold it, outermost first."""
         nodes = (self._program.description.at(self.root, self.path[:end]) for end in range(len(self.path)))
         return list(filter(None, nodes))
 
     @functools.cached_property
-    def within(self) -> list[Node]:
+    def within(self) -> list[DescribedObject]:
         """The program's value, and all that it holds."""
         return [] if self.ours is None else self._program.description.below(self.ours)
 
@@ -214,5 +214,5 @@ class DifferingPlace:
         return any(last_name(self.root, self.path) in each.read for each in self.writers())
 
 
-def _is_a_librarys(node: Node) -> bool:
+def _is_a_librarys(node: DescribedObject) -> bool:
     return is_opaque(node.home) and node.home.partition(".")[0] not in _PLAIN_HOLDERS

@@ -9,9 +9,10 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+_NO_NEED = contextlib.nullcontext()
 
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
+
+def uninterrupted() -> contextlib.AbstractContextManager[None]:
     """Hold back SIGINT's handler until the block ends. The block must not wait for long.
 
     It runs for each request, so it calls the functions that `signal` wraps. The wrappers try to make an enum of
@@ -19,8 +20,12 @@ def uninterrupted() -> Iterator[None]:
     """
     handler = _signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
+        return _NO_NEED
+    return _holding_back(handler)
+
+
+@contextlib.contextmanager
+def _holding_back(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
     held: list[FrameType | None] = []
     try:
         _signal.signal(signal.SIGINT, lambda _, frame: held.append(frame))

@@ -11,7 +11,7 @@ import hashlib
 import mmap
 from typing import Any
 
-from envherd._vector.buffers.infos import Report, Tables
+from envherd._vector.buffers.infos import StepInfos, Tables
 from envherd._vector.buffers.row_writers import Write, compile_writer
 from envherd._vector.buffers.schemas import MAX_SCHEMAS, Table, schema_of
 
@@ -87,7 +87,7 @@ class SharedInfoReader(_SharedInfoTable):
         self._seen = {b""}
         self.listed: list[tuple[bytes, memoryview]] = []
         # In nearly every step all envs have one schema, and so one mark. These are ready-made for such rows of marks.
-        self._usual: dict[bytes, Report | None] = {bytes(num_envs): None}
+        self._usual: dict[bytes, StepInfos | None] = {bytes(num_envs): None}
 
     def learn(self, tables: Tables) -> None:
         """List the new schemas of some replies, as far as there is room."""
@@ -98,7 +98,7 @@ class SharedInfoReader(_SharedInfoTable):
             if len(self.listed) < _MAX_TABLES and end <= len(self._tables):
                 self._end = end
                 table = self._tables[start:end]
-                report = Report()
+                report = StepInfos()
                 report.infos[data] = list(range(self._count)), [table]
                 report.vector_info = Table(schema, table).vector_info
                 self.listed.append((data, table))
@@ -108,12 +108,12 @@ class SharedInfoReader(_SharedInfoTable):
                 self._digests[mark] = _digest(data)
                 self._seen.add(data)
 
-    def read(self) -> Report | None:
+    def read(self) -> StepInfos | None:
         """The infos that the last step left here. Do not change the result."""
         marks = self._marks.tobytes()
         if marks in self._usual:
             return self._usual[marks]
-        report = Report()
+        report = StepInfos()
         for mark in set(marks) - {0}:
             data, table = self.listed[mark - 1]
             envs = [env for env, each in enumerate(marks) if each == mark]

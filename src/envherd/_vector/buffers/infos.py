@@ -20,7 +20,7 @@ from envherd._vector.buffers.step_buffer import Array
 Tables = dict[bytes, tuple[list[int], list[bytes | memoryview]]]
 
 
-class Report:
+class StepInfos:
     """The infos of one step or reset.
 
     Attributes:
@@ -36,9 +36,9 @@ class Report:
         self.final_observations: Tables = {}
         self.vector_info: Callable[[], dict[Any, Any]] | None = None
 
-    def split(self, envs: set[int]) -> tuple[Report, Report]:
+    def split(self, envs: set[int]) -> tuple[StepInfos, StepInfos]:
         """The report of `envs`, and that of the others. Each row must be a piece of its own, as it is in replies."""
-        parts = Report(), Report()
+        parts = StepInfos(), StepInfos()
         for name in ("infos", "final_infos", "final_observations"):
             for schema, table in getattr(self, name).items():
                 for env, row in zip(*table, strict=True):

@@ -45,7 +45,7 @@ Setters = dict[str, Callable[[Any, str, Any], object]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Description:
+class EnvDescription:
     """What the caller learns about an env when it is built."""
 
     observation_space: spaces.Space[Any]

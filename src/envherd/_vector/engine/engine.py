@@ -31,7 +31,7 @@ from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._runtime.supervision.requests import Request
 from envherd._runtime.supervision.stats import Stats
 from envherd._runtime.system.interrupts import uninterrupted
-from envherd._vector.buffers.infos import Report
+from envherd._vector.buffers.infos import StepInfos
 from envherd._vector.buffers.layout import RESET, STEP, Layout
 from envherd._vector.buffers.step_buffer import StepBuffer
 from envherd._vector.engine.branches import Branches
@@ -131,7 +131,7 @@ class Engine:
         # Of the envs that are out: those still at work, by request; and those that have answered, oldest first.
         self._in_flight: dict[Request, list[int]] = {}
         self._ready: list[int] = []
-        self._report = Report()
+        self._report = StepInfos()
         self._weak = weakref.proxy(self)  # the group must not keep its owner from being collected
 
     def attach(
@@ -189,7 +189,7 @@ class Engine:
         if self.num_workers and options.backend == "local":
             FirstSteps(self.group, self.listeners, CoreSharing(self.group, self.listeners))
         if self.transport.layout.sample_for:
-            advice.Advice(self.group, self.transport, self.listeners)
+            advice.PackingAdvice(self.group, self.transport, self.listeners)
 
     def _successor(self, worker: WorkerHandle) -> bytes:
         return self.recovery.after_failure(worker)
@@ -301,7 +301,7 @@ class Engine:
             self._cancelled(sorted(self.out))
             self._in_flight = {}
             self._ready = []
-            self._report = Report()
+            self._report = StepInfos()
             self.out = set()
             self.group.recover(also=lambda failure: failure.starting)
         for listener in self.listeners.before_reset:
@@ -338,7 +338,7 @@ class Engine:
         for listener in self.listeners.committed:
             listener(envs, False)
 
-    def collect(self, timeout: float | None = None) -> Report | None:
+    def collect(self, timeout: float | None = None) -> StepInfos | None:
         """Wait for the lockstep step or the reset, and return its infos, if it has any."""
         transport = self.transport
         pending = self._round
@@ -376,7 +376,9 @@ class Engine:
             self._failed_round = pending
             raise
 
-    def collect_first_ready(self, count: int, timeout: float | None, exact: bool = False) -> tuple[list[int], Report]:
+    def collect_first_ready(
+        self, count: int, timeout: float | None, exact: bool = False
+    ) -> tuple[list[int], StepInfos]:
         """Wait until `count` of the envs that are out are ready. None can starve: it returns all that are.
 
         With `exact`, it returns the `count` that have waited longest.
@@ -401,14 +403,14 @@ class Engine:
         """Wait for these of the envs that are out, whichever others are ready."""
         self.group.wait([request for request, members in self._in_flight.items() if members[0] in envs])
 
-    def collect_envs(self, envs: Sequence[int]) -> Report:
+    def collect_envs(self, envs: Sequence[int]) -> StepInfos:
         """After `await_envs`."""
         self._in_flight = {request: members for request, members in self._in_flight.items() if request.pending}
         return self._take_ready(envs)
 
-    def _take_ready(self, envs: Sequence[int]) -> Report:
+    def _take_ready(self, envs: Sequence[int]) -> StepInfos:
         wanted = set(envs)
-        report, rest = self._report.split(wanted) if len(wanted) < len(self._ready) else (self._report, Report())
+        report, rest = self._report.split(wanted) if len(wanted) < len(self._ready) else (self._report, StepInfos())
         ready = [env for env in self._ready if env not in wanted]
         out = self.out - wanted
         # No call comes between these three, so Ctrl-C cannot either.

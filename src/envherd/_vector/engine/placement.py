@@ -17,7 +17,7 @@ from envherd._runtime.serialization.probing import load_spaces
 from envherd._runtime.supervision import inheritance
 from envherd._runtime.supervision.group import WorkerGroup, service_spec
 from envherd._runtime.supervision.handle import WorkerHandle
-from envherd._vector.buffers.layout import Adapt, Description
+from envherd._vector.buffers.layout import Adapt, EnvDescription
 from envherd._vector.service import EnvService
 from envherd._vector.worker.building import same_env_error
 
@@ -94,7 +94,7 @@ class Placement:
         self.adapt = adapt
         self.beside_policy = beside_policy
         self._units = groups or split(len(pickles), len(pickles))
-        self._described: dict[int, Description] = {}
+        self._described: dict[int, EnvDescription] = {}
         self.shards: list[EnvShard] = []
         if num_workers is None:
             self._place_by_kind()

@@ -11,7 +11,7 @@ from envherd._runtime.diagnostics.messages import spans
 from envherd._runtime.supervision.group import log
 from envherd._runtime.system.interrupts import uninterrupted
 from envherd._runtime.worker.randomness.seeding import derive_env_seed
-from envherd._vector.buffers.infos import Report
+from envherd._vector.buffers.infos import StepInfos
 from envherd._vector.buffers.layout import RESET_OPTIONS, RESTORE
 from envherd._vector.buffers.leaves import leaves
 from envherd._vector.engine.engine import Engine
@@ -27,7 +27,7 @@ from envherd.errors import WorkerError
 class Loaded(NamedTuple):
     """The observations are in the engine's `results`."""
 
-    report: Report | None
+    report: StepInfos | None
     outcomes: list[Outcome]
 
 
@@ -247,7 +247,7 @@ def load(engine: Engine, checkpoint: Checkpoint) -> Loaded:
     return loaded
 
 
-def load_state_dict(engine: Engine, state: Any) -> Report | None:
+def load_state_dict(engine: Engine, state: Any) -> StepInfos | None:
     """Returns the infos."""
     require_idle(engine, "load_state_dict")
     checkpoint = formats.load_checkpoint(state, engine.flavour.name)

@@ -17,7 +17,7 @@ from envherd._runtime.supervision.group import WorkerGroup
 from envherd._runtime.supervision.requests import Request
 from envherd._vector.buffers import infos
 from envherd._vector.buffers.info_table import SharedInfoReader
-from envherd._vector.buffers.infos import Report
+from envherd._vector.buffers.infos import StepInfos
 from envherd._vector.buffers.layout import STEP, STEP_ALL, STEP_PARTS, Extras, Layout, first_byte
 from envherd._vector.buffers.leaves import is_array
 from envherd._vector.buffers.step_buffer import Array, StepBuffer
@@ -68,7 +68,9 @@ class Transport:
         """
         return None
 
-    def receive(self, answers: Sequence[Payload], report: Report | None, signalled: bool = False) -> Report | None:
+    def receive(
+        self, answers: Sequence[Payload], report: StepInfos | None, signalled: bool = False
+    ) -> StepInfos | None:
         """Put the replies' infos into `report`, or a new one, and the rest of them into the spare buffer."""
         buffer = self._buffers[self._spare]
         for answer in filter(None, answers):
@@ -77,7 +79,7 @@ class Transport:
             for name, values in attached.items():
                 self.listeners[name](values)
             if tables or final_observations:
-                report = report or Report()
+                report = report or StepInfos()
                 infos.join(report.infos, tables)
                 infos.join(report.final_infos, final_infos)
                 infos.join(report.final_observations, final_observations)
@@ -88,7 +90,7 @@ class Transport:
                     array[rows[0]] = np.frombuffer(data, array.dtype).reshape(len(rows[0]), *array.shape[1:])
         return report
 
-    def commit_quiet(self) -> Report | None:
+    def commit_quiet(self) -> StepInfos | None:
         """`receive` and `commit` in one, for a lockstep signal that got no reply."""
         raise NotImplementedError
 
@@ -126,7 +128,9 @@ class SharedMemoryTransport(Transport):
             return code | self._spare
         return first_byte(STEP_PARTS, self._spare) if self._actions.write_parts(actions, nested) else None
 
-    def receive(self, answers: Sequence[Payload], report: Report | None, signalled: bool = False) -> Report | None:
+    def receive(
+        self, answers: Sequence[Payload], report: StepInfos | None, signalled: bool = False
+    ) -> StepInfos | None:
         shared = self._infos.read() if signalled and self._infos.listed else None
         if not answers or (report := super().receive(answers, report)) is None:
             return shared or report
@@ -136,7 +140,7 @@ class SharedMemoryTransport(Transport):
             infos.join(report.infos, shared.infos)
         return report
 
-    def commit_quiet(self) -> Report | None:
+    def commit_quiet(self) -> StepInfos | None:
         self.current = self._buffers[self._spare]
         self._spare = 1 - self._spare
         return self._infos.read() if self._infos.listed else None

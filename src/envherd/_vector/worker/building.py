@@ -10,7 +10,7 @@ import gymnasium
 from envherd._env.kinds import check_spaces
 from envherd._runtime.worker.identity import worker_info
 from envherd._runtime.worker.randomness.seeding import ProgramSeeds
-from envherd._vector.buffers.layout import Adapt, Description
+from envherd._vector.buffers.layout import Adapt, EnvDescription
 from envherd._vector.buffers.rewards import vector_space
 from envherd._vector.worker import packing
 from envherd._vector.worker.isolation import Isolated, Isolation, ProcessState
@@ -44,7 +44,7 @@ class Builder:
         self._adapt = adapt
         self._seeds = seeds
         self.envs: dict[int, Any] = {}
-        self.descriptions: dict[int, Description] = {}
+        self.descriptions: dict[int, EnvDescription] = {}
         self.isolation = Isolation()
         self._states: dict[int, ProcessState] = {}
         self._identities: dict[int, int] = {}
@@ -53,7 +53,7 @@ class Builder:
         self._before_first: Baseline | None = None
         self._after_first: Baseline | None = None
 
-    def build(self, index: int, make: Callable[[], Any], captured: list[tuple[int, Any]]) -> Description:
+    def build(self, index: int, make: Callable[[], Any], captured: list[tuple[int, Any]]) -> EnvDescription:
         """`captured` are the envs inside the factory, with their ids in the caller."""
         if len(self.envs) == 1:
             self._after_first = self._baseline_of_first()
@@ -74,7 +74,7 @@ class Builder:
         obstacle = self._judge.obstacle(env, make)
         if obstacle is None and self.isolation.differs(state) and not env.metadata.get("envherd_pack"):
             obstacle = "its factory changes the working folder, an environment variable or a library's setting"
-        self.descriptions[index] = Description(
+        self.descriptions[index] = EnvDescription(
             observation_space=env.observation_space,
             action_space=env.action_space,
             metadata=dict(env.metadata),

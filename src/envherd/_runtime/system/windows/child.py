@@ -51,7 +51,7 @@ class Child:
         self._report = report
         self._write = write
         self._lock = threading.RLock()  # a finalizer may call in from any thread, this one too
-        self._job: job.Job | None = None
+        self._job: job.JobObject | None = None
         self._pipes: dict[int, pipe.Pipe] = {}
         self._events: list[int] = []
         self._kill_at: float | None = None
@@ -84,7 +84,7 @@ class Child:
             stack = stack.replace("Windows fatal", "Fatal")  # the word by which reports know a crash
             self._report(Ended(self._process_id, code and exits.code_or_signal(code, stack), stack, output, problem))
 
-    def _start(self, spec: ProcessSpec, wakeup: socket.socket) -> job.Job | None:
+    def _start(self, spec: ProcessSpec, wakeup: socket.socket) -> job.JobObject | None:
         with self._lock, contextlib.ExitStack() as theirs:
             if self._kill_at is not None:
                 return None
@@ -99,14 +99,14 @@ class Child:
             handles = [msvcrt.get_osfhandle(reader), *(each.writer for each in self._pipes.values())]
             handles += self._interrupt, self._stack_wanted
             ticket = json.dumps([spec.channel, spec.memory, handles[3:]])
-            self._job = job.Job([*spec.command, WORKER_MODULE, ticket], spec.variables, spec.folder, handles)
+            self._job = job.JobObject([*spec.command, WORKER_MODULE, ticket], spec.variables, spec.folder, handles)
             self._report(Started(self._process_id, self._job.pid))
             # A socket can only be shared with a process that exists. This much fits in the pipe unread.
             with contextlib.suppress(OSError):  # it has died already, and its exit code will say more
                 stdin.write(wakeup.share(self._job.pid).hex().encode())
             return self._job
 
-    def _watch(self, running: job.Job) -> int:
+    def _watch(self, running: job.JobObject) -> int:
         handles = [running.process, self._nudge, *(each.event for each in self._pipes.values())]
         while True:
             left = None if self._kill_at is None else self._kill_at - time.monotonic()

@@ -47,7 +47,7 @@ def _environment_block(variables: dict[str, str]) -> ctypes.Array[ctypes.c_wchar
     return ctypes.create_unicode_buffer("".join(f"{name}={folded[name]}\0" for name in sorted(folded)))
 
 
-class Job:
+class JobObject:
     """A Python process that is born in its job: at no moment could it outlive the caller.
 
     It has a console of its own with no window, which also keeps the caller's Ctrl-C away from it.

@@ -13,7 +13,7 @@ from time import perf_counter, thread_time
 from typing import NamedTuple
 
 from envherd._runtime.supervision.group import WorkerGroup, log
-from envherd._vector.buffers.layout import Description
+from envherd._vector.buffers.layout import EnvDescription
 from envherd._vector.engine.listeners import Envs, Listeners
 from envherd._vector.engine.transports import Transport
 from envherd._vector.replay.log import Progress
@@ -37,7 +37,7 @@ class Loop(NamedTuple):
     computing: float
 
 
-def could_help(descriptions: Sequence[Description], workers: int, cores: int) -> bool:
+def could_help(descriptions: Sequence[EnvDescription], workers: int, cores: int) -> bool:
     """Whether it is worth taking samples. Only env 0 is watched for shared state, so the others must be like it."""
     first = descriptions[0]
     refuses = first.metadata.get("envherd_pack") is False or first.render_mode == "human"
@@ -81,7 +81,7 @@ def _largest_share(count: int, cores: int) -> int:
     return -(-count // cores)
 
 
-class Advice:
+class PackingAdvice:
     """Times the caller's side of the steps that the workers sample."""
 
     def __init__(self, group: WorkerGroup, transport: Transport, listeners: Listeners) -> None:
