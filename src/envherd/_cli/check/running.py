@@ -14,6 +14,7 @@ from envherd._cli.check.contract import Inspector
 from envherd._cli.check.playing import RandomAgent, build, close
 from envherd._cli.finding import Finding, counted
 from envherd._cli.target import Target
+from envherd._env.proxy import Proxy
 from envherd._runtime.worker.randomness.generators import global_states
 from envherd._runtime.worker.randomness.seeding import seed_globals
 
@@ -33,8 +34,10 @@ def _generator_states() -> dict[str, bytes]:
     return {name: pickle.dumps(states[key]) for key, name in names.items() if key in states}
 
 
-def _generators() -> Finding:
+def _generators(env: Any) -> Finding:
     """After play: which global generators have moved since they were seeded."""
+    if isinstance(env.unwrapped, Proxy):
+        return Finding("generators", "ok", "It has a process of its own, and so shares no global generator.")
     now = _generator_states()
     seed_globals(SEED)
     used = [name for name, state in _generator_states().items() if state != now[name]]
@@ -166,7 +169,7 @@ def play(target: Target, most_steps: float, most_seconds: float) -> tuple[list[F
         marks.append(_Holdings(agent.steps))
     # A simulator in a process of its own needs a core too.
     computing += max(0.0, marks[-1].childrens_seconds - begun.childrens_seconds)
-    generators = _generators()
+    generators = _generators(env)
     close(env)
     sleep(0.001)  # after this, a system that counts pauses has counted one
     time, waits = _time(
