@@ -77,8 +77,8 @@ def test_random_kills_of_any_process_leave_no_process_and_no_wrong_data():
             server, monitor = envs.call("pids")[index]
             seen += [server, monitor]
             victim = psutil.Process(rng.choice([server, server, monitor, envs.stats()[index].pid]))
-            steps = rng.randint(1, 12)
-            when = rng.randrange(steps)
+            steps = rng.randint(2, 12)
+            when = rng.randrange(1, steps)  # after two failures at one step, an episode is given up
             for step in range(steps):
                 actions = np.array([rng.randrange(3), rng.randrange(3)])
                 envs.step_async(actions)

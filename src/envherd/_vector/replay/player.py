@@ -16,6 +16,7 @@ from envherd._vector.replay.log import result_of
 from envherd._vector.replay.recorder import Recorder
 from envherd._vector.worker.runner import EnvRunner
 from envherd._vector.worker.slot import EnvSlot
+from envherd.errors import WorkerCrashed
 
 _DIFFERS = "its results differ {}. It may keep state across episodes, which keep= can name, or read a clock"
 
@@ -105,7 +106,7 @@ class Player:
         try:
             outcome = self._play(episode, self._recorder, strict)
         except Exception as error:
-            if not strict:
+            if not strict or isinstance(error, WorkerCrashed):  # the env is lost, and the next worker tries again
                 raise
             outcome = Outcome(f"it raised {error!r} at step {status.words[PART] - 1} of the replay")
         finally:
