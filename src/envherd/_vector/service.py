@@ -124,7 +124,7 @@ class EnvService:
             self.recorders[index].restore(takeover.handover)
             slot.await_reset()
             digests = takeover.handover.digests
-            if digests is not None and not self.recorders[index].attributes.compare(digests).lost:
+            if digests is not None and not self.recorders[index].compare(digests).lost:
                 self.replays[index] = None
         elif outcome.obstacle is not None:
             slot.interrupt(takeover.interrupted)

@@ -145,12 +145,12 @@ class Player:
             outcome.terminated = result.terminated
             outcome.truncated = result.truncated
             if not step and episode.start.digests is not None:
-                outcome.attributes = recorder.attributes.compare(episode.start.digests)
+                outcome.attributes = recorder.compare(episode.start.digests)
             self._make_settings(step)
             if (snapshot := episode.snapshots.get(step)) is not None:
                 recorder.restore(snapshot)
                 if snapshot.digests is not None:  # it has every attribute that has changed, so it has the last word
-                    outcome.attributes = recorder.attributes.compare(snapshot.digests)
+                    outcome.attributes = recorder.compare(snapshot.digests)
         return outcome
 
     def _take_step(self, episode: Episode, step: int) -> None:

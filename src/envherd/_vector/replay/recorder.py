@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 from envherd._runtime.serialization import pickling
 from envherd._vector.buffers.layout import Layout
-from envherd._vector.replay.attributes import Attributes
-from envherd._vector.replay.episodes import Snapshot, Start
+from envherd._vector.replay.attributes import Attributes, Differences
+from envherd._vector.replay.episodes import Digests, Snapshot, Start
 from envherd._vector.replay.generators import Generators
 from envherd._vector.replay.kept import KeptAttributes
 from envherd._vector.worker import packing, wrappers
@@ -138,6 +138,12 @@ class Recorder:
             self.attributes.find_places()
             self._look_for_generators()
         return self._capture()._replace(digests=self.attributes.digests(thorough))
+
+    def compare(self, digests: Digests) -> Differences:
+        """With another env's, for which the same generators were looked for."""
+        if digests.thorough:
+            self._look_for_generators()
+        return self.attributes.compare(digests)
 
     def changes_since(self, before: Snapshot) -> Snapshot | None:
         """The parts of a new snapshot that differ from an earlier one, if any does."""
