@@ -210,7 +210,7 @@ class Comparison:
         if place.holds_a_handle:
             findings.handle = findings.handle or place.label
         elif place.holds_data or must_change:
-            made = f"{place.label} was made on demand, and the workers have made other data than your program has."
+            made = f"{place.label} was made on demand, and the workers do not have what your program has made."
             sentence = place.sentence if must_change else made
             file = inspection.file_behind(place.value)
             findings.on_demand.append(Watched(place.root, place.path, sentence, must_change, file))

@@ -34,6 +34,9 @@ RUNTIME = frozenset(
     cloudpickle gc atexit faulthandler site ray""".split()  # noqa: SIM905
 )
 
+# envherd calls these itself, so what they have made on demand is not the program's.
+_TOOLS = frozenset({"psutil", "threadpoolctl", "filelock"})
+
 # In a worker: whether this thread is running a module that the caller has run too.
 is_repeating: Callable[[], bool] = bool
 
@@ -50,7 +53,7 @@ class LibrarySetting(NamedTuple):
 def is_opaque(module: str) -> bool:
     """Whether an installed module's functions go unread: an adapter knows what they store, or the runtime does."""
     package = module.partition(".")[0]
-    is_known = package in sys.stdlib_module_names or package in RUNTIME or package in PACKAGES
+    is_known = any(package in each for each in (sys.stdlib_module_names, RUNTIME, PACKAGES, _TOOLS))
     return is_known and not is_users(sys.modules.get(package))
 
 
