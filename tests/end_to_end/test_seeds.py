@@ -112,9 +112,16 @@ def test_the_worker_count_does_not_matter():
     assert alike(*runs) - {"torch"} == {"world", "start", "random", "numpy"}
 
 
-@pytest.mark.parametrize("make", [collector, actors])
-def test_an_unseeded_program_never_repeats(make):
-    assert not alike(seen_by(make()), seen_by(make()))
+def test_actors_in_an_unseeded_program_never_repeat():
+    assert not alike(seen_by(actors()), seen_by(actors()))
+
+
+def test_a_collector_repeats_a_closed_one_only_while_the_programs_generators_stand_still():
+    first = seen_by(collector())
+    assert alike(first, seen_by(collector())) >= {"start", "random", "numpy"}
+    random.random()
+    np.random.random()
+    assert alike(first, seen_by(collector())) <= {"torch"}
 
 
 def test_one_seeding_does_not_make_two_the_same():
@@ -123,7 +130,6 @@ def test_one_seeding_does_not_make_two_the_same():
     training, test = collector(), collector()
     first = seen_by(training)
     assert not alike(first, seen_by(test))
-    assert alike(first, seen_by(collector())) <= {"random"}  # which does not show whether it was seeded again
 
 
 def test_nothing_is_drawn_from_the_program():

@@ -204,7 +204,9 @@ class Collector(EngineFrontEnd):
         if not callable(policy_fn):
             raise TypeError(f"policy_fn must be a function that takes weights and returns a policy, got {policy_fn!r}")
         _check_mode(policy_in, first_ready, self.lag, groups)
-        given = follow_program(self, self._options.inherit, "Pass seed=rank * num_envs.") if seed is None else seed
+        given: Any = seed
+        if seed is None:
+            given = follow_program(self, self._options.inherit, "Pass seed=rank * num_envs.", by_state_alone=True)
         shares = None
         if isinstance(env_fns, Iterable) and not isinstance(env_fns, str):  # the engine refuses anything else
             env_fns = at_most("env_fns", env_fns, MAX_ENVS)

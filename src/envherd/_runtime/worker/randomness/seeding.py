@@ -153,11 +153,12 @@ class ProgramSeeds:
         seed_each(*self.derive(*key))
 
 
-def follow_program(follower: object, inherit: str, advice: str) -> ProgramSeeds:
+def follow_program(follower: object, inherit: str, advice: str, by_state_alone: bool = False) -> ProgramSeeds:
     """For the constructor of a `Collector` or `Actors` that is given no seed. Call `stop_following` at its close.
 
     `random` and torch do not show that they were seeded again. So where the program has seeded one of them, the same
-    state gives the same numbers, except to followers that are open at the same time.
+    state gives the same numbers, except to followers that are open at the same time. With `by_state_alone` that holds
+    for every generator: programs rely on it to get a second `Collector` that plays as the first did.
     """
     if inherit == "none":
         return ProgramSeeds.fresh()
@@ -168,8 +169,9 @@ def follow_program(follower: object, inherit: str, advice: str) -> ProgramSeeds:
             stacklevel=3,
         )
     roots = list(ProgramSeeds.capture().roots)
-    for place, is_seeded in (_NAMES.index("random"), _random_is_seeded), (_NAMES.index("torch"), _torch_is_seeded):
-        if is_seeded():
+    hides_seeding = {"random": _random_is_seeded(), "numpy": False, "torch": _torch_is_seeded()}
+    for place, name in enumerate(_NAMES):
+        if by_state_alone or hides_seeding[name]:
             digest = roots[place][0]
             others = [seeds.roots[place] for seeds in _followers.values()]
             roots[place] = digest, max((count + 1 for other, count in others if other == digest), default=0)
