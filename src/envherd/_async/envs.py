@@ -36,8 +36,9 @@ class AsyncEnvs:
     logged warning.
 
     **Your event loop.** The same envs can serve one `asyncio.run` after another, and uvloop works. Starting,
-    restarting, pickling and closing happen in other threads. On Linux, only about two envs to a core compute at once as
-    they start or close, so that the loop still gets a core. A few things do hold the loop:
+    restarting, pickling and closing happen in other threads, except for the small, plain data of a quick call. On
+    Linux, only about two envs to a core compute at once as they start or close, so that the loop still gets a core. A
+    few things do hold the loop:
 
     - One very long `str` is pickled and unpickled in one go. Arrays, `bytes` and containers are not.
     - Python's garbage collector stops every thread. A result of millions of objects sets it off, and so can a program's

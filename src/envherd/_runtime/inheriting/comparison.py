@@ -117,7 +117,7 @@ class Comparison:
             module = sys.modules.get(name)
             if name in self._edited or name.partition(".")[0] in ("sys", "envherd") or home_of(module) != name:
                 return False
-            return has_run(module) and not goes_by_value(module)
+            return module is not None and has_run(module) and not goes_by_value(module)
 
         # An import hook may add names that no program could write, as pytest's does.
         named = (each for each in self._reach.globals if each.name.isidentifier() and each.name[:2] != "__")
