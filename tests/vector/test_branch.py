@@ -322,6 +322,20 @@ def test_copies_run_side_by_side_and_results_are_in_order(tmp_path):
         assert psutil.Process(envs.stats()[0].pid).cpu_affinity() == pinned
 
 
+def test_each_copy_gets_a_pipe_that_fn_holds(counters):
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    with reader, writer:
+        counters.branch(lambda env, plan: writer.send(plan), range(3))
+        assert {reader.recv() for _ in range(3)} == {0, 1, 2}
+
+
+def test_an_external_env_is_refused():
+    with envherd.VectorEnv([lambda: envherd.ExternalEnv("CartPole-v1", python=sys.executable)]) as envs:
+        envs.reset()
+        with pytest.raises(RuntimeError, match="cannot be copied, for its process has a child process"):
+            envs.branch(misbehave, [None])
+
+
 def test_fn_has_its_present_globals(counters):
     namespace = {"__name__": "__main__"}
     exec("def scaled(env, plan): return SCALE * plan", namespace)

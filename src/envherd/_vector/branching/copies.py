@@ -45,9 +45,8 @@ def _random_parts(env: Any) -> list[Any]:
 class Original:
     """An env that is about to be copied. What all copies need is found here, once, where it costs less."""
 
-    def __init__(self, env: Any, fn: bytes, forks: Forks) -> None:
+    def __init__(self, env: Any, forks: Forks) -> None:
         self._env = env
-        self._fn = fn
         self._forks = forks
         self._random_parts = _random_parts(env)
         self._supported = wrappers.supported(env)
@@ -57,14 +56,14 @@ class Original:
         self._refusal: RuntimeError | None = None
         self._warnings: list[bytes] = []
 
-    def run(self, plan: bytes, seed: int | None, place: Place) -> bytes:
+    def run(self, fn: bytes, plan: bytes, seed: int | None, place: Place) -> bytes:
         """In a copy: the pickle of its `Answer`. With no `seed`, the generators are kept as they are."""
         gc.freeze()  # the worker's garbage, such as its temporary folders, is not ours to collect
         processes.forget_caller()
         output.send_warnings_to(self._keep_warning)
         result: bytes | Raised
         try:
-            result = pickling.dumps(self._call(plan, seed), f"the result of {place.stage}")
+            result = pickling.dumps(self._call(fn, plan, seed), f"the result of {place.stage}")
         except BaseException as error:
             result = Raised.capture(error, place)
         if self._refusal is not None:  # even if the env has caught it
@@ -77,19 +76,19 @@ class Original:
         self._warnings.append(payload)
         return True
 
-    def _call(self, plan: bytes, seed: int | None) -> Any:
+    def _call(self, fn: bytes, plan: bytes, seed: int | None) -> Any:
         if self._pools is not None:
             runtimes.do_without_threads(self._pools, blas_threads=1)
         for layer, support in self._supported:
             support.silence(layer)
         self._forks.guard(self._is_in_env, self._refuse)
-        fn = pickling.loads(self._fn)
-        loaded = pickling.loads(plan)
+        function = pickling.loads(fn)
+        argument = pickling.loads(plan)
         if seed is None:
             self._global_generators.load()  # a fork seeds `random` anew
         else:
             self._seed(seed)
-        return fn(self._env, loaded)
+        return function(self._env, argument)
 
     def _seed(self, seed: int) -> None:
         for number, part in enumerate(self._random_parts, 1):

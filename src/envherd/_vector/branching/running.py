@@ -38,7 +38,7 @@ class NewSeeds(NamedTuple):
 
 
 class BranchSpec(NamedTuple):
-    """One call of `branch`. `fn` and `plans` are pickles. In a list of `seeds`, None keeps the generators.
+    """One call of `branch`. `fns` and `plans` have a pickle for each copy. A seed of None keeps the generators.
 
     Attributes:
         modules: those that `fn` needs, and that are safe to import once for all copies.
@@ -46,7 +46,7 @@ class BranchSpec(NamedTuple):
 
     worker: int
     env: int
-    fn: bytes
+    fns: list[bytes]
     plans: list[bytes]
     seeds: list[int | None] | NewSeeds
     modules: list[str]
@@ -73,7 +73,7 @@ def branch(service: EnvService, spec: BranchSpec) -> list[bytes] | Failure | Ref
     with contextlib.closing(forks):
         if observed := obstacle(slot.env, forks.outside):
             return Refusal(f"{observed}. Only an env that lies wholly in the memory of its own process can be.")
-        return _Copies(spec, forks, Original(slot.env, spec.fn, forks)).run()
+        return _Copies(spec, forks, Original(slot.env, forks)).run()
 
 
 def _import(modules: list[str]) -> None:
@@ -117,7 +117,7 @@ class _Copies:
         return self._results
 
     def _in_copy(self, plan: int) -> bytes:
-        return self._original.run(self._spec.plans[plan], self._seed(plan), self._place(plan))
+        return self._original.run(self._spec.fns[plan], self._spec.plans[plan], self._seed(plan), self._place(plan))
 
     def _seed(self, plan: int) -> int | None:
         seeds = self._spec.seeds

@@ -90,7 +90,7 @@ class Branches:
         spec = BranchSpec(
             worker=worker.index,
             env=env,
-            fn=packed_fn.for_worker(),
+            fns=[packed_fn.for_worker() for _ in plans],  # the same bytes, unless it holds a pipe or a shared tensor
             plans=[each.for_worker() for each in packed_plans],
             seeds=self._new_seeds(env) if listed_seeds is None else listed_seeds,
             modules=self._modules_for(packed_fn),
