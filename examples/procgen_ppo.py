@@ -5,7 +5,8 @@
     pip install ".[sb3]"
     python examples/procgen_ppo.py --python ~/envs/old
 
-By default it learns one level of CoinRun, which takes minutes. The benchmark is 200 levels and 25 million steps.
+The default of 20,480 steps on one level shows that the pipeline works, and is too few to reach CoinRun's coin.
+The benchmark is 200 levels and 25 million steps.
 """
 
 import argparse
