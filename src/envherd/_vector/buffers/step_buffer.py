@@ -48,6 +48,8 @@ def _bytes(count: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
 
 
 def _batch(space: spaces.Space[Any], values: Sequence[Any]) -> Any:
+    if type(space) is spaces.Text:  # Gymnasium gives the same, after making an empty batch that it does not use
+        return tuple(values)
     empty: Any = create_empty_array(space, len(values))
     return concatenate(space, values, empty)
 

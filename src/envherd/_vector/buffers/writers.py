@@ -16,6 +16,8 @@ from envherd._vector.buffers.leaves import is_array, leaves
 from envherd._vector.buffers.rewards import RewardWriter
 from envherd._vector.buffers.step_buffer import StepBuffer
 
+_TEXT = frozenset({str})
+
 
 class InfoWriter:
     """Collects all of a step that is no array: in the shared table where it can, and otherwise for the reply.
@@ -121,4 +123,7 @@ class StepWriter:
         if self._other_leaves:
             values = [leaf.pick(observation, env) for leaf in self._other_leaves]
             self.infos.idle = False
-            self.infos.pickles[env] = pickling.dumps(values, f"the observation of env {env}")
+            if _TEXT.issuperset(map(type, values)):  # the same bytes, in a fifth of the time
+                self.infos.pickles[env] = pickle.dumps(values, 5)
+            else:
+                self.infos.pickles[env] = pickling.dumps(values, f"the observation of env {env}")
