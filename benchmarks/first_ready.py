@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import functools
 import importlib.util
-import math
 import multiprocessing
 import time
 import tracemalloc
@@ -20,39 +19,13 @@ import harness
 import numpy as np
 from collector import BatchMeter
 from policy import in_sandbox
+from workloads import Waiting
 
 import envherd
 
 ROLLOUTS, PLAIN, LOCKSTEP = "collect(rollouts=num_envs)", "collect(), first_ready", "collect(), in lockstep"
 BY_HAND, GYMNASIUM, TORCHRL = "send and recv, storing nothing", "AsyncVectorEnv", "TorchRL's AsyncBatchedCollector"
-ACTIONS = 4
-
-
-class Waiting(gym.Env):
-    """Its steps' times are log-normal, with the mean `step` and the given `sigma`."""
-
-    action_space = gym.spaces.Box(-1, 1, (ACTIONS,), np.float32)
-
-    def __init__(self, step, sigma=0.0, reset=0.0, shortest=200, longest=200, image=(3, 84, 84)):
-        self.observation_space = gym.spaces.Box(0, 255, image, np.uint8)
-        self._median_step = step / math.exp(sigma**2 / 2)
-        self._sigma = sigma
-        self._reset_seconds = reset
-        self._lengths = shortest, longest
-
-    def _image(self):
-        return np.full(self.observation_space.shape, self._remaining % 256, np.uint8)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self._remaining = self.np_random.integers(*self._lengths, endpoint=True)
-        time.sleep(self._reset_seconds)
-        return self._image(), {}
-
-    def step(self, action):
-        self._remaining -= 1
-        time.sleep(self._median_step * math.exp(self._sigma * self.np_random.standard_normal()))
-        return self._image(), 1.0, False, bool(self._remaining == 0), {}
+ACTIONS = Waiting.action_space.shape[0]
 
 
 def small_cnn():
@@ -176,10 +149,10 @@ def torchrl_env(make):
     return GymWrapper(make())
 
 
+# With transport="auto" it had a third of the best rate on pixels8, and did not shut down.
 TORCHRL_SETTINGS = [
     {"env_backend": "threading", "transport": "driver"},
     {"env_backend": "multiprocessing", "transport": "driver"},
-    {"env_backend": "multiprocessing", "transport": "auto"},
 ]
 
 
@@ -205,7 +178,7 @@ def torchrl_turn(work, settings):
         return in_sandbox(stack, torchrl, work, settings)(work.seconds)
 
 
-def rates(title, work, rounds, peers, only=None):
+def rates(title, work, rounds, peers):
     builders = {
         ROLLOUTS: (ours, work, True, len(work.env_fns)),
         PLAIN: (ours, work, True),
@@ -215,9 +188,7 @@ def rates(title, work, rounds, peers, only=None):
     }
     with contextlib.ExitStack() as stack:
         contenders = {
-            name: functools.partial(in_sandbox(stack, *builder), work.seconds)
-            for name, builder in builders.items()
-            if only is None or name in only
+            name: functools.partial(in_sandbox(stack, *builder), work.seconds) for name, builder in builders.items()
         }
         if peers and importlib.util.find_spec("torchrl"):
             best = max(TORCHRL_SETTINGS, key=functools.partial(torchrl_turn, work))

@@ -1,5 +1,6 @@
 """The envs that the vector benchmarks step."""
 
+import math
 import random
 import time
 from collections import deque
@@ -162,3 +163,30 @@ class Warehouse(gym.Env):
     def _view(self):
         rows = [(shelf["stock"], sum(shelf["sold"]) / len(shelf["sold"])) for shelf in self.shelves]
         return np.array(rows, np.float32).ravel()
+
+
+class Waiting(gym.Env):
+    """Its steps' times are log-normal, with the mean `step` and the given `sigma`."""
+
+    action_space = gym.spaces.Box(-1, 1, (4,), np.float32)
+
+    def __init__(self, step, sigma=0.0, reset=0.0, shortest=200, longest=200, image=(3, 84, 84)):
+        self.observation_space = gym.spaces.Box(0, 255, image, np.uint8)
+        self._median_step = step / math.exp(sigma**2 / 2)
+        self._sigma = sigma
+        self._reset_seconds = reset
+        self._lengths = shortest, longest
+
+    def _image(self):
+        return np.full(self.observation_space.shape, self._remaining % 256, np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._remaining = self.np_random.integers(*self._lengths, endpoint=True)
+        time.sleep(self._reset_seconds)
+        return self._image(), {}
+
+    def step(self, action):
+        self._remaining -= 1
+        time.sleep(self._median_step * math.exp(self._sigma * self.np_random.standard_normal()))
+        return self._image(), 1.0, False, bool(self._remaining == 0), {}
