@@ -1,6 +1,7 @@
 """`first_ready`, `rollouts=` and `lag` in the caller. The oracles are the lockstep collector and a plain loop."""
 
 import collections
+import contextlib
 import copy
 import functools
 import gc
@@ -378,6 +379,38 @@ def test_what_is_on_a_device_stays_there():
         collector.load_state_dict(collector.state_dict())
         (out,) = collector.collect(rollouts=3).extras["out"]
     assert (out.device.type, out.shape, out.requires_grad) == ("meta", (STEPS, 3, 2), False)
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_thread_never_undoes_the_updates_of_a_learner_that_publishes_copies(is_shared):
+    torch = pytest.importorskip("torch")
+    agent = torch.nn.Linear(4, 2)
+    agent.register_buffer("calls", torch.zeros(()))
+    actor = agent if is_shared else copy.deepcopy(agent)
+    torch.nn.init.zeros_(agent.bias)
+    updates = 0
+
+    def policy_fn(weights):
+        actor.load_state_dict(weights)
+
+        def act(seen):
+            actor.calls += 1  # the policy's own changes are no fault
+            return actor(torch.from_numpy(seen)).argmax(1)
+
+        return act
+
+    refusal = pytest.raises(ValueError, match=r"changes too.*network of its own")
+    with (
+        make([cartpole], policy_fn, copy.deepcopy(agent.state_dict()), lag=1) as collector,
+        refusal if is_shared else contextlib.nullcontext(),
+    ):
+        for _ in range(4):
+            collector.collect()
+            with torch.no_grad():
+                agent.bias += 1
+            updates += 1
+            collector.publish(copy.deepcopy(agent.state_dict()))
+    assert agent.bias.tolist() == [updates] * 2
 
 
 def test_a_thread_may_not_load_weights_into_the_learners_network():

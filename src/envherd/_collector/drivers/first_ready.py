@@ -233,7 +233,7 @@ class FirstReadyDriver(CallerDriver):
         rows.wanted = pending.rollouts
         rows.block = work.block
         try:
-            with self._clock.collecting(self._policies):
+            with self._clock.collecting(self._policies), self._written.collecting():
                 policy.load(pending.version, functools.partial(self.read, pending.weights))
                 _pacing.serve(rows, self._times)
                 group.state = dataclasses.replace(group.state, policy=policy.state())
