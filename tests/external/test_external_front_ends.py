@@ -60,6 +60,34 @@ def test_a_saved_state_says_when_a_far_attribute_is_lost():
         assert not infos["restored"][0]  # for its count of episodes
 
 
+def hiding(**kwargs):
+    return envherd.ExternalEnv(entry_point="hiding:Hiding", python=sys.executable, cwd=FAR, kwargs=kwargs)
+
+
+def test_far_state_that_is_lost_or_cannot_be_read_is_named(caplog):
+    def resume(keep=(), **kwargs):
+        options = {"num_workers": 0, "recover": "replay", "keep": keep}
+        with envherd.VectorEnv([lambda: hiding(**kwargs)], **options) as envs:
+            for _ in range(3):
+                envs.reset()
+            state = envs.state_dict()
+        with envherd.VectorEnv([lambda: hiding(**kwargs)], **options) as envs:
+            return envs.load_state_dict(state)[1]["restored"][0]
+
+    assert resume(keep=["task.level"])
+    assert not resume(everywhere=True)
+    for place in ("task", "big", "mixed", "closure", "slotted", "stream may differ"):
+        assert f"ExternalEnv.{place}" in caplog.text
+    assert "global hiding.COUNT" in caplog.text and "attribute hiding.Task.total" in caplog.text
+    assert "ExternalEnv.steady" not in caplog.text
+
+
+def test_a_far_reward_space_gives_vector_rewards():
+    with envherd.VectorEnv([hiding], num_workers=0) as envs:
+        envs.reset()
+        assert envs.step(np.array([0]))[1].tolist() == [[1, 2]]
+
+
 @pytest.mark.soak
 @pytest.mark.timeout(1200)
 def test_random_kills_of_any_process_leave_no_process_and_no_wrong_data():

@@ -36,6 +36,35 @@ def test_procgen_gives_the_same_bytes_and_says_that_it_takes_no_seed():
         assert_plays_as_directly(env, OLD, COINRUN, directly.choice_of(15))
 
 
+def test_the_manuals_wrapper_resets_procgen_in_mid_episode():
+    scope = {}
+    exec(next(each for each in samples_of("docs/external.md") if "ForceReset" in each), scope)
+
+    def level(env):
+        env.reset()
+        return env.step(4)[4]["level_seed"]
+
+    with coinrun() as env:
+        assert len({level(env) for _ in range(4)}) == 1
+        assert len({level(scope["ForceReset"](env)) for _ in range(4)}) > 1
+
+
+def test_a_space_that_the_far_gym_lacks_is_named():
+    with envherd.ExternalEnv("CartPole-v1", python=OLD) as env:
+        with pytest.raises(TypeError, match=r"Text space, which gym 0\.23\.1 cannot make"):
+            env.set_wrapper_attr("words", spaces.Text(3))
+        assert not env.has_wrapper_attr("words")
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", directly.MINIGRID])
+def test_an_installed_env_is_restored(name):
+    with envherd.VectorEnv([lambda: envherd.ExternalEnv(name, python=OLD)], num_workers=0, recover="replay") as envs:
+        envs.reset(seed=0)
+        for _ in range(30):
+            envs.step(np.array([1]))
+        assert envs.load_state_dict(envs.state_dict())[1]["restored"][0]
+
+
 def test_the_old_minigrid_gives_the_same_bytes():
     with envherd.ExternalEnv(directly.MINIGRID, python=OLD) as env:
         assert assert_plays_as_directly(env, OLD, directly.MINIGRID, directly.choice_of(3)) > 1

@@ -18,8 +18,8 @@ class Proxy:
     def _is_read_only(self, path: str) -> bool:
         raise NotImplementedError
 
-    def _checksums(self) -> dict[str, int]:
-        """Of each attribute that holds plain data."""
+    def _checksums(self, limit: int) -> dict[str, int | None]:
+        """Of each attribute, and of the places elsewhere, whose names have spaces. None for what is unknown."""
         raise NotImplementedError
 
     def _generator_states(self) -> Any:

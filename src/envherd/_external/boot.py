@@ -15,7 +15,7 @@ ARGUMENTS = ["-c", r"""'exec(input())#\'';exec(input())#'"""]
 
 _MONITOR = "envherd._runtime.system.monitor"
 # Each comes after those that it imports.
-_FAR = ("frames", "spaces", "codec", "values", "making", "generators", "service", "server")
+_FAR = ("frames", "spaces", "codec", "values", "making", "generators", "checksums", "service", "server")
 
 # The modules get names of their own, for the far side may have an envherd too. They keep their files' names, by which
 # a report leaves out their frames. The working folder goes from the path, where it could hide the standard library.

@@ -146,6 +146,8 @@ class ExternalEnv(gymnasium.Env[Any, Any], Proxy):
         self.metadata = {"render_modes": [], **{_OLD_METADATA.get(key, key): metadata[key] for key in metadata}}
         self.metadata.pop("autoreset_mode", None)  # an enum, of which only a note has come
         self.render_mode = described["render_mode"]
+        if isinstance(described["reward_space"], gymnasium.Space):
+            self.reward_space = described["reward_space"]
         self._ignores_seeds = bool(described["ignores_seeds"])
         facts = described["spec"]
         if isinstance(facts["id"], str):
@@ -265,8 +267,8 @@ class ExternalEnv(gymnasium.Env[Any, Any], Proxy):
     def _is_read_only(self, path: str) -> bool:
         return bool(self._ask(f"the reading of {path}", "is_read_only", path))
 
-    def _checksums(self) -> dict[str, int]:
-        return dict(self._ask("the reading of its attributes", "checksums"))
+    def _checksums(self, limit: int) -> dict[str, int | None]:
+        return dict(self._ask("the reading of its attributes", "checksums", limit))
 
     def _generator_states(self) -> Any:
         return self._ask("the saving of its generators", "generator_states")

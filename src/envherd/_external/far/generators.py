@@ -28,7 +28,7 @@ def _is_generator(value: Any) -> bool:
     return np is not None and (isinstance(value, np.random.RandomState) or _is_modern(value))
 
 
-def _generators(layers: list[Any]) -> dict[str, Any]:
+def find_generators(layers: list[Any]) -> dict[str, Any]:
     """The global ones, and those that are attributes of a layer or of the env's spaces."""
     found = {"random": random}
     if np is not None:
@@ -54,12 +54,12 @@ def _state(name: str, generator: Any) -> Any:
 
 
 def generator_states(layers: list[Any]) -> dict[str, Any]:
-    return {name: _state(name, generator) for name, generator in _generators(layers).items()}
+    return {name: _state(name, generator) for name, generator in find_generators(layers).items()}
 
 
 def set_generator_states(layers: list[Any], states: dict[str, Any]) -> None:
     """A generator that this env has yet to make is left out. The replay then shows whether that mattered."""
-    for name, generator in _generators(layers).items():
+    for name, generator in find_generators(layers).items():
         if name not in states:
             continue
         state = states[name]

@@ -13,7 +13,8 @@ import traceback
 from typing import Any
 
 from envherd._external.far.codec import Decoder, Encoder, Unsendable, type_name
-from envherd._external.far.frames import frame, take_frame
+from envherd._external.far.frames import Damaged, frame, take_frame
+from envherd._external.far.making import PYTHON
 from envherd._external.far.service import FarService
 from envherd._external.far.spaces import LIBRARIES
 from envherd._external.far.values import as_data, check, with_notes
@@ -90,9 +91,17 @@ class Server(FarService):
         self._encoder.memory = self._decoder.memory = memory
         return True
 
+    def _request(self, body: bytes) -> Any:
+        """Its checksum was right, so what cannot be read is something that this Python lacks."""
+        try:
+            return self._decoder.decode(body)
+        except Damaged as error:
+            problem = f"what was sent to {PYTHON} {error}"
+        raise TypeError(f"{problem}. Send it as plain data, or install there a release that has it.")
+
     def _answer(self, body: bytes) -> bytes:
         try:
-            request, *arguments = self._decoder.decode(body)
+            request, *arguments = self._request(body)
             result = getattr(self, request)(*arguments)
             with contextlib.suppress(Unsendable):
                 return self._encoder.encode((True, result))

@@ -2,40 +2,18 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import functools
 import inspect
 import os
 import sys
-import zlib
 from typing import Any
 
-from envherd._external.far.codec import Encoder, Unsendable, np
+from envherd._external.far.checksums import FarChecksums
 from envherd._external.far.generators import generator_states, seed_each, set_generator_states
 from envherd._external.far.making import PYTHON, layers_of, make_env, takes
-from envherd._external.far.spaces import LIBRARIES
 from envherd._external.far.values import with_notes
 
 _ABSENT = object()
-_MAX_COMPARED = 1 << 18
-# As `_vector/replay/attributes.py` leaves out.
-_UNCOMPARED = ("spec", "_cached_spec", "_np_random_seed", "action_space", "observation_space")
-
-
-def _outline(value: Any, depth: int = 4) -> Any:
-    """The value, with only the sizes of its large parts. Each episode's start would otherwise read a whole data set."""
-    if np is not None and isinstance(value, np.ndarray):
-        return value if value.size <= _MAX_COMPARED else value.shape
-    if depth and isinstance(value, (list, tuple, dict, collections.deque)):
-        if len(value) > _MAX_COMPARED // 64:
-            return len(value)
-        return [_outline(part, depth - 1) for part in (value.items() if isinstance(value, dict) else value)]
-    return value
-
-
-def _package(value: Any) -> str:
-    return str(type(value).__module__).partition(".")[0]
 
 
 def _passes(layers: list[Any], method: str, name: str) -> bool | None:
@@ -63,6 +41,7 @@ class FarService:
         self._render_mode: str | None = None
         self._render_arguments: dict[str, Any] = {}
         self._draws_each_step = False
+        self._checksums = FarChecksums()
 
     def build(self, recipe: tuple[Any, ...], folder: str | None, seeds: tuple[Any, ...]) -> dict[str, Any]:
         if folder is not None:
@@ -88,6 +67,7 @@ class FarService:
         described = {
             "metadata": getattr(env, "metadata", None),
             "render_mode": self._render_mode,
+            "reward_space": getattr(self._holder("reward_space"), "reward_space", None),
             "ignores_seeds": _refuses_seeds(layers_of(env)),
             "spec": {name: getattr(spec, name, None) for name in facts},
         }
@@ -185,17 +165,8 @@ class FarService:
         found = inspect.getattr_static(type(self._parent(path)), path.rpartition(".")[2], None)
         return isinstance(found, property) and found.fset is None
 
-    def checksums(self) -> dict[str, int]:
-        """Of the attributes that can be sent. The libraries' own wrappers hold only times and the episode's count."""
-        *wrappers, env = layers_of(self._env)
-        found: dict[str, int] = {}
-        encoder = Encoder()
-        for layer in (*(each for each in wrappers if _package(each) not in LIBRARIES), env):
-            for name, value in getattr(layer, "__dict__", {}).items():
-                if name not in _UNCOMPARED:
-                    with contextlib.suppress(Unsendable):
-                        found[name] = zlib.crc32(encoder.encode(_outline(value)), found.get(name, 0))
-        return found
+    def checksums(self, limit: float) -> dict[str, int | None]:
+        return self._checksums.take(layers_of(self._env), limit)
 
     def generator_states(self) -> dict[str, Any]:
         return generator_states(layers_of(self._env))

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Callable
+
+from envherd._external.far.frames import Damaged
 
 LIBRARIES = ("gymnasium", "gym")
 
@@ -52,7 +55,12 @@ def build_space(library: Any, kind: str, arguments: dict[str, Any], attributes: 
         raise ValueError(f"{kind!r:.60} is no kind of space")
     if kind == "Box" and not arguments["low"].shape == arguments["high"].shape == tuple(arguments["shape"]):
         raise ValueError("a Box's bounds do not have its shape")  # it would make them, however large
-    space = getattr(library, kind)(**arguments)
+    try:
+        space = getattr(library, kind)(**arguments)
+    except (AttributeError, TypeError) as error:  # an old release lacks the class, or one of its arguments
+        package = library.__name__.partition(".")[0]
+        release = f"{package} {getattr(sys.modules.get(package), '__version__', '')}"
+        raise Damaged(f"holds a {kind} space, which {release} cannot make ({error!s:.300})") from None
     for name in _BOUNDED:
         if name in attributes:
             setattr(space, name, attributes[name])

@@ -27,6 +27,8 @@ from envherd._vector.worker.packages import package_of
 # How many objects of one attribute are read at each episode's start. For a saved state the limit is `WHOLE`.
 _QUICK = 100
 _NUMBERS = (bool, int, float)
+# In the place of what a proxy could not read.
+_UNREAD = object()
 _SKIPPED = (generators.SEED, "_cached_spec", "spec")
 # Their layers hold no state that a replay misses, beyond what `wrappers.py` has, unless other code gets at them.
 _KNOWN_PACKAGES = (*wrappers.PACKAGES, "ale_py")
@@ -57,6 +59,10 @@ def _is_users(code: Any) -> bool:
 def _holds_function(checksum: Checksum) -> bool:
     """A function is told by its line, which an edit of the script since the save has moved."""
     return any(type(each) is FunctionType for each in checksum.code.values())
+
+
+def _far_values(layer: Proxy, limit: int) -> dict[str, Any]:
+    return {name: _UNREAD if number is None else number for name, number in layer._checksums(limit).items()}
 
 
 def _remade_iterators(layer: Any, kept: Iterable[str]) -> Iterator[str]:
@@ -96,7 +102,12 @@ class Attributes:
         self._ids = set(map(id, self._layers.values()))
         self._kept = kept
         self._is_known = all(package_of(layer) in _KNOWN_PACKAGES for layer in self._layers.values())
-        self._libraries = {label for label, layer in self._layers.items() if not is_users_class(type(layer))}
+        # A proxy has left its simulator out by itself.
+        self._libraries = {
+            label
+            for label, layer in self._layers.items()
+            if not (is_users_class(type(layer)) or isinstance(layer, Proxy))
+        }
         self._checksums.meet(map(type, self._layers.values()))
         self.find_places()
 
@@ -116,18 +127,21 @@ class Attributes:
                 names += (name for name, value in walk.attributes(layer).items() if not packing.is_stock_value(value))
             self._given += ((f"{label}.{name}", layer, name) for name in sorted(names))
 
-    def _values(self, with_kept: bool = False) -> dict[str, Any]:
+    def _values(self, with_kept: bool = False, limit: int = WHOLE) -> dict[str, Any]:
         """A kept function may go by its name, and so leave its state behind."""
         values = {name: attribute(layer, key) for name, layer, key in self._given}
         for label, layer, skipped in self._listed:
-            own = layer._checksums() if isinstance(layer, Proxy) else walk.attributes(layer)
-            values.update({f"{label}.{key}": each for key, each in own.items() if key not in skipped})
+            own = _far_values(layer, limit) if isinstance(layer, Proxy) else walk.attributes(layer)
+            for key in (key for key in own if key not in skipped):
+                values[key if isinstance(layer, Proxy) and not _is_attribute(key) else f"{label}.{key}"] = own[key]
         return {name: each for name, each in values.items() if with_kept or name not in self._kept or callable(each)}
 
     def _take(self, limit: int, skipped: Collection[str] = ()) -> dict[str, Checksum]:
         shut = self._ids.union(map(id, self._saved()))
-        values = self._values(with_kept=limit == WHOLE)  # these may hold code that has state elsewhere
+        values = self._values(with_kept=limit == WHOLE, limit=limit)  # these may hold code that has state elsewhere
         found = self._checksums.take(values.items(), lambda value: id(value) in shut, limit, skipped)
+        for name, checksum in found.items():
+            checksum.is_whole &= values.get(name) is not _UNREAD
         for name in self._kept:
             if not callable(values.get(name)):
                 found.pop(name, None)
