@@ -1,6 +1,5 @@
 """envherd.Evaluator: returns that depend on nothing but the seed, and errors that name the candidate."""
 
-import functools
 import os
 import random
 import shutil
@@ -67,13 +66,9 @@ def test_returns_do_not_depend_on_the_workers(expected, count):
 
 
 def test_returns_do_not_depend_on_kills(expected):
-    @functools.cache  # which is not put back between episodes
-    def played():
-        return []
-
     def mortal(params):
-        played().append(1)
-        if len(played()) == 25 and envherd.worker_info().restarts < 2:
+        os.environ["PLAYED"] = os.environ.get("PLAYED", "") + "x"  # which is not put back between episodes
+        if len(os.environ["PLAYED"]) == 25 and envherd.worker_info().restarts < 2:
             psutil.Process().kill()
         return threshold(params)
 

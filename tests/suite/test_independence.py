@@ -5,7 +5,9 @@ import functools
 import itertools
 import os
 import random
+import sys
 import threading
+import types
 
 import gymnasium as gym
 import numpy as np
@@ -45,6 +47,12 @@ class Heavier(gym.Wrapper):
     def reset(self, **kwargs):
         self.first = self.first or self.unwrapped.gravity
         self.unwrapped.gravity = 3 * self.first
+        return self.env.reset(**kwargs)
+
+
+class EverHeavier(gym.Wrapper):
+    def reset(self, **kwargs):
+        self.unwrapped.gravity *= 3
         return self.env.reset(**kwargs)
 
 
@@ -96,6 +104,7 @@ WRAPPINGS = {
     "closure": (in_a_closure, False),
     "iterator": (in_an_iterator, True),
     "alters the env": (Heavier, True),
+    "alters the env again": (EverHeavier, True),
     "beside a handle": (beside_a_handle, True),
 }
 
@@ -245,3 +254,77 @@ def test_an_env_whose_reset_does_not_start_it_afresh_is_named():
 
     with envherd.Evaluator(Deaf, lambda _: act, 1) as evaluator, pytest.warns(RuntimeWarning, match="for one seed"):
         evaluator.evaluate([0, 0])
+
+
+class Timed(gym.Env):
+    """Sets itself up in its first reset. Its timer runs on through resets, unless it is `tidy`."""
+
+    observation_space = action_space = gym.spaces.Box(-9, 9, (2,))
+
+    def __init__(self, tidy):
+        self.tidy, self.is_set_up, self.timer = tidy, False, types.SimpleNamespace(ticks=0)
+
+    def reset(self, *, seed=None, options=None):
+        self.is_set_up, self.luck = True, np.random.random()
+        if self.tidy:
+            self.timer.ticks = 0
+        return np.zeros(2), {}
+
+    def step(self, action):
+        self.timer.ticks += 1
+        return np.zeros(2), self.timer.ticks + self.luck, True, False, {}
+
+
+@pytest.mark.parametrize("tidy", [False, True])
+def test_an_env_is_built_anew_only_if_its_reset_leaves_a_number_behind(tidy):
+    builds = []
+
+    def make():
+        builds.append(None)
+        return Timed(tidy)
+
+    with envherd.Evaluator(make, lambda _: lambda observation: observation, 0) as evaluator:
+        assert len(set(evaluator.evaluate([0] * 3, seed=[5]).fitness)) == 1
+    assert len(builds) == (1 if tidy else 3)
+
+
+class Recurrent:
+    def __init__(self, lock=None):
+        self.calls, self.lock = 0, lock
+
+    def __call__(self, observation):
+        self.calls += 1
+        return int(self.calls % 7 < 3)
+
+
+@functools.cache
+def model(name, locked):
+    return Recurrent(threading.Lock() if locked else None)
+
+
+def test_a_cached_model_starts_each_episode_as_it_was_loaded():
+    with envherd.Evaluator(lambda: cart_pole(gym.Wrapper), lambda _: model("small", locked=False), 1) as evaluator:
+        cached = [evaluator.evaluate([0, 0], seed=SEEDS).returns.tolist() for _ in range(2)]
+    with envherd.Evaluator(lambda: cart_pole(gym.Wrapper), lambda _: Recurrent(), 0) as evaluator:
+        assert cached == [evaluator.evaluate([0, 0], seed=SEEDS).returns.tolist()] * 2
+
+
+def test_a_cached_model_that_cannot_be_put_back_is_named():
+    evaluator = envherd.Evaluator(lambda: cart_pole(gym.Wrapper), lambda _: model("small", locked=True), 1)
+    with evaluator, pytest.warns(RuntimeWarning, match="the cached function model"):
+        evaluator.evaluate([0] * 3)
+
+
+class HoldsAModule(gym.RewardWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.state = sys.modules[__name__]
+
+    def reward(self, reward):
+        self.state.STEPS += 1
+        return self.state.STEPS
+
+
+def test_the_variables_of_a_module_that_a_wrapper_holds_are_put_back():
+    lengths = returns_of(functools.partial(cart_pole, gym.Wrapper), 0)
+    assert returns_of(functools.partial(cart_pole, HoldsAModule)) == [length * (length + 1) / 2 for length in lengths]

@@ -3,6 +3,7 @@
 The env inside the wrappers may be a simulator that takes long to build, and Gymnasium's contract is that `reset` with
 a seed starts it afresh. Wrappers promise no such thing: they keep running statistics, or a game's lives. So their
 state is saved as they are built, and put back before each episode. Where that cannot be done, the env is built anew.
+So it is where a reset is seen to break that contract.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,10 +20,14 @@ import numpy as np
 
 from envherd._env.kinds import is_env
 from envherd._env.results import checked_reset
+from envherd._episodes.left_behind import LeftBehind
 from envherd._episodes.saved_state import SavedState, is_generator, reachable
+from envherd._runtime.worker.randomness.generators import GeneratorState
 from envherd._runtime.worker.randomness.seeding import seed_globals
 from envherd._vector.worker import wrappers
 from envherd._vector.worker.layers import attribute, layers
+
+log = logging.getLogger("envherd")
 
 # Nothing that these keep through a reset can change an episode. Nearly every env has them, so we skip them for speed.
 _HARMLESS = (gymnasium.wrappers.TimeLimit, gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.PassiveEnvChecker)
@@ -36,7 +42,7 @@ class ReusedEnv:
     """For each episode, call `put_back`, then `rebuild` if that fails, and then `reset`.
 
     Attributes:
-        env: the env, as wrapped.
+        env: the env, as wrapped. `rebuild` and `reset` may replace it.
     """
 
     def __init__(self, make: Callable[[], Any], in_caller: bool = False) -> None:
@@ -44,6 +50,8 @@ class ReusedEnv:
         self._make = make
         self._in_caller = in_caller
         self._builds = 0
+        self._is_single_use = False
+        self._has_logged = False
         self._build()
 
     def _build(self) -> None:
@@ -59,6 +67,7 @@ class ReusedEnv:
         others = {**self.inner_parts, **callers, **skipped} if self._wrappers else {}
         self._saved = SavedState(self._wrappers, others, with_globals=not self._in_caller)
         self._has_own_wrappers = any(map(_is_users_own, self._wrappers))
+        self._left_behind = LeftBehind(self._inner, without=outer)
         self._resets = 0
         self._wrappers_alter_inner = False
 
@@ -76,7 +85,7 @@ class ReusedEnv:
             return True
         # Such a wrapper may remember what it has altered, as one does that scales a mass from its first value.
         must_remember = self._wrappers_alter_inner and not self._saved.is_same()
-        return self._saved.put_back() and not must_remember
+        return self._saved.put_back() and not (must_remember or self._is_single_use)
 
     def wrapper_classes(self) -> list[type]:
         return [type(wrapper) for wrapper in self._wrappers]
@@ -94,16 +103,43 @@ class ReusedEnv:
 
     def reset(self, seed: int) -> tuple[Any, Any]:
         """Seed the spaces and the wrappers' generators, and reset. Returns the first observation and info."""
+        has_changed = self._left_behind.before_reset()
+        if not (has_changed or self._is_watched_again()):
+            return self._reset(seed)[0]
+        generators = GeneratorState()
+        started, trace = self._reset(seed)
+        if trace is None:
+            return started
+        if not self._has_logged:
+            self._has_logged = True
+            log.info("envherd: the env is built anew between episodes, because %s.", trace)
+        self.rebuild()
+        generators.load()
+        return self.reset(seed)
+
+    def _is_watched_again(self) -> bool:
+        """What the wrappers alter only in the first reset is a set-up. What they alter again may add up."""
+        return self._resets == 1 and self._wrappers_alter_inner
+
+    def _reset(self, seed: int) -> tuple[tuple[Any, Any], str | None]:
+        """Also says how this start was seen to depend on earlier episodes, if it was."""
         self._saved.seed(seed)
         self._seed_spaces(seed)
         if self._has_own_wrappers and getattr(type(self._inner), "np_random", None) is gymnasium.Env.np_random:
             # A wrapper may draw from this before it passes the seed on, as one does that picks a task.
             self._inner.np_random = np.random.default_rng([seed, 1])
+        is_watched_again = self._is_watched_again()
         self._resets += 1
-        is_watched = self._resets == 1 and self._has_own_wrappers
+        is_watched = is_watched_again or (self._resets == 1 and self._has_own_wrappers)
+        self._wrappers_alter_inner &= not is_watched_again
         with self._watching_inner() if is_watched else contextlib.nullcontext():
-            started = self.env.reset(seed=seed)
-        return checked_reset(started)
+            started = checked_reset(self.env.reset(seed=seed))
+        if is_watched_again and self._wrappers_alter_inner:
+            self._is_single_use = True
+            return started, "a wrapper alters the env inside it at each reset"
+        self._wrappers_alter_inner |= is_watched_again
+        name = self._left_behind.after_reset(lambda: reachable(self._make, with_globals=True))
+        return started, name and f"its reset leaves {name} as the last episode had it"
 
     def _seed_spaces(self, seed: int) -> None:
         """Envs and wrappers sample these. The offsets keep their streams apart from the env's own."""

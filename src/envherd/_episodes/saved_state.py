@@ -27,8 +27,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
+from envherd._episodes.cached_results import CachedResults
 from envherd._program import description, reach, walk
-from envherd._program.modules import is_users_class
+from envherd._program.modules import is_users, is_users_class, is_users_function
 from envherd._program.walk import MISSING
 from envherd._runtime.serialization import pickling, sharing
 from envherd._runtime.worker.randomness import generators
@@ -39,7 +40,7 @@ _WITHOUT_STATE = (
     *pickling.ATOMS,
     *(np.generic, np.dtype, np.ufunc, range, slice, enum.Enum, pathlib.PurePath, logging.Logger),
     *(types.ModuleType, types.MemberDescriptorType, types.GetSetDescriptorType),
-    walk.CACHE,  # declared to give what it would compute
+    walk.CACHE,  # `CachedResults` looks after those of the user's functions
 )
 _CONTAINERS = (dict, *walk.SEQUENCES, *walk.SETS)
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
@@ -160,11 +161,23 @@ def _children(value: Any, with_globals: bool) -> Iterator[Any]:
         yield from (_attribute(value, name) for name in _slots(type(value)))
 
 
+def _module_data(module: types.ModuleType) -> Iterator[_Variable]:
+    """The code that reads a module through an attribute does not show which variables it uses, so all of them count."""
+    for name, value in list(vars(module).items()):
+        if name[:2] != "__" and not walk.is_a(value, (types.ModuleType, *_CODE)):
+            yield _global(vars(module), name)
+
+
+def _is_users_cache(value: Any) -> bool:
+    function = getattr(value, "__wrapped__", None) if type(value) is walk.CACHE else None
+    return type(function) is types.FunctionType and is_users_function(function)
+
+
 def _key(value: Any) -> object:
     return (id(value.holder), value.name) if isinstance(value, _Variable) else id(value)
 
 
-def _is_stateless(value: Any) -> bool:
+def is_stateless(value: Any) -> bool:
     return value is MISSING or issubclass(type(value), _WITHOUT_STATE)
 
 
@@ -177,7 +190,7 @@ def reachable(root: object, without: Iterable[object] = (), with_globals: bool =
             found = [*_children(value, with_globals), *(value.__mro__ if isinstance(value, type) else ())]
         else:
             found = attribute_values(value)  # to ask for its `__dict__` would make a simulator slower
-        return (each for each in found if not _is_stateless(each) and id(each) not in stops)
+        return (each for each in found if not is_stateless(each) and id(each) not in stops)
 
     return {_key(each): each for each in walk.Walk(leads_to, math.inf).add([root]).objects.values()}
 
@@ -262,7 +275,11 @@ def _pickled(value: Any) -> bytes | None:
 
 
 class SavedState:
-    """The state of some objects, and of all that they refer to."""
+    """The state of some objects, and of all that they refer to.
+
+    Attributes:
+        has_handle: there is a handle among them.
+    """
 
     def __init__(self, roots: Iterable[Any], others: Mapping[object, Any], with_globals: bool = True) -> None:
         """It leaves out `others`, which are from `reachable`, and whatever only they refer to.
@@ -274,7 +291,8 @@ class SavedState:
         self._seen: dict[object, Any] = {}
         self._parts: list[_Part] = []
         self._generators: list[Callable[[int], object]] = []
-        self._has_handle = False
+        self._caches: dict[Any, CachedResults] = {}
+        self.has_handle = False
         roots = list(roots)
         self._roots = set(map(id, roots))
         try:
@@ -286,7 +304,9 @@ class SavedState:
     def _save(self, value: Any) -> bool:
         """Returns whether the value is a handle, or holds one."""
         key = _key(value)
-        if _is_stateless(value) or key in self._seen or key in self._others:
+        if self._with_globals and _is_users_cache(value):
+            self._caches[value] = CachedResults.of(value, self._save_result)
+        if is_stateless(value) or key in self._seen or key in self._others:
             return False
         self._seen[key] = value
         if is_generator(value):
@@ -296,13 +316,28 @@ class SavedState:
             return False
         first = len(self._parts)
         is_handle = self._save_contents(value)
-        self._has_handle |= is_handle
-        holds_handle = sum(map(self._save, list(_children(value, self._with_globals)))) > 0 or is_handle
+        self.has_handle |= is_handle
+        holds_handle = sum(map(self._save, self._held_by(value))) > 0 or is_handle
         if isinstance(value, _CODE) or key in self._roots:
             return False
         if holds_handle and not isinstance(value, _CONTAINERS):
             self._parts[first:] = [_Part(part.is_same) for part in self._parts[first:]]
         return holds_handle
+
+    def _held_by(self, value: Any) -> list[Any]:
+        held = list(_children(value, self._with_globals))
+        is_global = isinstance(value, _Variable) and type(value.holder) is dict  # `reach.variables` has looked into it
+        if self._with_globals and not is_global:
+            modules = [each for each in held if type(each) is types.ModuleType and is_users(each)]
+            held += (variable for module in modules for variable in _module_data(module))
+        return held
+
+    def _save_result(self, result: Any) -> SavedState:
+        return SavedState([(result,)], self._others, with_globals=False)  # in a tuple, for a root may hold a handle
+
+    @property
+    def can_change(self) -> bool:
+        return bool(self._parts or self._generators)
 
     def _is_ours(self, array: np.ndarray[Any, Any]) -> bool:
         """A view of a simulator's memory is not, nor is an array that is shared with other processes."""
@@ -360,17 +395,22 @@ class SavedState:
         for place, seed in enumerate(self._generators):
             with contextlib.suppress(NotImplementedError):  # a space of the user's own may not take a seed
                 seed(derive_seed(*entropy, spawn_key=(place,)))
+        for results in self._caches.values():
+            results.seed(*entropy, 2)  # apart from the generators above
 
     def is_same(self) -> bool:
-        return all(part.is_same() for part in self._parts)
+        caches = (results.is_same(cache, self._save_result) for cache, results in self._caches.items())
+        return all(part.is_same() for part in self._parts) and all(caches)
 
     def put_back(self) -> bool:
         """Returns False if a change could not be undone, or if a new handle was dropped and may need closing."""
         changed = [part for part in self._parts if not part.is_same()]
         entries = (each for part in changed for each in part.entries())
-        new = [each for each in entries if not _is_stateless(each) and id(each) not in self._seen]
-        dropped_handle = bool(new) and SavedState(new, ChainMap(self._seen, self._others), False)._has_handle  # type: ignore[arg-type]
+        new = [each for each in entries if not is_stateless(each) and id(each) not in self._seen]
+        dropped_handle = bool(new) and SavedState(new, ChainMap(self._seen, self._others), False).has_handle  # type: ignore[arg-type]
         is_back = not dropped_handle
         for part in changed:
             is_back &= part.try_to_put_back()
+        for cache, results in self._caches.items():
+            results.put_back(cache, self._save_result)
         return is_back

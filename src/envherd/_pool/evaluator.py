@@ -117,11 +117,13 @@ class Evaluator(FrontEnd):
     - An unseeded NumPy generator, a `random.Random` or a space is seeded from the episode's seed.
     - An iterator, a native object that changes, or an object that changes and holds a file, socket or lock cannot be
       put back. The env is then closed and built anew, or `policy_fn` is loaded anew.
-    - If a wrapper has state and also alters the env inside in its `reset`, the env is built anew.
-    - A `functools.cache`, a read-only array, memory shared between processes and `RecordVideo` are left alone. Every
-      other array is compared before each episode, so make a very large one read-only.
-    - The env inside the wrappers is left to its `reset`. You get a warning if one seed gives a worker two different
-      first observations.
+    - If a wrapper alters the env inside at each `reset`, or does so once and has state, the env is built anew.
+    - Your own function under `functools.cache` keeps its results, and changes to them are undone. For that it is called
+      once more. You get a warning that names it if a change cannot be undone.
+    - A read-only array, memory shared between processes and `RecordVideo` are left alone. Every other
+      array is compared before each episode, so make a very large one read-only.
+    - The env inside the wrappers is left to its `reset`. It is built anew if that leaves a number attribute as the last
+      episode had it. You get a warning if one seed gives a worker two different first observations.
     - With `num_workers=0`, only what the factory made is put back. `policy_fn`, globals and classes are your program's
       own, and the log warns if an episode changes them.
 

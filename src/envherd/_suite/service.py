@@ -171,9 +171,9 @@ class SlotService:
         if not self._reused.put_back():
             self._reused.rebuild()
             self._show_progress()
-        env = self._reused.env
         seed_globals(seed)
         observation, info = self._reused.reset(seed)
+        env = self._reused.env
         vector = None if (space := reward_space(env)) is None else VectorReturn(space.shape)
         score = self._as_number if vector is None else functools.partial(self._add_to, vector)
         loop = EpisodeLoop(env, (observation, info), self._rules.max_steps, score)
