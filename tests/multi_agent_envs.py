@@ -9,7 +9,7 @@ from support import segfault
 class Relay(pettingzoo.ParallelEnv):
     """Unlike agents that overlap: "first" runs steps 1-2, "second" 1-4, and 7 joins at step 3 and is truncated at 5.
 
-    Each agent's info shows the action that it was given. It is careless about absent agents, whom it goes on paying.
+    Each agent's info shows the action that it was given. It goes on paying absent agents.
     """
 
     metadata = {"name": "relay", "envherd_pack": True}

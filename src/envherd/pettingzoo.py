@@ -55,8 +55,9 @@ class ParallelVectorEnv(EngineFrontEnd):
     """Runs PettingZoo parallel envs in supervised workers. Each value is `{agent: batch over envs}`.
 
     Rewards are float64 and flags are bool. Each agent's info is a Gymnasium vector info, in which each key `k` has a
-    mask `_k`. What an env returns for an absent agent is ignored, except its info. Workers know the ids that you
-    registered with PettingZoo. What follows an episode's end depends on `autoreset_mode`:
+    mask `_k`. What an env returns for an absent agent is ignored, except its reward and its info.
+    Workers know the ids that you registered with PettingZoo. What follows an episode's end depends on
+    `autoreset_mode`:
 
     - "NextStep": every mask is false for that env. The next step ignores its actions and resets it, with rewards of 0.
     - "SameStep": the step returns the old episode's rewards and flags, with the new one's observations and mask. The

@@ -235,7 +235,7 @@ class AgentVecEnv(_EngineVecEnv):
     """Runs PettingZoo parallel envs for one policy that all agents share. SB3 sees each agent as an env.
 
     Rows go env by env, and within an env in the order of `possible_agents`. An env's rows all end together, when no
-    agent is left. Until then an absent agent observes zeros and earns nothing, and its action is dropped.
+    agent is left. Until then an absent agent observes zeros, and its action is dropped.
     Methods that take `indices` count rows. They act once on each env that is named, and give a result for each row.
 
     Args:

@@ -17,7 +17,8 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecMonitor
 
-from envherd.sb3 import AgentVecEnv
+from envherd.pettingzoo import Simultaneous
+from envherd.sb3 import AgentVecEnv, VecEnv
 
 
 def rows_of(loops):
@@ -189,3 +190,8 @@ def test_ppo_learns_simple_spread(seed):
         after = score()
     print(f"seed {seed}: from {before:.1f} to {after:.1f}")
     assert after > before + 3
+
+
+def test_vec_env_refuses_a_simultaneous_at_once():
+    with pytest.raises(TypeError, match=r"Use envherd\.sb3\.AgentVecEnv"):
+        VecEnv([lambda: Simultaneous(Shifts())], num_workers=0)

@@ -73,6 +73,7 @@ def compare_with_serial(make, steps, **arguments):
                 for agent in agents:
                     assert envs.agent_mask[agent][index] == (agent in env.agents)
                     expected = [values.get(agent, 0) if agent in present else 0 for values in numbers]
+                    expected[0] = numbers[0].get(agent, 0)  # a reward counts even for an absent agent
                     assert [values[agent][index] for values in scalars] == expected
                     np.testing.assert_equal(info_of(infos[agent], index), told.get(agent, {}) | finals.get(agent, {}))
                     if agent in shown:
@@ -209,7 +210,7 @@ def test_a_restart_truncates_the_agents_that_were_acting(mode):
             last, *_ = envs.step(sample(envs))
         os.kill(envs.stats()[1].pid, getattr(signal, "SIGKILL", signal.SIGTERM))
         observations, rewards, terminations, truncations, infos = envs.step(sample(envs))
-        assert [row(rewards, env) for env in range(2)] == [{"first": 0, "second": 3, 7: 3}, dict.fromkeys(rewards, 0)]
+        assert [row(rewards, env) for env in range(2)] == [{"first": 3, "second": 3, 7: 3}, dict.fromkeys(rewards, 0)]
         assert not any(flags.any() for flags in terminations.values())
         assert [flags.tolist() for flags in truncations.values()] == [[False, False], [False, True], [False, False]]
         assert infos["second"]["worker_restarted"].tolist() == [False, True]

@@ -165,7 +165,7 @@ def test_a_vector_env_takes_unlike_agents_reaches_the_env_and_goes_back_to_a_sta
             envs.step(actions)
         state = envs.state_dict()
         observations, rewards, *_, infos = expected = envs.step(actions)
-        assert rewards.tolist() == [[0, 3, 3], [0, 30, 30]]
+        assert rewards.tolist() == [[3, 3, 3], [30, 30, 30]]
         assert observations["agent_mask"].tolist() == [[False, True, True]] * 2
         np.testing.assert_equal(infos["second"]["action"], actions["second"])
         assert [each.tolist() for each in envs.call("state")] == [[3, 2]] * 2
@@ -209,7 +209,32 @@ def test_it_is_a_gymnasium_env_whose_results_are_the_callers_own():
     np.testing.assert_equal(first, kept)
 
 
+def test_an_agent_that_has_left_is_still_paid():
+    env = Simultaneous(Relay())
+    env.reset(seed=0)
+    assert sum(env.step(env.action_space.sample())[1] for _ in range(5)).tolist() == [15] * 3
+
+
+def test_a_timer_that_the_games_reset_keeps_reaches_no_later_episode():
+    def make():
+        return type(zombies().unwrapped)(spawn_delay=7, max_cycles=30)
+
+    def parallel():
+        return pettingzoo.utils.aec_to_parallel(make())
+
+    def watch(observation):
+        seen.append(zlib.crc32(observation["observation"]["archer_0"].tobytes()))
+        return dict.fromkeys(observation["observation"], 0)
+
+    seen = []
+    with envherd.Evaluator(lambda: Simultaneous(parallel()), lambda _: watch, 0) as evaluator:
+        evaluator.evaluate([0, 0], seed=[1])
+    assert seen[:30] == seen[30:]
+
+
 def test_mistakes_are_named():
+    with pytest.raises(TypeError, match=r"got a factory.*Call it, and pass the env"):
+        Simultaneous(spread)
     with pytest.raises(TypeError, match=r"Simultaneous takes a pettingzoo.ParallelEnv, got a turn-based.*TurnBased"):
         Simultaneous(pettingzoo.utils.parallel_to_aec(Relay()))
     with pytest.raises(TypeError, match="state=True needs the env's `state_space`"):

@@ -39,6 +39,13 @@ def _blank(space: spaces.Space[Any]) -> Any:
     return nest(space, blanks)
 
 
+def _number(name: str, values: Mapping[Agent, Any], agent: Agent) -> Any:
+    value = np.asarray(values.get(agent, 0))
+    if value.size != 1 or value.dtype.kind not in "biuf":
+        raise TypeError(f"the {name} of agent {agent!r} must be one number, got {values[agent]!r}")
+    return value.item()
+
+
 class AgentsEnv(GymnasiumLayer):
     """Gives every possible agent an observation, and a column in a table with the rows that `codec.py` names.
 
@@ -90,10 +97,13 @@ class AgentsEnv(GymnasiumLayer):
         table[ACTS_NEXT] = 1
         return table
 
-    def _observe(self, observations: Any, *scalars: Mapping[Agent, Any]) -> tuple[dict[Any, Any], Array]:
+    def _observe(
+        self, observations: Any, rewards: Any, terminations: Any, truncations: Any
+    ) -> tuple[dict[Any, Any], Array]:
         """The observations and the table when agents may have come or gone. Also notes which agents act next."""
         result = dict(self._blanks)
         table = np.zeros((4, len(self._agents)))
+        table[REWARD] = [_number("reward", rewards, agent) for agent in self._agents]  # an absent one may be paid too
         alive = dict.fromkeys(self.env.agents)
         present = dict.fromkeys(self._acting or ()) | alive
         acting: dict[Any, Any] = {}
@@ -101,11 +111,8 @@ class AgentsEnv(GymnasiumLayer):
             if agent not in self._places:
                 raise ValueError(f"{self.env} has the agent {agent!r}, which is not among its `possible_agents`")
             column = table[:, self._places[agent]]
-            for row, (name, values) in enumerate(zip(("reward", "termination", "truncation"), scalars, strict=True)):
-                value = np.asarray(values.get(agent, 0))
-                if value.size != 1 or value.dtype.kind not in "biuf":
-                    raise TypeError(f"the {name} of agent {agent!r} must be one number, got {values[agent]!r}")
-                column[row] = value.item()
+            column[TERMINATED] = _number("termination", terminations, agent)
+            column[TRUNCATED] = _number("truncation", truncations, agent)
             if agent in alive and not (column[TERMINATED] or column[TRUNCATED]):
                 column[ACTS_NEXT] = 1
                 acting[agent] = None

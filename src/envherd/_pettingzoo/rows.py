@@ -34,7 +34,7 @@ Infos = list[dict[Any, Any]]
 class AgentRows:
     """Row `env * len(agents) + place` belongs to `agents[place]` of that env.
 
-    All rows of an env end together, when no agent is left. Until then, an absent agent's row has zeros.
+    All rows of an env end together, when no agent is left. Until then, an absent agent's row observes zeros.
     """
 
     def __init__(self, agent_spaces: AgentSpaces, num_envs: int) -> None:

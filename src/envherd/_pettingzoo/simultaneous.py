@@ -23,7 +23,7 @@ class Simultaneous(AgentsEnv):
 
     An observation is `{"observation": {agent: ...}, "agent_mask": ...}`, and an action is `{agent: ...}`. The mask,
     the reward and the infos `"terminations"` and `"truncations"` are arrays, with an entry for each possible agent.
-    An absent agent observes zeros and earns nothing, and its action is dropped. An episode ends when no agent is left.
+    An absent agent observes zeros, and its action is dropped. An episode ends when no agent is left.
 
     Args:
         parallel_env: a `pettingzoo.ParallelEnv`.

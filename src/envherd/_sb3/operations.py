@@ -8,8 +8,10 @@ from typing import Any
 import gymnasium
 
 from envherd._env.kinds import require_gymnasium
+from envherd._runtime.diagnostics.failure import WrongEnvError
 from envherd._vector import flavours
-from envherd._vector.worker.layers import layers
+from envherd._vector.buffers.rewards import AgentRewards
+from envherd._vector.worker.layers import Adapter, layers
 
 
 def adapt(env: Any) -> Any:
@@ -18,6 +20,12 @@ def adapt(env: Any) -> Any:
         from stable_baselines3.common.vec_env.patch_gym import _patch_env
 
         return _patch_env(env)
+    # Only a bare one, for a wrapper may turn the agents' rewards into a number.
+    if isinstance(env, Adapter) and isinstance(getattr(env, "reward_space", None), AgentRewards):
+        raise WrongEnvError(
+            "envherd.sb3.VecEnv cannot take a Simultaneous, for SB3 needs one reward for each row. Use "
+            "envherd.sb3.AgentVecEnv, with a factory that returns the parallel env itself."
+        )
     return require_gymnasium(env)
 
 
