@@ -134,6 +134,56 @@ def test_without_a_snapshot_the_error_of_such_a_build_names_the_setting(program,
     assert "sim.JOINTS is 3 in your program, but not set in its workers" in done.stdout
 
 
+def test_an_order_that_came_from_a_set_is_no_setting_but_a_reversal_is(program, monkeypatch):
+    monkeypatch.setenv("ENVHERD_PORTABLE", "1")
+    program(
+        """
+        import words
+        look = lambda: (len(words.NAMES), len(words.PAIRS), len(words.KINDS), words.LEVELS[0])
+        assert in_workers(look) == [(40, 40, 30, 1)] * 2
+        exec("words.LEVELS.reverse()")
+        assert "words.LEVELS[0] is 3 in your program" in refusal(look)
+        """,
+        words="""
+        NAMES = tuple("visit_" + name for name in {"x" * size for size in range(40)})
+        PAIRS = [(name, len(name)) for name in set(NAMES)]
+        KINDS = [kind.__name__ for kind in {type(f"Kind{number}", (), {}) for number in range(30)}]
+        LEVELS = [1, 2, 3]
+        """,
+    )
+
+
+def test_an_item_that_the_env_only_reads_is_a_setting_beside_code_that_assigns_other_items(program, monkeypatch):
+    monkeypatch.setenv("ENVHERD_PORTABLE", "1")
+    program(
+        """
+        import arm
+        exec("arm.TORQUES[2] = 5")
+        assert "arm.TORQUES[2] is 5 in your program" in refusal(lambda: arm.push(2))
+        """,
+        arm="""
+        TORQUES = [-1, 0, 1]
+        def push(action):
+            state = [0]
+            state[0] = TORQUES[action]
+            return state
+        """,
+    )
+
+
+@linux_only
+def test_what_is_registered_with_a_generic_function_arrives_and_so_does_csvs_limit(program):
+    program(
+        """
+        import csv
+        gym.spaces.utils.flatdim.register(gym.spaces.Discrete)(lambda space: 1)
+        csv.field_size_limit(7)
+        look = lambda: (gym.spaces.utils.flatdim(gym.spaces.Discrete(5)), csv.field_size_limit())
+        assert in_workers(look) == [(1, 7)] * 2
+        """
+    )
+
+
 @pytest.mark.parametrize("way", ["loader", "subclass"])
 def test_a_module_that_loads_on_first_use_is_no_setting(way, program, monkeypatch):
     """pygame loads `surfarray` in the first way, and transformers its models in the second."""

@@ -50,7 +50,7 @@ def decide(tmp_path, monkeypatch):
         importlib.import_module("program")
         modules = {name: module for name, module in sys.modules.items() if name in names}
         order = {name: place for place, name in enumerate(modules)}
-        rules = Evidence(Reach([]), modules, order, is_opaque).rules_of("library")
+        rules = Evidence(Reach([modules["library"]]), modules, order, is_opaque).rules_of("library")
         return lambda name: rule_for_whole(rules, (name,), LEAVE if "library" in installed else CARRY)
 
     yield run

@@ -17,6 +17,7 @@ MUTATORS = frozenset(
     | {"pop", "popleft", "popitem", "clear", "remove", "discard"}
 )
 _CONSTANTS = ("LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
+_NAME_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _ATTRIBUTE_STORES = ("STORE_ATTR", "DELETE_ATTR")
 # Built-in functions that assign a name which the bytecode does not show.
 _DYNAMIC = frozenset({"setattr", "delattr", "globals", "vars", "exec"})
@@ -88,6 +89,7 @@ class Uses:
         assigns_elsewhere: it assigns an attribute of something other than `self`.
         rebound: the variables of the function around it that it assigns.
         read: the globals, attributes and variables of the function around it that it reads.
+        handled: those among `read` with which it does more than take an item, as `table[key]` does.
         changes_items: it assigns an item, or calls a method by which a container changes.
         dynamic: it may assign a name that it computes.
         finds_class: it may get from an object to its class.
@@ -100,6 +102,7 @@ class Uses:
     rebound: list[str] = dataclasses.field(default_factory=list)
     read: set[str] = dataclasses.field(default_factory=set)
     assigns_elsewhere: bool = False
+    handled: set[str] = dataclasses.field(default_factory=set)
     changes_items: bool = False
     dynamic: bool = False
     finds_class: bool = False
@@ -125,6 +128,12 @@ def _stores_on_self(steps: list[Instruction], at: int) -> bool:
     return steps[at - 1][:2] in (("LOAD_FAST", "self"), ("LOAD_DEREF", "self"))
 
 
+def _takes_an_item(steps: list[Instruction]) -> bool:
+    """Whether two instructions index what was loaded before them."""
+    is_key = len(steps) == 2 and steps[0].opname in ("LOAD_FAST", "LOAD_CONST")
+    return is_key and (steps[1].opname == "BINARY_SUBSCR" or steps[1].argrepr == "[]")  # the latter from Python 3.14 on
+
+
 @functools.lru_cache(maxsize=4096)
 def uses(code: CodeType) -> Uses:
     found = Uses()
@@ -133,6 +142,8 @@ def uses(code: CodeType) -> Uses:
         found.finds_class |= "__class__" in part.co_names
         found.changes_items |= not MUTATORS.isdisjoint(part.co_names)
         for at, step in enumerate(steps):
+            if step.opname in _NAME_LOADS and not _takes_an_item(steps[at + 1 : at + 3]):
+                found.handled.add(step.argval)
             if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
                 found.assigned.append(step.argval)
                 found.chains.append([step.argval])

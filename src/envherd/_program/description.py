@@ -237,6 +237,9 @@ class Describer:
             is_shut = node.kind == CODE and (is_a(value, types.ModuleType) or self._is_closed(node.home))
             if node.kind in (HOLDER, HANDLE, CODE) and not is_shut and not self._skips(node.home):
                 self._open.append(number)
+            elif is_shut and type(table := walk.namespace(value).get("registry")) is types.MappingProxyType:
+                # The code of a `singledispatch` function is Python's, but what is registered with it is not.
+                self.description.nodes[number] = node._replace(parts={".registry": self._number(table)})
         return self._numbers[id(value)]
 
     def _parts(self, value: Any) -> dict[str, int]:

@@ -21,6 +21,7 @@ from envherd._program.description import GENERATOR, TABLE, UNKNOWN, DescribedObj
 from envherd._program.modules import has_run, home_of, is_users, packages_used
 from envherd._program.reach import Global, Reach
 from envherd._runtime.inheriting.places import DifferingPlace, Program, is_nothing
+from envherd._runtime.inheriting.set_orders import SetOrders
 from envherd._runtime.inheriting.writers import Writers
 from envherd._runtime.serialization import standalone
 from envherd._runtime.serialization.pickling import goes_by_value
@@ -92,8 +93,11 @@ class Comparison:
             fresh = control(
                 self._imports_of_control(loaded, suspects), list({each.root for each in suspects}), self._scope
             )
+            imported = (fresh or theirs).description
+            orders = SetOrders(program, theirs.description, imported)
             for place in suspects:
-                self._settle(place, place.theirs if fresh is None else fresh.description.at(place.root, place.path))
+                if not orders.explain(place):
+                    self._settle(place, imported.at(place.root, place.path))
         findings.description = inspection.describe({each.root for each in findings.on_demand}, self._scope).description
         return findings
 

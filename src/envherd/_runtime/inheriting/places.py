@@ -190,7 +190,7 @@ class DifferingPlace:
         named = max((end for end, step in enumerate(path) if name_in(step)), default=None)
         holder = None if named is None else self._object(path[:named])
         in_instance = holder is not None and not walk.is_a(holder, type) and not path[named or 0].startswith(".<")
-        return (among or self._program.writers).of(self.root, path, is_item, in_instance)
+        return (among or self._program.writers).of(self.root, path, is_item, in_instance, walk.is_atom(value))
 
     def _is_writable(self, depth: int | None) -> bool:
         """A cache fills itself, and so does a `cached_property`. To draw from a generator changes it."""

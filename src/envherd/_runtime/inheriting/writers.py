@@ -24,6 +24,11 @@ def last_name(root: Global, path: Path) -> str:
     return next(filter(None, map(name_in, reversed(path))), root.name)
 
 
+def _only_indexes(does: code.Uses, name: str) -> bool:
+    assigns = name in does.assigned or name in does.attributes or name in does.rebound
+    return name in does.read and name not in does.handled and not assigns and not does.dynamic
+
+
 class Writers:
     """It goes by names alone, so it finds too many and not too few."""
 
@@ -35,7 +40,7 @@ class Writers:
             for name in {*own.co_freevars, *own.co_varnames, *code.mentioned(own)}:
                 self._by_name[name].append(function)
 
-    def of(self, root: Global, path: Path, is_item: bool, in_instance: bool) -> list[code.Uses]:
+    def of(self, root: Global, path: Path, is_item: bool, in_instance: bool, is_atom: bool) -> list[code.Uses]:
         """What each function does that can assign the place, or change it in place if it `is_item`.
 
         A constructor fills a new object, and so does not write to a place that is `in_instance`.
@@ -46,6 +51,10 @@ class Writers:
         key = name, module, is_item, in_instance
         if key not in self._found:
             self._found[key] = self._find(*key)
+        # To take an item does not replace it.
+        is_own_item = bool(path) and name_in(path[-1]) is None and (len(path) == 1 or bool(name_in(path[-2])))
+        if is_own_item and is_atom:
+            return [does for does in self._found[key] if not _only_indexes(does, name)]
         return self._found[key]
 
     def _find(self, name: str, module: str | None, is_item: bool, in_instance: bool) -> list[code.Uses]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -37,7 +38,8 @@ def start_and_compare(
     group: StartingGroup, add: Callable[[], list[WorkerHandle]], arrival: Arrival
 ) -> list[WorkerHandle]:
     """`add` starts the workers, and waits until they are ready."""
-    control = functools.partial(_probe, group, None)
+    # The program's hash seed is unknown. One unlike the workers' shows which values depend on it.
+    control = functools.partial(_probe, group, {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or "1"})
     try:
         added = add()
     except Exception as error:

@@ -12,6 +12,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 
 from envherd._env.proxy import Proxy
 from envherd._program import walk
@@ -92,6 +93,8 @@ class Attributes:
         # Those that have passed the limit at a reset. They are not tried at each later one.
         self._too_large: set[str] = set()
         self._unknown: dict[str, None] = {}  # those among them that are not the simulator
+        # The floats and arrays of the user's layers. A world that was drawn at the build looks so, and a pid does not.
+        self._quantities: set[str] = set()
         self._has_been_reset = False
         self._is_listed = False
         self.find_layers(kept)
@@ -193,6 +196,8 @@ class Attributes:
             self._has_been_reset = True
             self.find_places()
             self._first = {**self._look(), **self._before_reset}
+            own = (each for each in self._values().items() if each[0].partition(".")[0] not in self._libraries)
+            self._quantities = {name for name, value in own if walk.is_a(value, float | np.floating | np.ndarray)}
 
     def _has_changed(self, name: str, number: int | None) -> bool:
         """A class or a global that comes into reach later gets its first look then."""
@@ -216,7 +221,7 @@ class Attributes:
                 unknown.append(name)
             elif self._has_changed(name, number):
                 digests.changed[name] = number
-            elif thorough:
+            elif thorough or name in self._quantities:
                 digests.unchanged[name] = number
         return digests
 
@@ -241,7 +246,8 @@ class Attributes:
         for name in differing:
             if name in unknown or (name not in now and (name in found or name in self._kept)):
                 continue
-            if name not in digests.unchanged or self._has_changed(name, now.get(name, NOTHING)):
+            is_as_built = name in digests.unchanged and not self._has_changed(name, now.get(name, NOTHING))
+            if not is_as_built or name in self._quantities:
                 lost.append(name)
             elif name in now and not _holds_function(found[name]):
                 built.append(name)

@@ -34,6 +34,7 @@ RUNTIME = frozenset(
     cloudpickle gc atexit faulthandler site ray""".split()  # noqa: SIM905
 )
 
+_CSV_LIMIT = 128 * 1024
 # envherd calls these itself, so what they have made on demand is not the program's.
 _TOOLS = frozenset({"psutil", "threadpoolctl", "filelock"})
 
@@ -120,6 +121,11 @@ def _skip_repeats(owners: list[Any], name: str, is_carried: Callable[..., bool])
 def _python(_: Any) -> Iterator[LibrarySetting]:
     if sys.getrecursionlimit() != 1000:
         yield LibrarySetting("the recursion limit", "sys", (sys.setrecursionlimit, sys.getrecursionlimit()))
+
+
+def _csv(csv: Any) -> Iterator[LibrarySetting]:
+    if (limit := csv.field_size_limit()) != _CSV_LIMIT:
+        yield LibrarySetting("csv's field size limit", "csv", (_call, "csv", "field_size_limit", limit))
 
 
 def _decimal(decimal: Any) -> Iterator[LibrarySetting]:
@@ -445,6 +451,7 @@ def _skip_repeats_in_loguru() -> None:
 
 _ADAPTERS: list[tuple[str, Callable[[Any], Iterator[LibrarySetting]]]] = [
     ("sys", _python),
+    ("csv", _csv),
     ("decimal", _decimal),
     ("locale", _locale),
     ("numpy", _numpy),
