@@ -55,7 +55,7 @@ def test_where_it_stops_it_does_not_say_the_same(monkeypatch):
     monkeypatch.setattr(description, "_MAX_NODES", 50)
     value = [types.SimpleNamespace(inner=[place]) for place in range(40)]
     assert paths(value, value) != []
-    assert not walk.Walk(walk.referents, 10).add([value]).is_complete
+    assert not walk.Walk(10).add([value], walk.referents).is_complete
 
 
 def test_another_thread_may_change_what_is_being_described():

@@ -192,7 +192,7 @@ def reachable(root: object, without: Iterable[object] = (), with_globals: bool =
             found = attribute_values(value)  # to ask for its `__dict__` would make a simulator slower
         return (each for each in found if not is_stateless(each) and id(each) not in stops)
 
-    return {_key(each): each for each in walk.Walk(leads_to, math.inf).add([root]).objects.values()}
+    return {_key(each): each for each in walk.Walk(math.inf).add([root], leads_to).objects.values()}
 
 
 class _Part(NamedTuple):

@@ -71,7 +71,7 @@ class Reach:
         """
         self._follows = functools.cache(follows)
         self._skips = skips
-        self._walk = walk.Walk(self._leads_to, limit)
+        self._walk = walk.Walk(limit)
         self.objects = self._walk.objects
         self.functions: list[FunctionType] = []
         self.names: set[str] = set()
@@ -118,7 +118,7 @@ class Reach:
         known = None
         while known != (size := len(self.objects) + len(self.mentioned) + len(found)):
             known = size
-            self._walk.add(found)
+            self._walk.add(found, self._leads_to)
             found = [each for each in self._named() if id(each) not in self.objects and not walk.is_atom(each)]
 
     def _note_names(self, values: list[Any]) -> None:

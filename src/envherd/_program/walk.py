@@ -247,13 +247,13 @@ class Walk:
         is_complete: false if the limit has cut it short. What lies beyond is then unknown.
     """
 
-    def __init__(self, leads_to: Callable[[Any], Iterable[Any]], limit: float) -> None:
-        self._leads_to = leads_to
+    def __init__(self, limit: float) -> None:
         self._limit = limit
         self.objects: dict[int, Any] = {}
         self.is_complete = True
 
-    def add(self, roots: Iterable[Any]) -> Walk:
+    def add(self, roots: Iterable[Any], leads_to: Callable[[Any], Iterable[Any]]) -> Walk:
+        """`leads_to` is not kept. As a method of the walk's owner, it would make a cycle that holds every object."""
         queue = collections.deque(roots)
         while queue:
             value = queue.popleft()
@@ -264,7 +264,7 @@ class Walk:
                 self.is_complete = False
                 continue
             self.objects[id(value)] = value
-            queue.extend(self._leads_to(value))
+            queue.extend(leads_to(value))
         return self
 
 
