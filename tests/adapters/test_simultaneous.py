@@ -233,7 +233,7 @@ def test_a_timer_that_the_games_reset_keeps_reaches_no_later_episode():
 
 
 def test_mistakes_are_named():
-    with pytest.raises(TypeError, match=r"got a factory.*Call it, and pass the env"):
+    with pytest.raises(TypeError, match=r"got a factory.*Call it first, and pass the env"):
         Simultaneous(spread)
     with pytest.raises(TypeError, match=r"Simultaneous takes a pettingzoo.ParallelEnv, got a turn-based.*TurnBased"):
         Simultaneous(pettingzoo.utils.parallel_to_aec(Relay()))

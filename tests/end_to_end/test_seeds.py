@@ -97,6 +97,8 @@ def test_torchs_too():
     def run(seed):
         torch.manual_seed(seed)
         torch.nn.Linear(2, 2)
+        random.random()
+        np.random.random()
         return seen_by(collector())
 
     first = run(1)

@@ -87,7 +87,7 @@ def refusal(wanted: str, env: Any) -> WrongEnvError:
                 "envherd.pettingzoo.Simultaneous, envherd.sb3.AgentVecEnv or envherd.pettingzoo.ParallelVectorEnv."
             )
     elif callable(env) and not wanted.startswith("an env factory"):
-        got = f"a factory, {shown}. Call it, and pass the env that it returns."
+        got = f"a factory, {shown}. Call it first, and pass the env that it returns."
     elif callable(env):
         got = (
             f"another factory, {shown}. Call it first, or pass it itself as the factory: "

@@ -19,6 +19,12 @@ def attribute(module: object, name: str) -> object:
     return walk.namespace(module).get(name)
 
 
+def is_loaded(name: str) -> bool:
+    """Whether a module is there, and no thread is still running it."""
+    module = sys.modules.get(name)
+    return module is not None and not getattr(attribute(module, "__spec__"), "_initializing", False)
+
+
 def has_run(module: object) -> bool:
     """False for a module that stands in `sys.modules` but is run only on first use, as by `importlib`'s LazyLoader."""
     return module is not None and type(walk.in_class(type(module), "__getattribute__")) is not FunctionType

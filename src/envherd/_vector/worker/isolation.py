@@ -65,7 +65,7 @@ class Isolation:
         before = dict(os.environ)
         settings = process_settings.read()
         yield
-        self._settings.update(process_settings.changed(settings))
+        self._settings.update(process_settings.changed(settings, just_run=module))
         self._settings = {**settings, **self._settings}  # with the libraries that it has brought
         for name, value in _differences(before).items():
             self._variables.pop(name, None)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from envherd._program.modules import attribute
+from envherd._program.modules import attribute, is_loaded
 
 _CALLBACKS = ("act_bias", "act_dyn", "act_gain", "contactfilter", "control", "passive", "sensor", "time")
 # By library, the name of each setter with that of its getter. A getter's dict holds the setter's keywords.
@@ -26,19 +26,23 @@ SETTER_NAMES = frozenset(name for setters in SETTERS.values() for name in setter
 Settings = dict[tuple[str, str], Any]
 
 
-def read() -> Settings:
-    """Those of the libraries that have been imported."""
+def read(just_run: object = None) -> Settings:
+    """Those of the libraries that have been imported, as the module that has `just_run` nearly has.
+
+    Halfway through its import, torch has its getters, but they fail.
+    """
     found = {}
     for library, setters in SETTERS.items():
-        for setter, getter in setters.items() if library in sys.modules else ():
+        is_ready = is_loaded(library) or (just_run is not None and sys.modules.get(library) is just_run)
+        for setter, getter in setters.items() if is_ready else ():
             if callable(get := attribute(sys.modules[library], getter)):
                 found[library, setter] = get()
     return found
 
 
-def changed(before: Settings) -> Settings:
+def changed(before: Settings, just_run: object = None) -> Settings:
     """Those that are no longer as `read` gave them. `before` gains the libraries that have been imported since."""
-    return {key: value for key, value in read().items() if before.setdefault(key, value) != value}
+    return {key: value for key, value in read(just_run).items() if before.setdefault(key, value) != value}
 
 
 def apply(settings: Mapping[tuple[str, str], Any]) -> None:

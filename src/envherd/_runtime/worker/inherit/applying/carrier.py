@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from envherd._program import rules, walk
-from envherd._program.modules import attribute, is_users
+from envherd._program.modules import is_loaded, is_users
 from envherd._program.rules import ANY, Path, Rule
 from envherd._runtime.serialization import pickling, standalone
 from envherd._runtime.worker import imports
@@ -135,7 +135,7 @@ class Carrier:
         if name in self._awaited:
             self._arrived[name] = module
         if not under_way:  # the fork server's modules, and those that other code has put there
-            self._arrived.update((each, sys.modules[each]) for each in list(self._awaited) if _is_loaded(each))
+            self._arrived.update((each, sys.modules[each]) for each in list(self._awaited) if is_loaded(each))
         for each in list(self._arrived):
             # What comes in with its package can have been set only after the package's import.
             if not any(_is_within(each, other) for other in under_way):
@@ -220,12 +220,6 @@ class Carrier:
 
 def _is_within(name: str, package: str) -> bool:
     return name == package or name.startswith(package + ".")
-
-
-def _is_loaded(name: str) -> bool:
-    """Whether a module is there, and no thread is still running it."""
-    module = sys.modules.get(name)
-    return module is not None and not getattr(attribute(module, "__spec__"), "_initializing", False)
 
 
 def _rule_of(change: Change, own_rules: dict[Path, Rule], default: Rule) -> Rule:
