@@ -223,3 +223,24 @@ def test_initargs_and_max_tasks_per_child():
         seen = list(pool.map(lambda _: (os.getpid(), os.environ["ROLE"]), range(8)))
         assert [seen.count(each) for each in dict.fromkeys(seen)] == [3, 3, 2] and seen[-1][1] == "scout"
         assert pool.stats()[0].restarts == 0
+
+
+def test_a_task_opens_workers_of_its_own_on_the_scripts_classes(run):
+    done = run("""
+        import gymnasium as gym, envherd
+
+        class Note:
+            pass
+
+        class Echoing(gym.Wrapper):
+            def echo(self, value):
+                return value
+
+        def trial():
+            with envherd.VectorEnv([lambda: Echoing(gym.make("CartPole-v1"))], num_workers=1) as envs:
+                return envs.call("echo", Note())[0]
+
+        with envherd.Pool(1) as pool:
+            print(type(pool.submit(trial).result()) is Note)
+    """)
+    assert done.stdout == "True\n"

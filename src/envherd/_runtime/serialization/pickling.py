@@ -201,7 +201,8 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         name = obj.__name__ if is_module else getattr(obj, "__module__", None)
         if name in _OWN_MODULES:
             return NotImplemented
-        if is_class and (token := classes.reduce_received(obj)):
+        # What is packed goes to workers of this process's own, which know no token yet.
+        if is_class and self._sharing is None and (token := classes.reduce_received(obj)):
             return token
         self.code.append(obj)
         own = "" if is_module else obj.__qualname__
