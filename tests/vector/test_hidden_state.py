@@ -238,6 +238,47 @@ def test_a_restart_is_not_called_recovered_either(home, store, counts, words, tm
     assert (words or "") in caplog.text
 
 
+# Each is the body of a wrapper that gets at the module `tallies` in a way that its globals do not show.
+WAYS_TO_A_MODULE = {
+    "imported in a step": """
+    def reward(self, reward):
+        import tallies
+        tallies.COUNT += STEP
+        return float(tallies.COUNT // 40)""",
+    "its function, imported in a step": """
+    def reward(self, reward):
+        from tallies import add
+        return float(add(STEP) // 40)""",
+    "held as an attribute": """
+    def reset(self, **arguments):
+        self.module = __import__("".join(["tal", "lies"]))
+        return self.env.reset(**arguments)
+    def reward(self, reward):
+        self.module.COUNT += STEP
+        return float(self.module.COUNT // 40)""",
+}
+
+
+@posix_only
+@pytest.mark.parametrize("way", WAYS_TO_A_MODULE)
+@pytest.mark.parametrize(("step", "steps"), [(1, 9), (1, 20), (0, 20)])
+def test_a_module_that_comes_into_reach_late_is_compared(way, step, steps, tmp_path, monkeypatch, caplog):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "tallies.py").write_text("COUNT = 0\ndef add(n):\n    global COUNT\n    COUNT += n\n    return COUNT")
+    path = tmp_path / "program.py"
+    body = WAYS_TO_A_MODULE[way].replace("STEP", str(step))
+    path.write_text(f"{PRELUDE}\nclass Paying(gym.RewardWrapper):{body}\nmake = lambda: Paying(base())")
+    assert resumed(functools.partial(opened, path), steps, num_workers=1) == (not step, not step)
+    assert ("the global tallies.COUNT" in caplog.text) == bool(step)
+    restarts = []
+    with opened(path, num_workers=1, max_restarts=1, on_restart=restarts.append) as envs:
+        envs.reset(seed=0)
+        rewards(envs, steps)
+        kill(envs.stats()[0].pid)
+        envs.step([0])
+    assert restarts[0].recovered == (() if step else (0,))
+
+
 def wrapped(wrap):
     def make():
         return wrap(gym.make("CartPole-v1", max_episode_steps=5))

@@ -18,7 +18,7 @@ import numpy as np
 
 from envherd._program import code, description, reach, walk
 from envherd._program.description import CODE, HANDLE, HOLDER, NATIVE, TABLE, UNKNOWN
-from envherd._program.modules import home_of, is_users_class, is_users_function
+from envherd._program.modules import home_of, is_users, is_users_class, is_users_function
 from envherd._program.walk import MISSING, is_a
 
 # A limit counts objects and their attributes. So many entries of a container, or bytes of an array, count as one.
@@ -33,7 +33,7 @@ _CONTAINERS = (dict, *walk.SEQUENCES, *walk.SETS)
 _SCALARS = frozenset(map(id, {*walk.ATOMS, *np.sctypeDict.values()} - {np.void, np.object_}))
 _FLAT = _SCALARS.union(map(id, (list, tuple, dict, np.ndarray)))
 _FLAT_DEPTH = 8
-
+_GLOBAL = "the global "
 
 # By id: the classes whose instances have been found to be no more than their attributes, each with its checksum.
 _plain_classes: dict[int, tuple[type, int]] = {}
@@ -51,6 +51,7 @@ class Checksum:
         is_whole: false if the limit was passed, or if some part is known to have a state that cannot be read.
         has_native: some part is a library's handle, or keeps its state in C code. As a rule it counts as None.
         code: by id, the functions and classes that were met.
+        modules: the user's modules that were met.
         stopped_at: the ids of the objects that were left shut.
     """
 
@@ -62,6 +63,7 @@ class Checksum:
         self.is_whole = True
         self.has_native = False
         self.code: dict[int, Any] = {}
+        self.modules: list[ModuleType] = []
         self.stopped_at: set[int] = set()
         try:
             self.number = self._of(value)
@@ -101,6 +103,8 @@ class Checksum:
             return self._of_bytes(data)
         if issubclass(kind, type | FunctionType):
             self.code[id(value)] = value
+        if kind is ModuleType and is_users(value):
+            self.modules.append(value)
         if walk.in_class(kind, "__array__") is not MISSING and not is_users_class(kind):
             value = self._readable(value)
             kind = type(value)
@@ -203,6 +207,11 @@ def _has_arguments(key: Any) -> bool:
     return not is_a(key, tuple | list) or bool(key)
 
 
+def module_of(name: str) -> str:
+    """The module of a global, by the name that `Checksums` gives it. Empty for any other place."""
+    return name.removeprefix(_GLOBAL).rpartition(".")[0] if name.startswith(_GLOBAL) else ""
+
+
 class Checksums:
     """Takes those of named values again and again, and of the state that the user's code among them keeps elsewhere.
 
@@ -220,6 +229,12 @@ class Checksums:
         self._users_classes: list[tuple[str, Mapping[str, Any]]] = []
         # By where each function was defined, its globals. A lambda may be made anew at each reset.
         self._functions: dict[tuple[str, int], object] = {}
+        # A function that imports as it runs may get at more globals once more modules are loaded.
+        self._importing: dict[tuple[str, int], FunctionType] = {}
+        self._module_count = len(sys.modules)
+        # Of a module that is held as a value, the user's functions can use any global that they mention.
+        self._held_modules: dict[int, ModuleType] = {}
+        self._mentioned: set[str] = set()
         # By name: a value that cannot change, with its checksum.
         self._fixed: dict[str, tuple[Any, Checksum]] = {}
 
@@ -243,8 +258,22 @@ class Checksums:
             does = code.uses(function.__code__)
             if does.assigns_elsewhere or does.dynamic or "set_wrapper_attr" in does.read:
                 self.assigned.update(code.mentioned(function.__code__))
-        for namespace, key in reach.variables(function):
-            name = f"the global {namespace.get('__name__')}.{key}"
+            self._mentioned.update(name for name in code.mentioned(function.__code__) if name[:2] != "__")
+            if reach.may_import(function):
+                self._importing[place] = function
+        self._add_globals(reach.variables(function))
+
+    def _follow_modules(self) -> None:
+        if self._module_count != len(sys.modules):
+            self._module_count = len(sys.modules)
+            for function in self._importing.values():
+                self._add_globals(reach.variables(function))
+        for members in map(vars, self._held_modules.values()):
+            self._add_globals((members, key) for key in sorted(self._mentioned.intersection(members)))
+
+    def _add_globals(self, variables: Iterable[tuple[Mapping[str, Any], str]]) -> None:
+        for namespace, key in variables:
+            name = f"{_GLOBAL}{namespace.get('__name__')}.{key}"
             # Each pickle of a script's code brings its own copy of the script's globals.
             if self._globals.setdefault(name, (namespace, key))[0] is not namespace:
                 self._globals[f"{name} (a later copy)"] = namespace, key
@@ -272,6 +301,7 @@ class Checksums:
             return is_cache or description.is_global_generator(value) or is_shut(value)
 
         found: dict[str, Checksum] = {}
+        self._follow_modules()
         waiting = [*values, *self._elsewhere()]
         while waiting:
             known = len(self._globals) + len(self._users_classes)
@@ -282,8 +312,10 @@ class Checksums:
                 elif name not in skipped:
                     checksum = found[name] = Checksum(value, is_left_shut, limit)
                     self.meet(checksum.code.values())
+                    self._held_modules.update((id(module), module) for module in checksum.modules)
                     if checksum.is_whole and _is_fixed(value):
                         self._fixed[name] = value, checksum
+            self._follow_modules()
             has_grown = known != len(self._globals) + len(self._users_classes)
             waiting = [each for each in self._elsewhere() if each[0] not in found] if has_grown else []
         return found

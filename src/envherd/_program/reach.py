@@ -254,6 +254,11 @@ def _global_name(qualified: str) -> list[str]:
     return [] if "<locals>" in qualified else qualified.split(".")[:1]
 
 
+def may_import(function: FunctionType) -> bool:
+    """By a statement or by a call."""
+    return code.has_import(function.__code__) or not _IMPORTERS.isdisjoint(code.mentioned(function.__code__))
+
+
 def _imports(function: FunctionType, names: set[str]) -> list[str]:
     """The loaded modules that a function imports. It may import any of `names` by a call."""
     imported = set(names) if not names.isdisjoint(_IMPORTERS) else set()

@@ -7,6 +7,9 @@ that holds native objects, is the simulator, for which the replay's results must
 
 from __future__ import annotations
 
+import contextlib
+import importlib
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -16,7 +19,7 @@ import numpy as np
 
 from envherd._env.proxy import Proxy
 from envherd._program import walk
-from envherd._program.checksums import NOTHING, WHOLE, Checksum, Checksums
+from envherd._program.checksums import NOTHING, WHOLE, Checksum, Checksums, module_of
 from envherd._program.code import uses
 from envherd._program.modules import is_users_class, is_users_function
 from envherd._vector.replay import earlier_checksums, generators
@@ -90,6 +93,8 @@ class Attributes:
         self._first: dict[str, int | None] = {}
         # What the places were before the first reset, where that counts as their first look.
         self._before_reset: dict[str, int | None] = {}
+        # The classes' attributes and globals that came into reach after that look. They may have changed before.
+        self._late: set[str] = set()
         # Those that have passed the limit at a reset. They are not tried at each later one.
         self._too_large: set[str] = set()
         self._unknown: dict[str, None] = {}  # those among them that are not the simulator
@@ -203,6 +208,8 @@ class Attributes:
         """A class or a global that comes into reach later gets its first look then."""
         if name not in self._first:
             self._first[name] = NOTHING if _is_attribute(name) else number
+            if not _is_attribute(name) and number != NOTHING:
+                self._late.add(name)
         return self._first[name] != number
 
     def digests(self, thorough: bool = False, at_reset: bool = False) -> Digests | None:
@@ -221,9 +228,18 @@ class Attributes:
                 unknown.append(name)
             elif self._has_changed(name, number):
                 digests.changed[name] = number
-            elif thorough or name in self._quantities:
+            elif thorough or name in self._quantities or name in self._late:
                 digests.unchanged[name] = number
         return digests
+
+    def import_modules(self, digests: Digests) -> None:
+        """Those that the other env had imported as it ran. Until then, their globals could not be compared."""
+        names = [*digests.changed, *digests.unchanged]
+        missing = set(filter(None, map(module_of, names))) - sys.modules.keys()
+        self._late.update(name for name in names if module_of(name) in missing)
+        for module in sorted(missing):
+            with contextlib.suppress(Exception):  # what that env had changed there then counts as lost
+                importlib.import_module(module)
 
     def compare(self, digests: Digests) -> Differences:
         """With those of the env whose episode this one has replayed."""
@@ -247,7 +263,7 @@ class Attributes:
             if name in unknown or (name not in now and (name in found or name in self._kept)):
                 continue
             is_as_built = name in digests.unchanged and not self._has_changed(name, now.get(name, NOTHING))
-            if not is_as_built or name in self._quantities:
+            if not is_as_built or name in self._quantities or (name in self._late and name in now):
                 lost.append(name)
             elif name in now and not _holds_function(found[name]):
                 built.append(name)

@@ -39,7 +39,8 @@ class Digests(NamedTuple):
 
     Attributes:
         changed: of those that have changed since the env's first reset.
-        unchanged: of the others. Unless `thorough`, only the floats and arrays of the user's layers are taken.
+        unchanged: of the others. Unless `thorough`, only the floats and arrays of the user's layers are taken, and
+            what has come into reach since the first reset.
         thorough: large values were read too.
         unknown: the names that have no checksum. None in an earlier release's state: see `earlier_checksums.py`.
     """

@@ -129,6 +129,8 @@ class Player:
         words[PART] = 1
         self._make_settings(-1)
         recorder.end_game()
+        if episode.start.digests is not None:  # before the generators are set, for an import may draw from them
+            recorder.attributes.import_modules(episode.start.digests)
         recorder.restore(episode.start)
         for step in range(len(episode.actions) + 1):  # step 0 is the reset
             words[PART] = step + 1
