@@ -19,6 +19,7 @@ import math
 import operator
 import random
 import re
+import reprlib
 import statistics
 import time
 import types
@@ -262,6 +263,7 @@ USES = {
     "operator": lambda x: operator.neg(x),
     "random": lambda x: random.gauss(x, 1),
     "re": lambda x: len(re.findall("1", str(x))),
+    "reprlib": lambda x: reprlib.recursive_repr()(abs)(x),
     "statistics": lambda x: statistics.NormalDist(x).samples(1)[0],
     "types": lambda x: types.SimpleNamespace(x=x).x,
     "typing": lambda x: typing.cast("float", x),

@@ -42,6 +42,7 @@ STATELESS_EXCEPT = {"numpy": _names("set_numeric_ops set_string_function seterro
 STATELESS_ONLY = {
     "cv2": _names("GaussianBlur blur copyMakeBorder cvtColor flip medianBlur resize rotate threshold"),
     "logging": _names("debug error getLogger info warning"),
+    "reprlib": _names("__repr__ recursive_repr"),  # from Python 3.13 on, it wraps each dataclass's `__repr__`
     "time": _names("monotonic perf_counter time"),
     "warnings": _names("warn"),
     "_warnings": _names("warn"),
