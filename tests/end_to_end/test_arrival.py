@@ -234,6 +234,47 @@ def test_a_module_under_another_name_and_patches_to_the_standard_library_arrive(
     )
 
 
+UNFINDABLE = """
+    os.mkdir("gone")
+    with open("gone/maze.py", "w") as file:
+        file.write("import gymnasium.envs.classic_control as envs\\nclass Maze(envs.CartPoleEnv): pass")
+    sys.path.append("gone")
+    import maze
+    sys.path.remove("gone")
+    gym.register("Maze-v0", "maze:Maze")
+    del maze
+"""
+
+
+def test_a_registered_env_that_workers_cannot_import_does_not_matter_to_another(program, portable):
+    program(f"""{UNFINDABLE}
+    envherd.make_vec("CartPole-v1", 1).close()
+    with envherd.Pool(1) as pool:
+        assert pool.submit(lambda: gym.make("CartPole-v1").spec.id).result() == "CartPole-v1"
+    """)
+
+
+@linux_only
+def test_but_it_brings_a_snapshot_if_it_is_made(program):
+    program(f"""{UNFINDABLE}
+    envherd.VectorEnv([lambda: gym.make("maze-v0".capitalize())]).close()
+    assert took_a_snapshot()
+    """)
+
+
+def test_an_import_that_only_the_comparison_makes_gives_no_warning(program, tmp_path):
+    (tmp_path / "dated.py").write_text("import warnings\nwarnings.warn('dated', RuntimeWarning)\nLEVEL = 1")
+    program("""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        __import__("dated")
+    def seldom():
+        import dated
+        return dated.LEVEL
+    assert in_workers(lambda: 0 if os.getpid() else seldom()) == [0, 0] and not took_a_snapshot()
+    """)
+
+
 def test_what_another_packages_import_has_patched_is_no_setting(program, portable):
     program(
         """

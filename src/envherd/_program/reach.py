@@ -30,6 +30,7 @@ _IMPORTERS = frozenset({"import_module", "__import__"})
 # The strings of a longer container are data, and no names.
 _MAX_NAMES = 1000
 LIMIT = 50_000
+_NO_ENVS: dict[str, Any] = {}
 
 
 class Global(NamedTuple):
@@ -64,10 +65,12 @@ class Reach:
         follows: Callable[[str], bool] = lambda module: False,
         skips: Callable[[str], bool] = lambda module: False,
         limit: float = LIMIT,
+        named_envs_only: bool = False,
     ) -> None:
         """The user's code is always followed. `follows` says of which installed modules the code is followed too.
 
-        An object whose class is from a module that it `skips` leads nowhere.
+        An object whose class is from a module that it `skips` leads nowhere. Code that gets at Gymnasium's registry
+        may compute any id, and so leads to every registered env, unless it is to lead to `named_envs_only`.
         """
         self._follows = functools.cache(follows)
         self._skips = skips
@@ -83,6 +86,8 @@ class Reach:
         self.imported_late: set[str] = set()
         self.is_dynamic = False
         self._namespaces = {id(walk.namespace(each)) for each in list(sys.modules.values()) if is_a(each, ModuleType)}
+        if named_envs_only:
+            self._namespaces.add(id(_registry()))
         # The modules whose globals are taken as the user's code names them.
         self._open_modules: list[ModuleType] = []
         # By name: the members of installed classes that no code has mentioned so far.
@@ -139,13 +144,15 @@ class Reach:
             yield from self._unmentioned.pop(name)
         for module in self._open_modules:
             yield from self._read(module, self.names)
-        registry = walk.namespace(sys.modules.get("gymnasium")).get("registry", {})
+        registry = _registry()
         for name in self.names - self._resolved:
             self._resolved.add(name)
             module_name, _, member = name.rpartition(":" if ":" in name else ".")
             if name in registry:
                 yield registry[name]
             elif (home := sys.modules.get(module_name)) is not None:
+                if ":" in name and is_users(home):
+                    self.imports.add(module_name)
                 yield from (home, *self._read(home, [member]))
 
     def _read(self, module: Any, names: Iterable[str]) -> list[Any]:
@@ -247,6 +254,10 @@ class Reach:
         self.imports.update(name for name in loaded if names or name.partition(".")[0] == package)
         self.imported_late.update(loaded if names else ())
         return [sys.modules[name] for name in loaded]
+
+
+def _registry() -> Any:
+    return walk.namespace(sys.modules.get("gymnasium")).get("registry", _NO_ENVS)
 
 
 def _global_name(qualified: str) -> list[str]:

@@ -54,21 +54,25 @@ class Arrival:
         self.is_done = False
 
     def compare(self, classes: list[Global], worker: Ask, control: Ask) -> FallBack | None:
-        """`classes` are those of the objects that the worker has built."""
+        """`classes` are those of the objects that the worker has built. There are none if its start has failed."""
         self.is_done = True
         built = [walk.attribute(sys.modules.get(each.module), each.name) for each in classes]
         built = [each for each in built if walk.is_a(each, type)]
         scope = self._scope = Scope(Reach([*self._code, *self._likely]), built)
         own = [*self._code, *built]
-        reach = scope.reach([*own, *self._likely])
+        roots = [*own, *self._likely]
         self._code = []
         self._likely = ()
-        if self._is_guessed:  # as in `pool.submit(sim.run)`
-            running = (each for each in program_thread.running_code() if not is_installed(each.co_filename))
-            for each in running:
-                reach.add(code.mentioned(each))
+        running = program_thread.running_code() if self._is_guessed else ()  # as in `pool.submit(sim.run)`
+        roots += (name for each in running if not is_installed(each.co_filename) for name in code.mentioned(each))
+        reach = scope.reach(roots)
         comparison = Comparison(reach, scope, self._options.initializer, self._options.per_process, self._edited)
-        found = self._findings = comparison.run(worker, control)
+
+        def needed_imports() -> Collection[str]:
+            """Unless the start has failed, they are not those of a registered env that no code names."""
+            return scope.reach(roots, named_envs_only=bool(classes)).imports
+
+        found = self._findings = comparison.run(worker, control, needed_imports)
         found.unsure += self._lost
         needed = [*found.settings, *found.unsure]
         if not needed and not found.on_demand:
@@ -132,15 +136,14 @@ class Arrival:
         if not (found.settings or found.unsure):
             return
         reach = self._scope.reach([value])
+        modules = self._scope.reach([value], named_envs_only=True).imports
+
+        def is_needed(root: Global) -> bool:
+            """`__name__` stands for a module's import, and no name for a library's setting."""
+            return root.module in (*modules, "") if root.name in ("__name__", "") else root in reach.globals
 
         def needed(places: list[Watched]) -> list[Watched]:
-            modules = reach.imports
-            return [
-                each
-                for each in places
-                if each.root in reach.globals
-                or (each.root.name in ("__name__", "") and each.root.module in (*modules, ""))
-            ]
+            return [each for each in places if is_needed(each.root)]
 
         if missing := needed(found.settings):
             raise pickle.PicklingError(outcome.message(missing, self._obstacle).removeprefix("envherd: "))

@@ -77,14 +77,17 @@ class Comparison:
         self._edited = edited
         self._findings = Findings()
 
-    def run(self, worker: Ask, control: Ask) -> Findings:
+    def run(self, worker: Ask, control: Ask, needed_imports: Callable[[], Collection[str]]) -> Findings:
+        """An import that fails in the worker counts only if it is among `needed_imports`."""
         findings = self._findings
         imports = [name for name in list(sys.modules) if name in self._reach.imports and self._may_import(name)]
         # `__name__` shows which module `sys.modules` has under a name.
         names = [*(Global(name, "__name__") for name in imports), *self._compared_globals()]
         if (theirs := worker(imports, names, self._scope)) is None:
             return findings
-        self._note_failed_imports(theirs.failed)
+        if theirs.failed:
+            needed = needed_imports()
+            self._note_failed_imports({name: error for name, error in theirs.failed.items() if name in needed})
         loaded = set(theirs.modules)
         names = [each for each in names if each.module in loaded]
         program = Program(inspection.describe(names, self._scope), self._reach, self._scope)

@@ -94,7 +94,9 @@ class Inspection:
         for name in imports:
             try:
                 if name not in sys.modules:
-                    importlib.import_module(name)
+                    with warnings.catch_warnings():
+                        warnings.simplefilter("ignore")  # the program has had them, and the env may never import it
+                        importlib.import_module(name)
             except (Exception, SystemExit) as error:
                 failed[name] = repr(error)
         loaded = [name for name, module in list(sys.modules.items()) if has_run(module)]

@@ -59,5 +59,5 @@ class Scope:
         """Whether even the objects of a module's classes go unopened."""
         return _package(module) in self._skipped
 
-    def reach(self, roots: Iterable[Any]) -> Reach:
-        return Reach(roots, self.follows, self.skips)
+    def reach(self, roots: Iterable[Any], named_envs_only: bool = False) -> Reach:
+        return Reach(roots, self.follows, self.skips, named_envs_only=named_envs_only)
