@@ -16,14 +16,18 @@ PLANS = 8
 HORIZON = 10
 
 
-def total_reward(env, actions) -> float:
-    return sum(env.step(action)[1] for action in actions)
+def functions() -> tuple[Callable, Callable]:
+    """Local, so that they go by value as a script's do. A module's function has each copy import that module."""
 
+    def total_reward(env, actions) -> float:
+        return sum(env.step(action)[1] for action in actions)
 
-def compute(env, seconds: float) -> None:
-    end = time.process_time() + seconds
-    while time.process_time() < end:
-        pass
+    def compute(env, seconds: float) -> None:
+        end = time.process_time() + seconds
+        while time.process_time() < end:
+            pass
+
+    return total_reward, compute
 
 
 def milliseconds(work: Callable[[], object], repeats: int) -> float:
@@ -50,6 +54,7 @@ def by_replay(envs: envherd.VectorEnv, state: dict, plans: np.ndarray) -> np.nda
 
 def run(quick: bool = False) -> Iterator[harness.Table]:
     rounds, repeats = (1, 1) if quick else (9, 3)
+    total_reward, compute = functions()
     plans = np.random.default_rng(1).uniform(-1, 1, (PLANS, HORIZON, 6)).astype(np.float32)
     for step in (5,) if quick else (5, 900):
         with contextlib.ExitStack() as stack:
