@@ -6,14 +6,15 @@ import dataclasses
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from envherd._collector.infos import Column, InfoJoiner
 from envherd._collector.plan import GroupState, Plan, Times
+from envherd._runtime.ipc.buffer_pool import ArrayPool
 from envherd._runtime.serialization.arrays import is_instance
-from envherd._vector.buffers.leaves import nest
+from envherd._vector.buffers.leaves import is_array, nest
 from envherd._vector.buffers.schemas import objects
 from envherd._vector.buffers.step_buffer import Array
 
@@ -156,6 +157,30 @@ def _check_alike(parts: Sequence[BatchPart]) -> None:
 def _finals(ends: list[End], leaf: int, like: Array) -> Array:
     values = [end.observation[leaf] for end in ends]
     return objects(values) if like.dtype == object else np.array(values, like.dtype).reshape(len(ends), *like.shape[2:])
+
+
+class BatchMemory:
+    """Gives the arrays for a batch's observations. Those of a batch that the program has let go of are used again."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._steps = plan.steps
+        self._spaces = [leaf.space for leaf in plan.observed_leaves]
+        self._pools = [ArrayPool(space.dtype) for space in self._spaces]
+
+    def empty(self, columns: int) -> list[Array | None]:
+        """For each leaf, `[steps + 1, columns, ...]`. None if it is no array."""
+        return [
+            pool.take((self._steps + 1, columns, *(space.shape or ()))) if is_array(space) else None
+            for space, pool in zip(self._spaces, self._pools, strict=True)
+        ]
+
+    def side_by_side(self, parts: Sequence[Sequence[Array | None]], columns: int) -> list[Array | None]:
+        """A copy of some parts' observations, which have so many columns in all."""
+        block = self.empty(columns)
+        for whole, *arrays in zip(block, *parts, strict=True):
+            if whole is not None:
+                np.concatenate(cast("list[Array]", arrays), axis=1, out=whole)
+        return block
 
 
 def assemble(plan: Plan, parts: Sequence[BatchPart], block: Sequence[Array | None] | None, joiner: InfoJoiner) -> Batch:

@@ -62,18 +62,16 @@ class Plan:
         """The bytes of a block."""
         return sum(self._bytes(leaf.space) for leaf in self.observed_leaves)
 
-    def observations(self, memory: Any = None) -> list[Array | None]:
-        """For each leaf, `[steps + 1, num_envs, ...]`: its part of a block, or else new. None if it is no array."""
+    def observations(self, memory: Any) -> list[Array | None]:
+        """For each leaf, its part of a block: `[steps + 1, num_envs, ...]`. None if it is no array."""
         arrays: list[Array | None] = []
         offset = 0
         for leaf in self.observed_leaves:
             shape = self._shape(leaf.space)
-            if not is_array(leaf.space):
-                arrays.append(None)
-            elif memory is None:
-                arrays.append(np.empty(shape, leaf.space.dtype))
-            else:
+            if is_array(leaf.space):
                 arrays.append(np.frombuffer(memory, leaf.space.dtype, math.prod(shape), offset).reshape(shape))
+            else:
+                arrays.append(None)
             offset += self._bytes(leaf.space)
         return arrays
 

@@ -47,7 +47,7 @@ class Recording:
     """
 
     def __init__(self, plan: Plan, envs: range, first: GroupState, into: Sequence[Array | None] | None = None) -> None:
-        """`first` is where the envs stand. `into` is from `Plan.observations`, if the observations are to go there."""
+        """`first` is where the envs stand. `into` has a whole batch's arrays, if the observations are to go there."""
         self._plan = plan
         self.envs = envs
         self._returns = first.returns

@@ -125,7 +125,7 @@ class CallerDriver(Driver):
         if pending.batch is None:
             with self._interrupts.holding(), self._as_workers_would(), self._clock.collecting(self._policies):
                 if pending.work is None:
-                    block = self._plan.observations()
+                    block = self._memory.empty(self._plan.num_envs)
                     rollouts = [self._rollout(group, pending, block) for group in self._groups]
                     pending.work = block, rollouts, deque(rollouts)
                 elif turns := pending.work[2]:

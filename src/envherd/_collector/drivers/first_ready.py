@@ -229,7 +229,7 @@ class FirstReadyDriver(CallerDriver):
         group = self._groups[0]
         (policy,) = self._policies
         if pending.rollouts is None and not rows.open and not rows.full:
-            work.block = self._plan.observations()
+            work.block = self._memory.empty(self._plan.num_envs)
         rows.wanted = pending.rollouts
         rows.block = work.block
         try:
@@ -262,7 +262,8 @@ class FirstReadyDriver(CallerDriver):
         if pending.batch is None:
             self._await(pending)
             parts = [recording.part for recording in pending.work.recordings]
-            pending.batch = assemble(self._plan, parts, pending.work.block, self._joiner)
+            block = pending.work.block or self._memory.side_by_side([part.observations for part in parts], len(parts))
+            pending.batch = assemble(self._plan, parts, block, self._joiner)
         return pending.batch
 
     def take_back(self, queue: list[Pending]) -> None:

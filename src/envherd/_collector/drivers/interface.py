@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from envherd._collector.batch import Batch, BatchPart
+from envherd._collector.batch import Batch, BatchMemory, BatchPart
 from envherd._collector.infos import InfoJoiner
 from envherd._collector.plan import Group, Plan
 from envherd._collector.recording import Recording
@@ -45,6 +45,7 @@ class Driver(abc.ABC):
         self._groups = groups
         self._joiner = joiner
         self._clock = clock
+        self._memory = BatchMemory(plan)
 
     @abc.abstractmethod
     def store(self, weights: Encoded, queue: Sequence[Pending]) -> Any:

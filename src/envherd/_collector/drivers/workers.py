@@ -74,7 +74,7 @@ class WorkerDriver(Driver):
             block, requests = pending.work
             self._engine.await_task(requests)
             parts = [pending.parts[group.index] for group in self._groups]
-            copies = [None if each is None else each.copy() for each in self._blocks[block]] if self._blocks else None
+            copies = self._memory.side_by_side([self._blocks[block]], self._plan.num_envs) if self._blocks else None
             pending.batch = assemble(self._plan, parts, copies, self._joiner)
             pending.work = None
             self._clock.add_workers(self._times_by_worker(parts))
