@@ -55,7 +55,7 @@ class Reach:
         modules: the user's modules that were found, other than the script.
         globals: the names that the code can read from modules.
         imports: the modules that a process imports to load and run the code.
-        imported_late: those among them that a function of the user's imports as it runs.
+        imported_late: those among them that a function of the user's imports as it runs, or an entry point names.
         is_dynamic: the user's code may read attributes by names that it computes.
     """
 
@@ -153,6 +153,7 @@ class Reach:
             elif (home := sys.modules.get(module_name)) is not None:
                 if ":" in name and is_users(home):
                     self.imports.add(module_name)
+                    self.imported_late.add(module_name)
                 yield from (home, *self._read(home, [member]))
 
     def _read(self, module: Any, names: Iterable[str]) -> list[Any]:

@@ -14,6 +14,7 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Collection
+from types import ModuleType
 from typing import Any
 
 from envherd._program import walk
@@ -80,7 +81,7 @@ class Comparison:
     def run(self, worker: Ask, control: Ask, needed_imports: Callable[[], Collection[str]]) -> Findings:
         """An import that fails in the worker counts only if it is among `needed_imports`."""
         findings = self._findings
-        imports = [name for name in list(sys.modules) if name in self._reach.imports and self._may_import(name)]
+        imports = [name for name in list(sys.modules) if self._is_imported_by_workers(name)]
         # `__name__` shows which module `sys.modules` has under a name.
         names = [*(Global(name, "__name__") for name in imports), *self._compared_globals()]
         if (theirs := worker(imports, names, self._scope)) is None:
@@ -115,6 +116,13 @@ class Comparison:
             and name not in ("__main__", "__mp_main__")
             and name not in self._edited
         )
+
+    def _is_imported_by_workers(self, name: str) -> bool:
+        """A module that goes by value, as one that was loaded from a path does, is imported only if code asks."""
+        if name not in self._reach.imports or not self._may_import(name):
+            return False
+        module: Any = sys.modules.get(name)
+        return name in self._reach.imported_late or not (type(module) is ModuleType and goes_by_value(module))
 
     def _compared_globals(self) -> list[Global]:
         carried_otherwise = set(map(id, own_objects()))
