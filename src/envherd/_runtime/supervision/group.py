@@ -270,22 +270,31 @@ class WorkerGroup(Supervisor):
         advice = f"{ADVICE} Workers can inherit such an object only as they start, from a factory or `initializer`."
         return pickling.pack(value, what, rules).check(advice)
 
+    def _calls(self, workers: Sequence[WorkerHandle], method: str, arguments: Iterable[Any]) -> list[Request]:
+        listed = list(arguments)
+        distinct = {id(each): each for each in listed}  # so that each is pickled once
+        payloads = {key: pickling.dumps((method, each), "an argument") for key, each in distinct.items()}
+        shared_id = self.requests.new_id()
+        pairs = zip(workers, listed, strict=True)
+        return [Request(worker, shared_id, payloads[id(each)], CALL) for worker, each in pairs]
+
     def submit_calls(self, workers: Sequence[WorkerHandle], method: str, arguments: Iterable[Any]) -> list[Request]:
         """Have each worker call a method of its service, with its tuple of `arguments`. The answers are pickles."""
-        return self._submit_calls(workers, [pickling.dumps((method, each), "an argument") for each in arguments])
+        return self.requests.submit_all(self._calls(workers, method, arguments))
 
-    def _submit_calls(self, workers: Sequence[WorkerHandle], payloads: list[bytes]) -> list[Request]:
-        shared_id = self.requests.new_id()
-        pairs = zip(workers, payloads, strict=True)
-        with uninterrupted():  # so that all of them make the call, or none
-            return [self.requests.submit(Request(worker, shared_id, payload, CALL)) for worker, payload in pairs]
+    def call_each(self, workers: Sequence[WorkerHandle], method: str, arguments: Iterable[Any]) -> list[Any]:
+        """`submit_calls`, and return the results."""
+        requests = self._calls(workers, method, arguments)
+        try:
+            self.wait(self.requests.submit_all(requests))
+        except BaseException:  # or a restart, however much later, would send them again
+            self.requests.cancel(requests)
+            raise
+        return [pickling.loads(request.answer or b"") for request in requests]
 
     def call(self, workers: Sequence[WorkerHandle], method: str, *arguments: object) -> list[Any]:
         """Have each worker make the same call, and return the results."""
-        payload = pickling.dumps((method, arguments), "an argument")
-        requests = self._submit_calls(workers, [payload] * len(workers))
-        self.wait(requests)
-        return [pickling.loads(request.answer or b"") for request in requests]
+        return self.call_each(workers, method, [arguments] * len(workers))
 
     def lockstep(self) -> LockstepSignal | None:
         """A signal to every worker, if all are idle and well. Drop it after any other request or restart."""

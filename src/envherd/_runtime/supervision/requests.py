@@ -80,6 +80,11 @@ class PendingRequests:
                 self._send_held(self.max_busy)
         return request
 
+    def submit_all(self, requests: list[Request]) -> list[Request]:
+        """After Ctrl-C, all of them have been submitted, or none."""
+        with uninterrupted():
+            return [self.submit(request) for request in requests]
+
     def _send(self, request: Request) -> None:
         process = request.worker.process
         process.send(request.kind, request.id, request.payload)

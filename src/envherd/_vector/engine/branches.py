@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import monotonic
 from typing import Any
@@ -106,13 +105,10 @@ class Branches:
 
     def _ask(self, worker: WorkerHandle, spec: BranchSpec) -> Any:
         group = self._group
-        requests = group.submit_calls([worker], "extend", [(branch, spec)])
         try:
-            group.wait(requests)
+            return group.call([worker], "extend", branch, spec)[0]
         except BaseException:  # also a handler of a signal may raise, or a warning that is an error
-            group.requests.cancel(requests)
             if worker.busy:
                 group.requests.cancel(group.submit_calls([worker], "extend", [(_nothing,)]))
                 group.wait_until(lambda: [worker] if worker.busy else None, monotonic() + _PATIENCE)
             raise
-        return pickle.loads(requests[0].answer or b"")

@@ -315,9 +315,7 @@ class Engine:
         self._round = _Round(name, requests, envs if len(envs) < self.num_envs else None)
         for listener in self.listeners.submitted:
             listener(None if operation == STEP else envs, values, operation == RESET)
-        with uninterrupted():  # so that every worker has its part of the round
-            for request in requests:
-                self.group.requests.submit(request)
+        self.group.requests.submit_all(requests)
 
     def _submit_first_ready(self, envs: Sequence[int], actions: Sequence[Any]) -> None:
         self.transport.signal = None
@@ -352,7 +350,8 @@ class Engine:
                 self._round = None
                 return report
             if answers is None:
-                pending = self._round = _Round("step", self.group.as_requests(transport.signal), signalled=True)
+                with uninterrupted():  # a request that is in no round is never cancelled, and a restart would repeat it
+                    pending = self._round = _Round("step", self.group.as_requests(transport.signal), signalled=True)
             else:
                 self.group.keep_watch()  # a worker's warnings come with its answer
         assert pending is not None
@@ -476,9 +475,7 @@ class Engine:
     def extend(self, feature: Callable[[range], Operation]) -> list[Any]:
         """Have each worker pass to its `EnvService.extend` what `feature` gives for its envs."""
         self.cancel_pending()
-        requests = self.group.submit_calls(self.workers, "extend", [feature(shard) for shard in self.shards])
-        self.group.wait(requests)
-        return [pickle.loads(request.answer or b"") for request in requests]
+        return self.group.call_each(self.workers, "extend", [feature(shard) for shard in self.shards])
 
     def on_attachment(self, name: str, take: Callable[[dict[int, Any]], None]) -> None:
         """Have `take` be given, by env, what workers attach to their replies under this name."""

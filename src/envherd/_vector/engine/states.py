@@ -81,8 +81,6 @@ def _ask_for_snapshots(engine: Engine) -> list[dict[int, Snapshot]]:
         except WorkerError:  # the worker keeps its failure, so the next step raises it again
             if not any(worker.failure for worker in workers):
                 raise
-            for worker in workers:
-                engine.group.requests.cancel(worker.requests.values())
 
 
 def save(engine: Engine) -> Checkpoint:
