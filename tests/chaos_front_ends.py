@@ -6,6 +6,7 @@ follows from the one before it, and is checked. It prints a JSON summary, and fa
 
 import collections
 import faulthandler
+import functools
 import itertools
 import json
 import logging
@@ -61,12 +62,15 @@ def following(observation, action):
 class Chain(gym.Env):
     observation_space, action_space = OBSERVED, ACTED
 
-    def __init__(self, exceptions=True):
+    def __init__(self, exceptions=True, safe_start=False):
         self.exceptions = exceptions
+        self.spares_next_reset = safe_start and not envherd.worker_info().restarts
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        maybe_fail(self.exceptions)
+        if not self.spares_next_reset:
+            maybe_fail(self.exceptions)
+        self.spares_next_reset = False
         self.state = np.array([self.np_random.integers(2**31), self.np_random.integers(*LENGTHS)])
         return self.state, {}
 
@@ -74,6 +78,10 @@ class Chain(gym.Env):
         maybe_fail(self.exceptions)
         self.state = following(self.state, action)
         return self.state, float(self.state[0] % 7 + 1), bool(self.state[1] == 0), False, {}
+
+
+# A collector resets its envs as part of its first start, in which any failure is raised.
+COLLECTED = [functools.partial(Chain, safe_start=True)] * NUM_ENVS
 
 
 class ParallelChain(pettingzoo.ParallelEnv):
@@ -165,7 +173,7 @@ def collector(counts, **options):
         return act
 
     lag, seen = random.randrange(2), None
-    with envherd.Collector([Chain] * NUM_ENVS, policy_fn, 0, steps=5, seed=None, lag=lag, **options) as batches:
+    with envherd.Collector(COLLECTED, policy_fn, 0, steps=5, seed=None, lag=lag, **options) as batches:
         while True:
             yield
             batch = batches.collect()
@@ -191,7 +199,7 @@ def first_ready(counts, **options):
     serial = {env: Chain() for env in range(NUM_ENVS)}
     seen = [each.reset(seed=env)[0] for env, each in serial.items()]
     with envherd.Collector(
-        [Chain] * NUM_ENVS, policy_fn, 0, steps=5, seed=0, policy_in="caller", first_ready=True, **options
+        COLLECTED, policy_fn, 0, steps=5, seed=0, policy_in="caller", first_ready=True, **options
     ) as batches:
         while True:
             yield
