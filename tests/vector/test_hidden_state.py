@@ -303,6 +303,21 @@ def test_a_generator_needs_no_naming(noise):
     assert resumed(wrapped(lambda env: gym.wrappers.TransformReward(env, noise()))) == (True, True)
 
 
+@pytest.mark.parametrize("cache", ["functools.cache", "functools.lru_cache(4)"])
+def test_a_cache_that_only_an_earlier_episode_has_filled_does_not_count(cache, tmp_path, caplog):
+    path = tmp_path / "program.py"
+    path.write_text(f"""{PRELUDE}
+table = {cache}(lambda size: np.arange(size))
+class Looking(gym.Wrapper):
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            table(3)
+        return self.env.reset(seed=seed)
+make = lambda: Looking(base())""")
+    assert resumed(functools.partial(opened, path), 20) == (True, True)
+    assert not caplog.text
+
+
 def test_a_function_that_changes_the_env_inside_is_noticed(caplog):
     def wrap(env):
         def reward(reward):

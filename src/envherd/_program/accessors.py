@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import functools
 import inspect
 import threading
 from collections.abc import Callable
@@ -16,7 +15,6 @@ from envherd._program.walk import MISSING
 # What lies behind a module's `name` is described under `name + BEHIND`, and its path is `(name, BEHIND)`.
 BEHIND = "()"
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
-_CACHED = type(functools.cache(id))
 
 
 class Writes(Protocol):
@@ -38,13 +36,17 @@ def read(accessor: Any, writes: Writes, has_rule: bool) -> Any:
     return value if has_rule or (type(value) is dict and walk.is_plain(value)) else MISSING
 
 
-def is_filled_getter(value: Any) -> bool:
-    """Whether it is a cached function without parameters that has its answer, so that calling it runs nothing."""
-    if type(value) is not _CACHED or type(function := vars(value).get("__wrapped__")) is not FunctionType:
+def is_getter(value: Any) -> bool:
+    """Whether it is a cached function without parameters."""
+    if type(value) is not walk.CACHE or type(function := vars(value).get("__wrapped__")) is not FunctionType:
         return False
     code = function.__code__
-    has_parameters = code.co_argcount or code.co_kwonlyargcount or code.co_flags & _STARRED
-    return not has_parameters and value.cache_info().currsize > 0
+    return not (code.co_argcount or code.co_kwonlyargcount or code.co_flags & _STARRED)
+
+
+def is_filled_getter(value: Any) -> bool:
+    """Whether it is a getter that has its answer, so that calling it runs nothing."""
+    return is_getter(value) and value.cache_info().currsize > 0
 
 
 def locate(accessor: Any) -> tuple[Any, Callable[[Any], object]]:

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from envherd._program import code, description, reach, walk
+from envherd._program import accessors, code, description, reach, walk
 from envherd._program.description import CODE, HANDLE, HOLDER, NATIVE, TABLE, UNKNOWN
 from envherd._program.modules import home_of, is_users, is_users_class, is_users_function
 from envherd._program.walk import MISSING, is_a
@@ -207,6 +207,17 @@ def _has_arguments(key: Any) -> bool:
     return not is_a(key, tuple | list) or bool(key)
 
 
+def _is_only_cache(value: Any) -> bool:
+    """A cache is declared to give what it would compute, so full is as good as empty.
+
+    Without arguments, it holds a singleton.
+    """
+    if type(value) is not walk.CACHE:
+        return False
+    keys = [key for key, _ in walk.cached(value)]
+    return any(map(_has_arguments, keys)) if keys else not accessors.is_getter(value)
+
+
 def module_of(name: str) -> str:
     """The module of a global, by the name that `Checksums` gives it. Empty for any other place."""
     return name.removeprefix(_GLOBAL).rpartition(".")[0] if name.startswith(_GLOBAL) else ""
@@ -296,9 +307,7 @@ class Checksums:
         """`limit` holds for each name."""
 
         def is_left_shut(value: Any) -> bool:
-            """A cache is declared to give what it would compute. Without arguments, it holds a singleton."""
-            is_cache = type(value) is walk.CACHE and any(_has_arguments(key) for key, _ in walk.cached(value))
-            return is_cache or description.is_global_generator(value) or is_shut(value)
+            return _is_only_cache(value) or description.is_global_generator(value) or is_shut(value)
 
         found: dict[str, Checksum] = {}
         self._follow_modules()
