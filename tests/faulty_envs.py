@@ -169,8 +169,10 @@ class Sluggard(Sound):
         self.kept.append(b"x" * 200_000)
         if self.steps % 10 == 0:
             threading.Thread(target=support.hang, daemon=True).start()
-        if self.steps == 50:
-            self.kept.append(subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(600)"]))
+
+    def close(self):
+        """Not in a step, where the new interpreter's start would count as computing."""
+        self.kept.append(subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(600)"]))
 
 
 class Noisy(Sound):
