@@ -229,7 +229,8 @@ class Describer:
     def _number(self, value: Any, is_root: bool = False) -> int:
         if is_atom(value):
             return self._append(value)
-        if is_a(value, type) and not is_root and is_at_home(value):
+        is_nested = is_a(value, type) and "." in walk.qualified_name(value)  # so it is never a root
+        if is_a(value, type) and not (is_root or is_nested) and is_at_home(value):
             return self._append(value)
         if id(value) not in self._numbers:
             number = self._numbers[id(value)] = self._append(value)

@@ -12,7 +12,7 @@ import importlib.util
 import logging
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -66,14 +66,17 @@ class Reach:
         skips: Callable[[str], bool] = lambda module: False,
         limit: float = LIMIT,
         named_envs_only: bool = False,
+        cheap_imports: Collection[str] = (),
     ) -> None:
         """The user's code is always followed. `follows` says of which installed modules the code is followed too.
 
         An object whose class is from a module that it `skips` leads nowhere. Code that gets at Gymnasium's registry
         may compute any id, and so leads to every registered env, unless it is to lead to `named_envs_only`.
+        Where an installed function imports another package, that is among `imports` only if it is in `cheap_imports`.
         """
         self._follows = functools.cache(follows)
         self._skips = skips
+        self._cheap_imports = cheap_imports
         self._walk = walk.Walk(limit)
         self.objects = self._walk.objects
         self.functions: list[FunctionType] = []
@@ -252,7 +255,8 @@ class Reach:
         loaded = _imports(function, names)
         # A package imports others for features that are seldom used, as Gymnasium does pygame to render.
         package = str(function.__globals__.get("__name__")).partition(".")[0]
-        self.imports.update(name for name in loaded if names or name.partition(".")[0] == package)
+        wanted = {package, *self._cheap_imports} if loaded else set()
+        self.imports.update(name for name in loaded if names or name.partition(".")[0] in wanted)
         self.imported_late.update(loaded if names else ())
         return [sys.modules[name] for name in loaded]
 

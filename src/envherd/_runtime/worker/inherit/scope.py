@@ -39,13 +39,15 @@ class Scope:
         """`reach` is that of the workers' code, and `classes` are those of what a worker has built."""
         modules = dict(sys.modules)
         packages = {_package(name) for name in reach.imports}
-        for module in filter(is_users, modules.values()):
-            packages |= packages_used(module)
+        named = {name for module in filter(is_users, modules.values()) for name in packages_used(module)}
         sizes = collections.Counter(map(_package, modules))
-        packages.update(name for name, size in sizes.items() if size <= _SMALL_PACKAGE)
+        small = {name for name, size in sizes.items() if size <= _SMALL_PACKAGE}
+        packages |= named | small
         packages -= _launchers(modules)
         packages.update(_package(home_of(each)) for each in classes if walk.in_class(each, "step") is not walk.MISSING)
         self._followed = {name for name in packages if not is_opaque(name)}
+        # The program may have set these, and a worker can import them at little cost in order to compare them.
+        self._cheap_imports = named & small & self._followed
         self._skipped = {name for name in sizes if name not in packages and not is_opaque(name)}
         for name in [name for name in self._skipped if is_users(modules.get(name))]:
             self._skipped.remove(name)
@@ -60,4 +62,6 @@ class Scope:
         return _package(module) in self._skipped
 
     def reach(self, roots: Iterable[Any], named_envs_only: bool = False) -> Reach:
-        return Reach(roots, self.follows, self.skips, named_envs_only=named_envs_only)
+        return Reach(
+            roots, self.follows, self.skips, named_envs_only=named_envs_only, cheap_imports=self._cheap_imports
+        )
