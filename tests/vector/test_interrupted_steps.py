@@ -14,6 +14,14 @@ from support import hang, kill
 import envherd
 
 
+def run_profiled(call, profile):
+    sys.setprofile(profile)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+
+
 def ctrl_c_at(function, call):
     """Runs `call`, with a KeyboardInterrupt as the function of that name is entered."""
 
@@ -22,11 +30,7 @@ def ctrl_c_at(function, call):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        sys.setprofile(profile)
-        try:
-            call()
-        finally:
-            sys.setprofile(None)
+        run_profiled(call, profile)
 
 
 @pytest.mark.timeout(60)
@@ -67,11 +71,7 @@ def places_of(call, interrupted_at=None):
                 signal.raise_signal(signal.SIGINT)
 
     with contextlib.suppress(KeyboardInterrupt):
-        sys.setprofile(profile)
-        try:
-            call()
-        finally:
-            sys.setprofile(None)
+        run_profiled(call, profile)
     return list(places)
 
 

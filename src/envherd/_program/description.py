@@ -208,7 +208,7 @@ class Describer:
         self._open: collections.deque[int] = collections.deque()
 
     def add(self, root: Hashable, value: Any, deep: bool = True) -> Describer:
-        """A class that its module holds has its members described only as a root, and not where others refer to it."""
+        """A module's top-level class has its members described only as a root, and not where others refer to it."""
         nodes = self.description.nodes
         number = self.description.roots[root] = self._number(value, is_root=True) if deep else self._append(value)
         most = len(nodes) + _MAX_NODES

@@ -255,7 +255,7 @@ class Reach:
         loaded = _imports(function, names)
         # A package imports others for features that are seldom used, as Gymnasium does pygame to render.
         package = str(function.__globals__.get("__name__")).partition(".")[0]
-        wanted = {package, *self._cheap_imports} if loaded else set()
+        wanted = {package, *self._cheap_imports}
         self.imports.update(name for name in loaded if names or name.partition(".")[0] in wanted)
         self.imported_late.update(loaded if names else ())
         return [sys.modules[name] for name in loaded]
