@@ -17,6 +17,7 @@ from marks import linux_only, posix_only
 from support import ctrl_c_soon, hang, hang_holding_the_gil, note, start_simulator, wait_until, wait_until_gone
 
 import envherd
+from envherd._program import walk
 
 TESTS = os.path.dirname(support.__file__)
 SOAK = "ENVHERD_SOAK" in os.environ
@@ -195,6 +196,15 @@ def test_cycles_of_create_and_close_leave_nothing():
         assert memory_after - memory_before < 4 << 20
     else:  # too few cycles for resident memory to level off
         assert sys.getallocatedblocks() - blocks_before < 4000
+
+
+def test_what_a_start_has_looked_at_is_freed_without_a_full_collection():
+    """A program seldom has one, so the garbage of hundreds of starts would add up."""
+    envherd.VectorEnv(scripted(2), num_workers=2).close()
+    gc.collect()
+    with walk.without_collection():
+        envherd.VectorEnv(scripted(2), num_workers=2).close()
+        assert gc.collect() < 200
 
 
 def test_a_ctrl_c_that_is_long_past_costs_a_slow_worker_no_restart(tmp_path):

@@ -61,6 +61,9 @@ class Evidence:
         self._packages = frozenset(self._program.packages)
         self._searched = self._packages & _packages_of_workers(reach, modules, is_opaque)
         self._users = {name for name, module in modules.items() if is_users(module)} | {SCRIPT}
+        self._installed = {
+            name: module for name, module in modules.items() if name not in self._users and not is_opaque(name)
+        }
         self._order = order
         self._plugins = self._find_plugins()
         self._unseen = {name for name in self._program.by_name if self.is_written_unseen(name)}
@@ -70,15 +73,15 @@ class Evidence:
         # The ids of installed objects in which a look has found nothing.
         self._barren: set[int] = set()
         self._containers_read: set[int] = set()
-        self._importers = functools.cache(self._find_importers)
-        self._later_users = functools.cache(self._find_later_users)
+        # A cache of a method would make a cycle, which holds all that was read until the next full collection.
+        self._importers = functools.cache(functools.partial(_importers, modules))
+        self._later_users = functools.cache(functools.partial(_later_users, self._installed))
 
     def _find_plugins(self) -> set[str]:
         """The installed modules that the program may have imported for what they add to another module.
 
         They are those that it names, and those that build on another package which it uses.
         """
-        installed = (name for name in self._modules if name not in self._users and not self._is_opaque(name))
         # Nearly everything builds on Gymnasium, and what is added to its registry is copied as a whole.
         hosts = {each for each in self._packages - self._users - {"gymnasium"} if not self._is_opaque(each)}
 
@@ -86,7 +89,7 @@ class Evidence:
             others = hosts - {name.partition(".")[0]}
             return bool(others) and not others.isdisjoint(_packages_used(self._modules[name]))
 
-        return {name for name in installed if name in self._program.imported_by_user or builds_on_a_host(name)}
+        return {name for name in self._installed if name in self._program.imported_by_user or builds_on_a_host(name)}
 
     def names_written(self, holder: Any) -> list[Any]:
         """The attributes or keys of an object that the user's code writes or deletes by name."""
@@ -248,13 +251,6 @@ class Evidence:
         if walk.is_a(holder, dict | list | set):
             self._read_later_imports(holder, {word})
 
-    def _find_importers(self, name: str) -> list[ModuleType]:
-        """A module, and those of its package that have imported it."""
-        home = self._modules[name]
-        package = name.partition(".")[0]
-        relatives = (each for key, each in self._modules.items() if key.partition(".")[0] == package)
-        return [home, *(each for each in relatives if id(home) in set(map(id, list(vars(each).values()))))]
-
     def _read_later_imports(self, holder: Any, words: set[str]) -> None:
         """Read the installed modules, imported after the package, whose text has the container or what fills it."""
         if id(holder) in self._containers_read:
@@ -266,16 +262,6 @@ class Evidence:
         for name, text in self._later_users(self._module.partition(".")[0]):
             if any(word in text for word in words) or not words.isdisjoint(_CLASS_HOOKS):
                 self._program.read_module(name)
-
-    def _find_later_users(self, package: str) -> list[tuple[str, str]]:
-        later = list(itertools.dropwhile(lambda name: name != package, self._modules))[1:]
-        installed = (name for name in later if name not in self._users and not self._is_opaque(name))
-        users = (
-            name
-            for name in installed
-            if name.startswith(package + ".") or package in _packages_used(self._modules[name])
-        )
-        return [(name, syntax.text_of(str(attribute(self._modules[name], "__file__")))) for name in users]
 
     def _judge(self, occasions: list[Occasion], name: Any, value: Any) -> Rule | None:
         """The rule for one place, or None if the code says nothing of it. `value` is what it holds now."""
@@ -359,6 +345,21 @@ class Evidence:
         if is_flag or any(_may_be_a_handle(each, value) for each in guarded):
             return Rule(carry=False, named=True, chosen=bool(given), guards=guards)
         return self._set_outright(run, occasions)._replace(named=True, assigned=False, guards=guards)
+
+
+def _importers(modules: dict[str, ModuleType], name: str) -> list[ModuleType]:
+    """A module, and those of its package that have imported it."""
+    home = modules[name]
+    package = name.partition(".")[0]
+    relatives = (each for key, each in modules.items() if key.partition(".")[0] == package)
+    return [home, *(each for each in relatives if id(home) in set(map(id, list(vars(each).values()))))]
+
+
+def _later_users(installed: dict[str, ModuleType], package: str) -> list[tuple[str, str]]:
+    """The name and the text of each module that was imported after a package, and is part of it or uses it."""
+    later = list(itertools.dropwhile(lambda name: name != package, installed))[1:]
+    users = (name for name in later if name.startswith(package + ".") or package in _packages_used(installed[name]))
+    return [(name, syntax.text_of(str(attribute(installed[name], "__file__")))) for name in users]
 
 
 def _packages_of_workers(reach: Reach, modules: dict[str, ModuleType], is_opaque: Callable[[str], bool]) -> set[str]:
