@@ -54,7 +54,7 @@ CHANGES = {
     "a setter": "{lib}.assign({value})",
     "a setter that is several calls deep": "{lib}.configure(value={value})",
     "a setter from a table": "{lib}.SETTERS[''.join(reversed('tes'))]({value})",
-    "text that is run": "exec('{lib}.ass' + 'ign(value)', {{'{lib}': {lib}, 'value': {value}}})",
+    "text that is run": "exec('held.ass' + 'ign(value)', {{'held': {lib}, 'value': {value}}})",
     "another thread": "import threading\n(t := threading.Thread(None, {lib}.assign, '', [{value}])).start(), t.join()",
     "only a look": "{lib}.read()",
 }
@@ -81,6 +81,16 @@ def third(value):
     assign(value)
 
 SETTERS = {{"set": assign}}
+"""
+MANY_MODULES = """
+import types
+for number in range(30):
+    sys.modules[f"library.part{number}"] = types.ModuleType(f"library.part{number}")
+"""
+WAY_IN = """
+def backend():
+    import library
+    return library
 """
 ENDING = """
 import json, os, warnings
@@ -129,11 +139,18 @@ def generate(seed):
     )
     installed = rng.choice([[], ["library"], ["library", "facade"]])
     look = rng.choice([f"import {reader}\nreturn {reader}.read()", f"return {reader}.read()"])
+    is_large = rng.random() < 0.4
+    if is_large:
+        modules["library"] += MANY_MODULES
+    is_named = reader == "library" or rng.random() < 0.5
+    if not is_named:
+        modules["facade"] += WAY_IN
     script = [
-        "import library, facade",
-        CHANGES[change].format(lib="library", value=second),
+        "import library, facade" if is_named else "import facade",
+        CHANGES[change].format(lib="library" if is_named else "facade.backend()", value=second),
         f"def look():\n{textwrap.indent(look, '    ')}",
         f"LOOKS_WHILE_BUILT = {rng.random() < 0.5}",
         ENDING,
     ]
-    return Program("\n".join(script), modules, installed), f"{holder}, changed by {change}, with {installed} installed"
+    words = f"{holder}, changed by {change}, with {installed} installed, {is_large=}, {is_named=}"
+    return Program("\n".join(script), modules, installed), words

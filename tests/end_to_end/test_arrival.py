@@ -153,6 +153,54 @@ def test_an_order_that_came_from_a_set_is_no_setting_but_a_reversal_is(program, 
     )
 
 
+def test_what_a_loop_over_a_set_has_left_is_no_setting(program, portable, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    # Among so many, some come out alike in the worker and in the control, and otherwise in the program.
+    loops = "\n".join(f"SET{n} = {{'a{n}', 'b{n}'}}\nfor last{n} in SET{n}: pass" for n in range(80))
+    program(
+        """
+        import loops
+        WORDS = [f"last{n}" for n in range(80)]
+        assert in_workers(lambda: loops.read() + len(WORDS)) == [81, 81]
+        """,
+        loops=f"{loops}\ndef read(): return 1",
+    )
+
+
+def test_a_table_by_ids_is_no_setting_but_a_change_in_it_is(program, portable):
+    program(
+        """
+        import kinds
+        assert in_workers(kinds.read) == ["whole", "whole"]
+        kinds.hide()
+        assert "kinds.NAMES[" in refusal(kinds.read)
+        """,
+        kinds="""
+        class Whole: name = "whole"
+        class Broken: name = "broken"
+        NAMES = {id(Whole): Whole, id(Broken): Broken}
+        def read(): return NAMES[id(Whole)].name
+        def hide(): exec("NAMES[id(Whole)] = Broken")
+        """,
+    )
+
+
+def test_an_option_that_a_package_has_set_in_pandas_arrives(program, portable):
+    pytest.importorskip("pandas")
+    program(
+        """
+        import tables
+        tables.hide()
+        assert in_workers(tables.read) == [3, 3]
+        """,
+        tables="""
+        import pandas
+        def read(): return pandas.get_option("display.precision")
+        def hide(): exec("pandas.set_option('display.precision', 3)")
+        """,
+    )
+
+
 def test_an_item_that_the_env_only_reads_is_a_setting_beside_code_that_assigns_other_items(program, monkeypatch):
     monkeypatch.setenv("ENVHERD_PORTABLE", "1")
     program(
@@ -273,6 +321,51 @@ def test_an_import_that_only_the_comparison_makes_gives_no_warning(program, tmp_
         return dated.LEVEL
     assert in_workers(lambda: 0 if os.getpid() else seldom()) == [0, 0] and not took_a_snapshot()
     """)
+
+
+def test_an_import_that_only_the_comparison_makes_prints_nothing_and_leaves_the_generators(program):
+    done = program(
+        """
+        import random, facade
+        def draws():
+            random.seed(1), np.random.seed(1)
+            return in_workers(lambda: random.random() if os.getpid() else facade.render())
+        before = draws()
+        facade.render()
+        assert draws() == before
+        """,
+        facade="def render():\n    import screen\n    return screen.SIZE",
+        screen="import random\nprint('hello')\nrandom.seed(0)\nSIZE = 1",
+    )
+    assert done.stdout == "hello\n"
+
+
+LARGE = """
+    import sys, types
+    sys.modules.update({f"engine.{number}": types.ModuleType(f"engine.{number}") for number in range(30)})
+    class Rule:
+        cost = 0
+    RULES = [Rule() for _ in range(3000)]
+    def read(): return RULES[-1].cost
+    def hide(count): exec("for rule in RULES[-count:]: rule.cost = 1", globals(), {"count": count})
+"""
+
+
+@pytest.mark.parametrize(
+    ("count", "named"), [(1, "engine.RULES[2999].cost is 1"), (3000, "engine differs in too many")]
+)
+def test_a_large_package_that_only_another_uses_is_warned_of_and_stops_no_program(count, named, program, portable):
+    done = program(
+        f"""
+        import facade
+        facade.hide({count})
+        warnings.simplefilter("always")
+        in_workers(facade.read)
+        """,
+        facade="import engine\nhide = engine.hide\ndef read(): return engine.read()",
+        engine=LARGE,
+    )
+    assert named in done.stderr
 
 
 def test_what_another_packages_import_has_patched_is_no_setting(program, portable):

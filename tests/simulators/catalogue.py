@@ -86,7 +86,14 @@ SIMULATORS = {
     ),
     "minigrid": Simulator("import minigrid", 'return gym.make("MiniGrid-DoorKey-6x6-v0")'),
     "mujoco_egl": Simulator(
-        "import mujoco",
+        "import mujoco\nfrom OpenGL import GL",
         'return gym.make("InvertedPendulum-v5", render_mode="rgb_array", width=32, height=32)',
+    ),
+    "numba": Simulator(
+        "import numba, llvmlite",
+        """
+        copy = numba.njit(lambda observation: observation.copy())
+        return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), copy, None)
+        """,
     ),
 }

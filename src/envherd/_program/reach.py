@@ -12,7 +12,7 @@ import importlib.util
 import logging
 import math
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -54,6 +54,7 @@ class Reach:
         mentioned: `names`, and those in installed code.
         modules: the user's modules that were found, other than the script.
         globals: the names that the code can read from modules.
+        spelled_out: those among them that a function names, and not merely some string elsewhere.
         imports: the modules that a process imports to load and run the code.
         imported_late: those among them that a function of the user's imports as it runs, or an entry point names.
         is_dynamic: the user's code may read attributes by names that it computes.
@@ -66,17 +67,15 @@ class Reach:
         skips: Callable[[str], bool] = lambda module: False,
         limit: float = LIMIT,
         named_envs_only: bool = False,
-        cheap_imports: Collection[str] = (),
     ) -> None:
         """The user's code is always followed. `follows` says of which installed modules the code is followed too.
 
-        An object whose class is from a module that it `skips` leads nowhere. Code that gets at Gymnasium's registry
-        may compute any id, and so leads to every registered env, unless it is to lead to `named_envs_only`.
-        Where an installed function imports another package, that is among `imports` only if it is in `cheap_imports`.
+        An object whose class is from a module that it `skips` leads only to the function that it wraps. Code that
+        gets at Gymnasium's registry may compute any id, and so leads to every registered env, unless it is to lead to
+        `named_envs_only`.
         """
         self._follows = functools.cache(follows)
         self._skips = skips
-        self._cheap_imports = cheap_imports
         self._walk = walk.Walk(limit)
         self.objects = self._walk.objects
         self.functions: list[FunctionType] = []
@@ -85,6 +84,7 @@ class Reach:
         self.mentioned: set[str] = set()
         self.modules: dict[str, ModuleType] = {}
         self.globals: set[Global] = set()
+        self.spelled_out: set[Global] = set()
         self.imports: set[str] = set()
         self.imported_late: set[str] = set()
         self.is_dynamic = False
@@ -146,7 +146,7 @@ class Reach:
         for name in self.mentioned.intersection(self._unmentioned):
             yield from self._unmentioned.pop(name)
         for module in self._open_modules:
-            yield from self._read(module, self.names)
+            yield from self._read(module, self.names, is_a_guess=True)
         registry = _registry()
         for name in self.names - self._resolved:
             self._resolved.add(name)
@@ -159,10 +159,12 @@ class Reach:
                     self.imported_late.add(module_name)
                 yield from (home, *self._read(home, [member]))
 
-    def _read(self, module: Any, names: Iterable[str]) -> list[Any]:
+    def _read(self, module: Any, names: Iterable[str], is_a_guess: bool = False) -> list[Any]:
         held = walk.namespace(module)
         found = (held.keys() & names) - _SET_BY_IMPORT
-        self.globals.update(Global(home_of(module), name) for name in found)
+        read = [Global(home_of(module), name) for name in found]
+        self.globals.update(read)
+        self.spelled_out.update(() if is_a_guess else read)
         return [held.get(name) for name in found]
 
     def _is_followed(self, module: str) -> bool:
@@ -182,7 +184,7 @@ class Reach:
         if kind is FrameType or value is sys.modules or id(value) in self._namespaces or is_the_processes:
             return ()
         if self._skips(home_of(kind)):
-            return ()
+            return (walk.namespace(value).get("__wrapped__"),)
         found = walk.referents(value)
         self._note_names([*found, *dict.keys(value)] if kind is dict and len(value) <= _MAX_NAMES else found)
         return *found, kind
@@ -253,10 +255,7 @@ class Reach:
     def _imported_by(self, function: FunctionType, names: set[str]) -> list[Any]:
         """The modules, among those that the program has, that a function imports. `names` are those in its code."""
         loaded = _imports(function, names)
-        # A package imports others for features that are seldom used, as Gymnasium does pygame to render.
-        package = str(function.__globals__.get("__name__")).partition(".")[0]
-        wanted = {package, *self._cheap_imports}
-        self.imports.update(name for name in loaded if names or name.partition(".")[0] in wanted)
+        self.imports.update(name for name in loaded if names or self._is_followed(name))
         self.imported_late.update(loaded if names else ())
         return [sys.modules[name] for name in loaded]
 

@@ -10,19 +10,29 @@ there is a control: a new interpreter, with the program's environment variables,
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
 from envherd._program import walk
-from envherd._program.description import GENERATOR, TABLE, UNKNOWN, DescribedObject, Description, agree, differences
+from envherd._program.description import (
+    GENERATOR,
+    TABLE,
+    UNKNOWN,
+    DescribedObject,
+    Description,
+    Difference,
+    agree,
+    differences,
+)
 from envherd._program.modules import has_run, home_of, is_users, packages_used
 from envherd._program.reach import Global, Reach
+from envherd._runtime.inheriting.incidental import IncidentalDifferences
 from envherd._runtime.inheriting.places import DifferingPlace, Program, is_nothing
-from envherd._runtime.inheriting.set_orders import SetOrders
 from envherd._runtime.inheriting.writers import Writers
 from envherd._runtime.serialization import standalone
 from envherd._runtime.serialization.pickling import goes_by_value
@@ -39,6 +49,7 @@ Ask = Callable[[list[str], list[Global], Scope], ProcessContents | None]
 _UNFILLED = ("None", "{}", "0", "-1", "''", "False")
 # NumPy gives an unseeded generator 128 bits of entropy.
 _LARGEST_SEED = 1 << 64
+_MAX_INDIRECT_PLACES = 2000
 
 
 @dataclasses.dataclass
@@ -47,7 +58,7 @@ class Findings:
 
     Attributes:
         settings: the workers cannot come by these, and the program would be wrong without them.
-        unsure: the same, where the value is a handle or could not be compared.
+        unsure: the same, where the value is a handle, lies in an indirect package or could not be compared.
         on_demand: the workers' code can make these, but may make something else.
         description: the program's, of the places in `on_demand`.
         handle: a place at which the program has made a handle on demand. A snapshot would share it.
@@ -92,15 +103,16 @@ class Comparison:
         loaded = set(theirs.modules)
         names = [each for each in names if each.module in loaded]
         program = Program(inspection.describe(names, self._scope), self._reach, self._scope)
-        places = (DifferingPlace(each, program) for each in differences(program.description, theirs.description, names))
+        found = self._within_limit(differences(program.description, theirs.description, names))
+        places = (DifferingPlace(each, program) for each in found)
         if suspects := [place for place in places if not self._settle_without_control(place)]:
             fresh = control(
                 self._imports_of_control(loaded, suspects), list({each.root for each in suspects}), self._scope
             )
             imported = (fresh or theirs).description
-            orders = SetOrders(program, theirs.description, imported)
+            incidental = IncidentalDifferences(program, theirs.description, imported)
             for place in suspects:
-                if not orders.explain(place):
+                if not incidental.explain(place):
                     self._settle(place, imported.at(place.root, place.path))
         findings.description = inspection.describe({each.root for each in findings.on_demand}, self._scope).description
         return findings
@@ -141,6 +153,19 @@ class Comparison:
             each for each in found if id(walk.attribute(sys.modules[each.module], each.name)) not in carried_otherwise
         )
 
+    def _within_limit(self, found: Iterable[Difference]) -> Iterator[Difference]:
+        """Each takes a millisecond to judge, and a compiler that has run differs in a hundred thousand places."""
+        counts: collections.Counter[str] = collections.Counter()
+        for each in found:
+            root: Global = each.root
+            package = root.module.partition(".")[0]
+            counts[package] += self._scope.is_indirect(package)
+            if counts[package] <= _MAX_INDIRECT_PLACES:
+                yield each
+            elif counts[package] == _MAX_INDIRECT_PLACES + 1 and not self._is_accepted(package):
+                sentence = f"{package} differs in too many places to be compared."
+                self._findings.unsure.insert(0, Watched(root, (), sentence, must_change=True))
+
     def _imports_of_control(self, loaded: set[str], suspects: list[DifferingPlace]) -> list[str]:
         """The worker's modules, and the program's installed ones that may have added to a place as they loaded."""
         hosts = {each.root.module.partition(".")[0] for each in suspects if not each.is_writable}
@@ -166,7 +191,11 @@ class Comparison:
         for name, error in failed.items():
             if not self._is_accepted(name) and name.rpartition(".")[0] not in failed:
                 sentence = f"Your program has imported {name}, and its workers cannot: {error}."
-                self._findings.settings.append(Watched(Global(name, "__name__"), (), sentence, must_change=True))
+                self._note_missing(Watched(Global(name, "__name__"), (), sentence, must_change=True))
+
+    def _note_missing(self, place: Watched, is_handle: bool = False) -> None:
+        is_unsure = is_handle or self._scope.is_indirect(place.root.module)
+        (self._findings.unsure if is_unsure else self._findings.settings).append(place)
 
     def _settle_without_control(self, place: DifferingPlace) -> bool:
         """False if only the control can tell."""
@@ -208,8 +237,7 @@ class Comparison:
         """For a place at which the worker has what a fresh import gives."""
         if not place.is_writable:
             is_handle = place.is_in_a_handle or place.holds_a_handle
-            findings = self._findings.unsure if is_handle else self._findings.settings
-            findings.append(Watched(place.root, place.path, place.sentence, must_change=True))
+            self._note_missing(Watched(place.root, place.path, place.sentence, must_change=True), is_handle)
             return
         is_tested = place.is_tested_by_its_writer
         # Such a flag says "this has been done here", and the worker will do it for itself.

@@ -7,7 +7,7 @@ import importlib
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from envherd._program import walk
@@ -16,8 +16,10 @@ from envherd._program.modules import has_run, home_of, is_at_home
 from envherd._program.reach import Global, Reach
 from envherd._runtime.worker.inherit.libraries import is_opaque
 from envherd._runtime.worker.inherit.scope import Scope
+from envherd._runtime.worker.randomness import generators
 
 _MAX_OBJECTS = 5000
+_STDOUT = 1
 _STDERR = 2
 
 
@@ -76,6 +78,23 @@ def warn(text: str) -> None:
     warnings.showwarning(LeftBehindWarning(text), LeftBehindWarning, "envherd", 0)
 
 
+@contextlib.contextmanager
+def _unnoticed() -> Iterator[None]:
+    """For an import that the envs may never make. The program has had its warnings and its greeting."""
+    states = generators.global_states()
+    sys.stdout.flush()
+    # By the descriptor, since a module may keep the `sys.stdout` that it finds.
+    with open(os.dup(_STDOUT), "wb") as real, open(os.devnull, "wb") as null, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        os.dup2(null.fileno(), _STDOUT)
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+            os.dup2(real.fileno(), _STDOUT)
+            generators.set_global_states(states)
+
+
 class Inspection:
     """The methods that the caller calls on a worker itself, and not on its service."""
 
@@ -94,8 +113,7 @@ class Inspection:
         for name in imports:
             try:
                 if name not in sys.modules:
-                    with warnings.catch_warnings():
-                        warnings.simplefilter("ignore")  # the program has had them, and the env may never import it
+                    with _unnoticed():
                         importlib.import_module(name)
             except (Exception, SystemExit) as error:
                 failed[name] = repr(error)

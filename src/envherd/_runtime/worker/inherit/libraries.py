@@ -27,6 +27,10 @@ from envherd._runtime.worker.inherit.settings import Step
 ADAPTED_WHOLLY = frozenset({"absl", "gin", "loguru"})
 # The packages whose functions go unread, since an adapter knows what they store.
 PACKAGES = ADAPTED_WHOLLY | {"numpy", "torch", "jax", "matplotlib", "omegaconf", "hydra"}
+# These compile code or bind C functions as they are used, and keep the results in thousands of places.
+CODE_GENERATORS = frozenset({"numba", "llvmlite", "OpenGL"})
+# Many simulators compute with these, which take seconds to go through. Only pandas has settings, and it has an adapter.
+NUMERICAL = frozenset({"scipy", "pandas", "networkx"})
 
 # A worker sets these up for itself, since it stands on them.
 RUNTIME = frozenset(
@@ -147,7 +151,7 @@ def _set_locale(name: str) -> None:
         locale.setlocale(locale.LC_NUMERIC, name)
 
 
-# NumPy, torch, JAX, MuJoCo and Matplotlib
+# NumPy, pandas, torch, JAX, MuJoCo and Matplotlib
 
 _NUMPY_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
 _NUMPY_PRINTING = {
@@ -165,6 +169,15 @@ def _numpy(np: Any) -> Iterator[LibrarySetting]:
             yield LibrarySetting(f"numpy.{setter}", "numpy", (functools.partial(_call, "numpy", setter, **changed),))
     if np.geterrcall() is not None:
         yield LibrarySetting("numpy.seterrcall", "numpy", (np.seterrcall, np.geterrcall()))
+
+
+def _pandas(_: Any) -> Iterator[LibrarySetting]:
+    config = sys.modules["pandas._config.config"]
+    for name, option in config._registered_options.items():
+        # `get_option` would warn of each that is deprecated.
+        value = functools.reduce(dict.__getitem__, name.split("."), config._global_config)
+        if value != option.defval:
+            yield LibrarySetting(f"pandas' option {name}", "pandas", (_call, "pandas", "set_option", name, value))
 
 
 # Attributes. To set one may set those after it too, so the older and the broader switches come first.
@@ -455,6 +468,7 @@ _ADAPTERS: list[tuple[str, Callable[[Any], Iterator[LibrarySetting]]]] = [
     ("decimal", _decimal),
     ("locale", _locale),
     ("numpy", _numpy),
+    ("pandas", _pandas),
     ("torch", _torch),
     ("jax", _jax),
     ("mujoco", _mujoco),

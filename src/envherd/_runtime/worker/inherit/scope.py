@@ -12,9 +12,9 @@ from envherd._program import program_thread, walk
 from envherd._program.installed import is_installed
 from envherd._program.modules import attribute, home_of, is_users, packages_used
 from envherd._program.reach import Reach
-from envherd._runtime.worker.inherit.libraries import is_opaque
+from envherd._runtime.worker.inherit.libraries import CODE_GENERATORS, NUMERICAL, is_opaque
 
-# Numba or PyOpenGL take seconds to go through. A package of so few modules takes no time.
+# A package of more modules has caches that are filled in ways that its code does not show.
 _SMALL_PACKAGE = 25
 
 
@@ -30,28 +30,24 @@ def _launchers(modules: dict[str, Any]) -> set[str]:
 
 
 class Scope:
-    """The packages of the envs, those that the user's code names, and all small ones, but not the launchers.
+    """Every package but the opaque ones, the launchers, `CODE_GENERATORS`, and `NUMERICAL` ones that go unnamed.
 
-    Of any other, only the functions and plain values are compared that followed code reads from it.
+    Of those, only the functions and plain values are compared that followed code reads from them.
     """
 
     def __init__(self, reach: Reach, classes: Iterable[Any]) -> None:
         """`reach` is that of the workers' code, and `classes` are those of what a worker has built."""
         modules = dict(sys.modules)
-        packages = {_package(name) for name in reach.imports}
-        named = {name for module in filter(is_users, modules.values()) for name in packages_used(module)}
         sizes = collections.Counter(map(_package, modules))
-        small = {name for name, size in sizes.items() if size <= _SMALL_PACKAGE}
-        packages |= named | small
-        packages -= _launchers(modules)
-        packages.update(_package(home_of(each)) for each in classes if walk.in_class(each, "step") is not walk.MISSING)
-        self._followed = {name for name in packages if not is_opaque(name)}
-        # The program may have set these, and a worker can import them at little cost in order to compare them.
-        self._cheap_imports = named & small & self._followed
-        self._skipped = {name for name in sizes if name not in packages and not is_opaque(name)}
-        for name in [name for name in self._skipped if is_users(modules.get(name))]:
-            self._skipped.remove(name)
-            self._followed.add(name)
+        own = {name for name in sizes if is_users(modules.get(name))}
+        own.update(_package(home_of(each)) for each in classes if walk.in_class(each, "step") is not walk.MISSING)
+        named = {name for module in filter(is_users, modules.values()) for name in packages_used(module)}
+        named.update(map(_package, reach.imports))
+        readable = {name for name in sizes if not is_opaque(name)}
+        passed_over = _launchers(modules) | CODE_GENERATORS | (NUMERICAL - named)
+        self._skipped = (readable & passed_over) - own
+        self._followed = readable - self._skipped
+        self._indirect = {name for name in self._followed - own - named if sizes[name] > _SMALL_PACKAGE}
 
     def follows(self, module: str) -> bool:
         """Whether a module's code is followed, and its values are compared in depth."""
@@ -61,7 +57,9 @@ class Scope:
         """Whether even the objects of a module's classes go unopened."""
         return _package(module) in self._skipped
 
+    def is_indirect(self, module: str) -> bool:
+        """Whether it is of a large package that only other packages use. What differs there is seldom a setting."""
+        return _package(module) in self._indirect
+
     def reach(self, roots: Iterable[Any], named_envs_only: bool = False) -> Reach:
-        return Reach(
-            roots, self.follows, self.skips, named_envs_only=named_envs_only, cheap_imports=self._cheap_imports
-        )
+        return Reach(roots, self.follows, self.skips, named_envs_only=named_envs_only)
