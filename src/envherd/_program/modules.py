@@ -37,12 +37,13 @@ def is_lazy(module: object) -> bool:
 
 def home_of(item: object) -> str:
     """The name of a module, or of the module that defines a function, a class or an object's class."""
-    if walk.is_a(item, ModuleType):
-        return str(attribute(item, "__name__"))
-    if type(item) is FunctionType:
+    kind = type(item)
+    if kind is FunctionType:
         return str(item.__module__)
+    if issubclass(kind, ModuleType):
+        return str(attribute(item, "__name__"))
     try:
-        return str(_module_of_class(item if walk.is_a(item, type) else type(item)))
+        return str(_module_of_class(item if issubclass(kind, type) else kind))
     except AttributeError:  # C code has made the class, and has not said
         return ""
 
@@ -57,7 +58,7 @@ def is_at_home(cls: type) -> bool:
 
 def packages_used(module: object) -> set[str]:
     """Those that a module has imported from, as its globals show."""
-    return {home_of(value).partition(".")[0] for value in walk.attributes(module).values()}
+    return {home.partition(".")[0] for home in set(map(home_of, walk.attributes(module).values()))}
 
 
 @functools.lru_cache(maxsize=4096)
