@@ -59,7 +59,7 @@ LAYERS = {
         "__init__ code installed program_thread rules",
         "walk",
         "modules accessors",
-        "description reach",
+        "description reach traits",
         "checksums",
         "evidence",
     ],

@@ -9,7 +9,6 @@ import pytest
 from envherd._program.evidence.verdicts import Evidence
 from envherd._program.reach import Reach
 from envherd._program.rules import CARRY, LEAVE, rule_for_whole
-from envherd._runtime.worker.inherit.libraries import is_opaque
 
 LIBRARY = """
 import os
@@ -50,7 +49,7 @@ def decide(tmp_path, monkeypatch):
         importlib.import_module("program")
         modules = {name: module for name, module in sys.modules.items() if name in names}
         order = {name: place for place, name in enumerate(modules)}
-        rules = Evidence(Reach([modules["library"]]), modules, order, is_opaque).rules_of("library")
+        rules = Evidence(Reach([modules["library"]]), modules, order).rules_of("library")
         return lambda name: rule_for_whole(rules, (name,), LEAVE if "library" in installed else CARRY)
 
     yield run
@@ -107,4 +106,4 @@ def test_a_module_whose_name_is_computed_is_not_taken_for_those_that_python_load
     assert rule("LEVEL").carry
     modules = {name: sys.modules[name] for name in ("encodings", "library", "program")}
     order = {name: place for place, name in enumerate(modules)}
-    assert Evidence(Reach([]), modules, order, is_opaque).rules_of("encodings") == {}
+    assert Evidence(Reach([]), modules, order).rules_of("encodings") == {}

@@ -1,4 +1,4 @@
-"""Each entry of the lists in `_vector/worker/packages.py` is as harmless as its list says."""
+"""Each entry that `_vector/worker/packages.py` trusts is as harmless as its trait says."""
 
 import abc
 import argparse

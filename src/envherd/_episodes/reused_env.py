@@ -22,6 +22,7 @@ from envherd._env.kinds import is_env
 from envherd._env.results import checked_reset
 from envherd._episodes.left_behind import LeftBehind
 from envherd._episodes.saved_state import SavedState, is_generator, reachable
+from envherd._program.traits import Trait, having
 from envherd._runtime.worker.randomness.generators import GeneratorState
 from envherd._runtime.worker.randomness.seeding import seed_globals
 from envherd._vector.worker import wrappers
@@ -192,4 +193,4 @@ class ReusedEnv:
 
 
 def _is_users_own(wrapper: Any) -> bool:
-    return type(wrapper).__module__.partition(".")[0] not in wrappers.PACKAGES
+    return type(wrapper).__module__.partition(".")[0] not in having(Trait.DESCRIBED_WRAPPERS)

@@ -23,6 +23,7 @@ from envherd._program.evidence.stores import Instance, Occasion, Value
 from envherd._program.installed import is_installed
 from envherd._program.modules import attribute, is_users
 from envherd._program.reach import Reach, functions_in
+from envherd._program.traits import is_opaque
 
 SCRIPT = "__main__"
 
@@ -36,9 +37,7 @@ class ProgramWrites:
         packages, imported_by_user: see `CallReader` and `Reader`.
     """
 
-    def __init__(
-        self, reach: Reach, modules: dict[str, ModuleType], order: dict[str, int], is_opaque: Callable[[str], bool]
-    ) -> None:
+    def __init__(self, reach: Reach, modules: dict[str, ModuleType], order: dict[str, int]) -> None:
         """`order` has each module's place in the order in which the imports ended."""
         self._modules = modules
         self._order = order
@@ -50,9 +49,9 @@ class ProgramWrites:
         self._read_functions: set[FunctionType] = set()
         self._stored: dict[str, set[str]] = {}
         self._last_import = -1
-        stack, launchers = _split_stack(modules, is_opaque)
+        stack, launchers = _split_stack(modules)
         self._running = {(code.co_filename, code.co_firstlineno) for code in stack if code.co_name != "<module>"}
-        self.reader = Reader(reach, is_opaque, self._running, launchers)
+        self.reader = Reader(reach, self._running, launchers)
         # What is found in these depends on this group of workers, and so is not kept for the next.
         self._files_in_use = {file for file, _ in (*self._running, *reach.lines)}
         for name, module in modules.items():
@@ -246,9 +245,7 @@ def _functions_by_word(module: ModuleType) -> dict[str, list[tuple[FunctionType,
     return index
 
 
-def _split_stack(
-    modules: dict[str, ModuleType], is_opaque: Callable[[str], bool]
-) -> tuple[list[CodeType], set[CodeType]]:
+def _split_stack(modules: dict[str, ModuleType]) -> tuple[list[CodeType], set[CodeType]]:
     """The running code that is the program, and the installed code that has only launched it, as pytest does.
 
     Installed code is the program if none of the user's runs below it: it may be a command that pip has installed.

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -35,6 +35,7 @@ from envherd._program.evidence.stores import (
 from envherd._program.installed import is_installed
 from envherd._program.reach import Reach
 from envherd._program.rules import ANY
+from envherd._program.traits import is_opaque
 from envherd._program.walk import ATOMS, MISSING
 
 # How many calls deep installed code is followed, and any code.
@@ -66,16 +67,13 @@ class Reader(CallReader):
         imported_by_user: the modules that the user's own import statements name.
     """
 
-    def __init__(
-        self, reach: Reach, is_opaque: Callable[[str], bool], running: set[FunctionKey], launchers: set[CodeType]
-    ) -> None:
-        """`is_opaque` says which installed modules' functions are not to be followed. Nor are `launchers`."""
+    def __init__(self, reach: Reach, running: set[FunctionKey], launchers: set[CodeType]) -> None:
+        """Neither an opaque module's functions are followed, nor the `launchers`."""
         super().__init__(reach)
         self.dependence = {}
         self.definitions: dict[FunctionKey | ast.Lambda, Definition] = {}
         self.imported: list[tuple[CodeBody, str, int]] = []
         self.imported_by_user: set[str] = set()
-        self._is_opaque = is_opaque
         self._running = running
         self._launchers = launchers
         self._sources: dict[str, syntax.Source | None] = {}
@@ -95,7 +93,7 @@ class Reader(CallReader):
         code = function.__code__
         module = str(function.__globals__.get("__name__"))
         if is_installed(code.co_filename):
-            if self._is_opaque(module) or scope.depth >= _MAX_INSTALLED_DEPTH or code in self._launchers:
+            if is_opaque(module) or scope.depth >= _MAX_INSTALLED_DEPTH or code in self._launchers:
                 return None
             if scope.by_user:
                 self.packages.add(module.partition(".")[0])

@@ -6,7 +6,7 @@ import collections
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
@@ -19,6 +19,7 @@ from envherd._program.installed import is_installed
 from envherd._program.modules import attribute, home_of, is_users, packages_used
 from envherd._program.reach import Reach
 from envherd._program.rules import ANY, LEAVE, ObjectKey, Path, Rule
+from envherd._program.traits import is_opaque
 from envherd._program.walk import ATOMS, MISSING
 
 # How far below a module's attribute places are looked for, and in how many objects.
@@ -50,16 +51,12 @@ def is_users_code(value: Any) -> bool:
 class Evidence:
     """Gives the rules for one module after another."""
 
-    def __init__(
-        self, reach: Reach, modules: dict[str, ModuleType], order: dict[str, int], is_opaque: Callable[[str], bool]
-    ) -> None:
-        """`is_opaque` says of which installed modules only the attributes themselves are looked at."""
+    def __init__(self, reach: Reach, modules: dict[str, ModuleType], order: dict[str, int]) -> None:
         self._modules = modules
-        self._is_opaque = is_opaque
-        self._program = ProgramWrites(reach, modules, order, is_opaque)
+        self._program = ProgramWrites(reach, modules, order)
         self._reader = self._program.reader
         self._packages = frozenset(self._program.packages)
-        self._searched = self._packages & _packages_of_workers(reach, modules, is_opaque)
+        self._searched = self._packages & _packages_of_workers(reach, modules)
         self._users = {name for name, module in modules.items() if is_users(module)} | {SCRIPT}
         self._installed = {
             name: module for name, module in modules.items() if name not in self._users and not is_opaque(name)
@@ -83,7 +80,7 @@ class Evidence:
         They are those that it names, and those that build on another package which it uses.
         """
         # Nearly everything builds on Gymnasium, and what is added to its registry is copied as a whole.
-        hosts = {each for each in self._packages - self._users - {"gymnasium"} if not self._is_opaque(each)}
+        hosts = {each for each in self._packages - self._users - {"gymnasium"} if not is_opaque(each)}
 
         def builds_on_a_host(name: str) -> bool:
             others = hosts - {name.partition(".")[0]}
@@ -243,7 +240,7 @@ class Evidence:
 
     def _read_package(self, holder: Any, path: Path, name: Any) -> None:
         """Read as much of an installed package as may make this place on demand, or add to it as it is imported."""
-        if self._is_opaque(self._module):
+        if is_opaque(self._module):
             return
         word = next((each for each in reversed((*path, name)) if type(each) is str), "")
         for each in {word, *path[:1]}:
@@ -362,7 +359,7 @@ def _later_users(installed: dict[str, ModuleType], package: str) -> list[tuple[s
     return [(name, syntax.text_of(str(attribute(installed[name], "__file__")))) for name in users]
 
 
-def _packages_of_workers(reach: Reach, modules: dict[str, ModuleType], is_opaque: Callable[[str], bool]) -> set[str]:
+def _packages_of_workers(reach: Reach, modules: dict[str, ModuleType]) -> set[str]:
     """Those that the workers are seen to import. Only these are worth searching for objects that the program has set.
 
     Should they import another, the comparison finds what they lack.

@@ -19,6 +19,7 @@ from envherd._program.evidence.verdicts import Evidence, is_users_code
 from envherd._program.modules import attribute, home_of, is_users
 from envherd._program.reach import Reach
 from envherd._program.rules import ANY, Path, Rule
+from envherd._program.traits import Trait, having
 from envherd._program.walk import ATOMS
 from envherd._runtime.inheriting.describing import SettingsDescriber, Subject
 from envherd._runtime.worker.inherit import libraries, nodes, script
@@ -26,6 +27,7 @@ from envherd._runtime.worker.inherit.nodes import Node
 from envherd._runtime.worker.inherit.settings import Settings, variable_hashes
 
 _SCRIPTS = ("__main__", "__mp_main__")
+_CARRIED_OTHERWISE = having(Trait.RUNTIME | Trait.ADAPTED_WHOLLY)
 
 
 class Capture:
@@ -48,7 +50,7 @@ class Capture:
         self.settings = Settings({}, steps, {}, order, users, users - set(edited), {}, variable_hashes())
         with warnings.catch_warnings(), walk.without_collection():
             warnings.simplefilter("ignore")  # looking at a deprecated thing is no use of it
-            self._evidence = Evidence(reach, modules, order, libraries.is_opaque)
+            self._evidence = Evidence(reach, modules, order)
             self._look_at(modules)
             self.settings.script = script.capture(reach, local, self.describer.packed)
 
@@ -58,11 +60,8 @@ class Capture:
         self._installed: set[int] = set()
         for name, module in modules.items():
             if name not in self.settings.users:
-                is_runtime = (
-                    name.partition(".")[0] in libraries.RUNTIME or name.partition(".")[0] in libraries.ADAPTED_WHOLLY
-                )
                 held = list(vars(module).values())
-                if is_runtime:
+                if name.partition(".")[0] in _CARRIED_OTHERWISE:
                     self._foreign.update(map(id, filter(_can_change, held)))
                 else:
                     self._module(name, module)

@@ -31,6 +31,7 @@ from envherd._program.description import (
 )
 from envherd._program.modules import has_run, home_of, is_users, packages_used
 from envherd._program.reach import Global, Reach
+from envherd._program.traits import is_opaque
 from envherd._runtime.inheriting.incidental import IncidentalDifferences
 from envherd._runtime.inheriting.places import DifferingPlace, Program, is_nothing
 from envherd._runtime.inheriting.writers import Writers
@@ -38,7 +39,7 @@ from envherd._runtime.serialization import standalone
 from envherd._runtime.serialization.pickling import goes_by_value
 from envherd._runtime.worker.inherit import inspection
 from envherd._runtime.worker.inherit.inspection import ProcessContents, Watched
-from envherd._runtime.worker.inherit.libraries import is_opaque, own_objects
+from envherd._runtime.worker.inherit.libraries import own_objects
 from envherd._runtime.worker.inherit.scope import Scope
 from envherd._runtime.worker.randomness.seeding import seed_sequence
 

@@ -26,15 +26,13 @@ from envherd._program.description import (
 )
 from envherd._program.modules import is_lazy, is_users
 from envherd._program.reach import Global, Reach
+from envherd._program.traits import Trait, having, is_opaque
 from envherd._runtime import system
 from envherd._runtime.inheriting.writers import Writers, last_name, name_in
-from envherd._runtime.worker.inherit.libraries import ADAPTED_WHOLLY, is_opaque
 from envherd._runtime.worker.inherit.scope import Scope
 
 # A smaller number is as likely to be a setting as an address.
 LEAST_ADDRESS = 1 << 32
-# The packages whose objects hold nothing but what the program has put there.
-_PLAIN_HOLDERS = ("builtins", "collections", "types", "argparse", "functools", "_thread", "_contextvars", "numpy")
 
 
 def label(root: Global, path: Path = ()) -> str:
@@ -156,7 +154,7 @@ class DifferingPlace:
             return True
         if theirs is not None and theirs.home.startswith("envherd."):  # as `warnings.showwarning` is
             return True
-        if any(each.home.partition(".")[0] in ADAPTED_WHOLLY for each in self.above):
+        if any(each.home.partition(".")[0] in having(Trait.ADAPTED_WHOLLY) for each in self.above):
             return True
         if not (is_nothing(ours) or is_nothing(theirs)):
             return self._is_shallow and not {each.kind for each in (ours, theirs) if each} & {CODE, DATA}
@@ -215,4 +213,4 @@ class DifferingPlace:
 
 
 def _is_a_librarys(node: DescribedObject) -> bool:
-    return is_opaque(node.home) and node.home.partition(".")[0] not in _PLAIN_HOLDERS
+    return is_opaque(node.home) and node.home.partition(".")[0] not in having(Trait.PLAIN_OBJECTS)

@@ -17,7 +17,6 @@ from envherd._program.modules import is_users
 from envherd._program.reach import Reach
 from envherd._program.rules import ANY, CARRY, LEAVE, ObjectKey, Path, Rule
 from envherd._runtime.worker.inherit.applying.carrier import Carrier
-from envherd._runtime.worker.inherit.libraries import is_opaque
 from envherd._runtime.worker.inherit.nodes import Node, Payload
 from envherd._runtime.worker.inherit.settings import Settings, Step
 
@@ -36,7 +35,7 @@ class _FirstSettings(Settings):
         nodes: dict[str, Node] = {} if name in self.edited else pickle.loads(self.modules[name])
         found = {}
         if is_users(module):
-            found = Evidence(Reach(()), {name: module}, self.order, is_opaque).rules_of(name)
+            found = Evidence(Reach(()), {name: module}, self.order).rules_of(name)
         rules = {path: LEAVE for path, rule in found.items() if not rule.carry and path[-1] not in self.assigned}
         return nodes, {(ANY,): CARRY, **rules}
 

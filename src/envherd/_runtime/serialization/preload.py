@@ -10,17 +10,11 @@ from types import FunctionType, ModuleType
 from envherd._program.installed import is_installed
 from envherd._program.modules import home_of
 from envherd._program.reach import Reach
+from envherd._program.traits import Trait, having
 from envherd._runtime.serialization import standalone
 from envherd._runtime.serialization.pickling import PickledCode
 
-# Only packages known to keep nothing from import time that workers must not share. Any other module
-# might make a generator or note its pid as it loads, so each worker imports it for itself.
-_SHAREABLE = frozenset(
-    {
-        *("envherd", "numpy", "gymnasium", "torch", "stable_baselines3", "sb3_contrib", "pettingzoo"),
-        *("scipy", "pandas", "matplotlib", "cv2", "PIL", "mujoco", "ale_py", "minigrid", "Box2D"),
-    }
-)
+_SHAREABLE = having(Trait.PRELOADED)
 _ENV_ID = re.compile(r"[\w./-]+-v\d+")
 
 

@@ -18,6 +18,7 @@ import psutil
 from envherd._program import code, program_thread, walk
 from envherd._program.modules import home_of, is_users
 from envherd._program.reach import Reach
+from envherd._program.traits import Trait, having
 from envherd._runtime import system
 from envherd._runtime.serialization.unpicklable import name_within
 
@@ -28,7 +29,6 @@ _INBOXES = (queue.Queue, queue.SimpleQueue)
 _CHANGEABLE = (list, dict, set, deque, bytearray, np.ndarray, SimpleNamespace, CellType, threading.Event)
 # Parts of the names of the drivers that are loaded when a graphics context is made.
 _GRAPHICS_DRIVERS = ("_dri.so", "libgallium", "libnvidia-eglcore", "libnvidia-glcore", "libOSMesa", "libvulkan_")
-_GRAPHICS_PACKAGES = ("OpenGL", "glfw", "pyglet", "moderngl", "mujoco", "pygame", "pybullet", "sapien", "panda3d")
 
 
 def other_threads() -> list[threading.Thread]:
@@ -95,7 +95,7 @@ def has_graphics_driver() -> bool:
 
 def live_resource(roots: list[Any], reach: Reach) -> str:
     """Names a graphics context, a connection or a running process that the code can reach. Empty if there is none."""
-    if has_graphics_driver() and (used := sorted(reach.packages().intersection(_GRAPHICS_PACKAGES))):
+    if has_graphics_driver() and (used := sorted(reach.packages() & having(Trait.GRAPHICS))):
         return f"your program has a graphics context, and the workers' code uses {used[0]}"
     popen = getattr(sys.modules.get("subprocess"), "Popen", ())
     for each in reach.objects.values():

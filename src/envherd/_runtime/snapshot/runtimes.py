@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from envherd._program.reach import Reach
+from envherd._program.traits import Trait, having
 from envherd._runtime import system
 
 
@@ -37,7 +38,7 @@ def _uses_cuda(code: Reach) -> bool:
     """Most workers use torch on the CPU alone, so look for its name of the device, and for what lies there."""
     if any(name.partition(":")[0] == "cuda" for name in code.names):
         return True
-    if not code.packages().isdisjoint(("cupy", "pycuda", "warp")):
+    if not code.packages().isdisjoint(having(Trait.CUDA)):
         return True
     torch = sys.modules.get("torch")
     if torch is None:

@@ -22,6 +22,7 @@ from envherd._program import walk
 from envherd._program.checksums import NOTHING, WHOLE, Checksum, Checksums, module_of
 from envherd._program.code import uses
 from envherd._program.modules import is_users_class, is_users_function
+from envherd._program.traits import Trait, having
 from envherd._vector.replay import earlier_checksums, generators
 from envherd._vector.replay.episodes import Digests
 from envherd._vector.worker import packing, wrappers
@@ -34,8 +35,7 @@ _NUMBERS = (bool, int, float)
 # In the place of what a proxy could not read.
 _UNREAD = object()
 _SKIPPED = (generators.SEED, "_cached_spec", "spec")
-# Their layers hold no state that a replay misses, beyond what `wrappers.py` has, unless other code gets at them.
-_KNOWN_PACKAGES = (*wrappers.PACKAGES, "ale_py")
+_DESCRIBED = having(Trait.DESCRIBED_WRAPPERS)
 
 
 class Differences(NamedTuple):
@@ -109,7 +109,7 @@ class Attributes:
         self._layers = labelled_layers(self._env)
         self._ids = set(map(id, self._layers.values()))
         self._kept = kept
-        self._is_known = all(package_of(layer) in _KNOWN_PACKAGES for layer in self._layers.values())
+        self._is_known = all(package_of(layer) in having(Trait.REPLAYABLE) for layer in self._layers.values())
         # A proxy has left its simulator out by itself.
         self._libraries = {
             label
@@ -124,7 +124,9 @@ class Attributes:
         self._listed: list[tuple[str, Any, set[str]]] = []
         self._given: list[tuple[str, Any, str]] = []
         for label, layer in self._layers.items():
-            is_described = isinstance(layer, gymnasium.Wrapper) and package_of(layer) in wrappers.PACKAGES
+            is_described = isinstance(layer, gymnasium.Wrapper) and package_of(layer) in having(
+                Trait.DESCRIBED_WRAPPERS
+            )
             skipped = {*_SKIPPED, *wrappers.support_of(layer).incidental}
             if self._is_listed and not is_described:
                 kept = [name.partition(".")[2] for name in self._kept]

@@ -11,6 +11,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from envherd._program.modules import home_of
+from envherd._program.traits import Trait, having
 from envherd._program.walk import ATOMS
 from envherd._vector.worker.process_settings import SETTERS
 
@@ -19,24 +20,11 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# Modules whose envs keep all their state in the instance. PettingZoo's Go is not among them, for it has its board's
-# size in a module. Nor are the PettingZoo envs that stand on other simulators.
-PACKABLE_ENVS = _names(
-    """gymnasium.envs ale_py minigrid mpe2
-    pettingzoo.classic.chess pettingzoo.classic.connect_four pettingzoo.classic.rps pettingzoo.classic.tictactoe
-    pettingzoo.butterfly.cooperative_pong pettingzoo.butterfly.knights_archers_zombies
-    pettingzoo.sisl.multiwalker pettingzoo.sisl.pursuit"""
-)
-# Modules whose envs and wrappers never draw from a global generator. SB3's `SimpleMultiObsEnv` does draw.
-NEVER_DRAW = _names("gymnasium ale_py stable_baselines3.common.atari_wrappers stable_baselines3.common.monitor")
-# Packages whose wrappers keep all their state in the instance.
-WRAPPERS = _names("gymnasium ale_py envherd minigrid mpe2 pettingzoo stable_baselines3")
-# Packages through which one env cannot reach another, once each has its own global generators.
-STATELESS = WRAPPERS | _names(
-    """abc _abc argparse bisect _bisect builtins cmath collections _collections copy dataclasses enum functools
-    _functools heapq _heapq itertools json math operator _operator random _random re statistics types typing"""
-)
-# Packages that are so but for these names, each of which sets something for the whole process.
+PACKABLE_ENVS = having(Trait.PACKABLE_ENVS)
+NEVER_DRAW = having(Trait.NEVER_DRAWS)
+WRAPPERS = having(Trait.PACKABLE_WRAPPERS)
+STATELESS = having(Trait.PACKABLE_WRAPPERS | Trait.STATELESS)
+# Packages that are stateless but for these names, each of which sets something for the whole process.
 STATELESS_EXCEPT = {"numpy": _names("set_numeric_ops set_string_function seterrobj").union(SETTERS["numpy"])}
 # Packages of which only these names are so, and the constants. OpenCV, for one, has a generator that cannot be saved.
 STATELESS_ONLY = {

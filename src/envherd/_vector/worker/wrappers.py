@@ -109,8 +109,6 @@ _GYMNASIUM = {
     ),
 }
 _PLAIN = Support()
-# The packages whose wrappers are all described.
-PACKAGES = ("gymnasium", "stable_baselines3")
 
 
 @functools.cache

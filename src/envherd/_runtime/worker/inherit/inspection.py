@@ -14,7 +14,7 @@ from envherd._program import walk
 from envherd._program.description import DATA, HOLDER, ORDER, TABLE, Describer, Description, Path, differences
 from envherd._program.modules import has_run, home_of, is_at_home
 from envherd._program.reach import Global, Reach
-from envherd._runtime.worker.inherit.libraries import is_opaque
+from envherd._program.traits import is_opaque
 from envherd._runtime.worker.inherit.scope import Scope
 from envherd._runtime.worker.randomness import generators
 

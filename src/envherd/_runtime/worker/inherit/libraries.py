@@ -16,31 +16,14 @@ from typing import Any, NamedTuple
 
 from envherd._program import program_thread
 from envherd._program.installed import is_installed
-from envherd._program.modules import is_importable, is_users
+from envherd._program.modules import is_importable
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.sharing import Call, Sharing
 from envherd._runtime.worker import logs
 from envherd._runtime.worker.inherit.nodes import Payload
 from envherd._runtime.worker.inherit.settings import Step
 
-# Nothing of these is carried but by their adapters.
-ADAPTED_WHOLLY = frozenset({"absl", "gin", "loguru"})
-# The packages whose functions go unread, since an adapter knows what they store.
-PACKAGES = ADAPTED_WHOLLY | {"numpy", "torch", "jax", "matplotlib", "omegaconf", "hydra"}
-# These compile code or bind C functions as they are used, and keep the results in thousands of places.
-CODE_GENERATORS = frozenset({"numba", "llvmlite", "OpenGL"})
-# Many simulators compute with these, which take seconds to go through. Only pandas has settings, and it has an adapter.
-NUMERICAL = frozenset({"scipy", "pandas", "networkx"})
-
-# A worker sets these up for itself, since it stands on them.
-RUNTIME = frozenset(
-    """envherd sys os posix nt importlib logging warnings threading multiprocessing signal selectors pickle
-    cloudpickle gc atexit faulthandler site ray""".split()  # noqa: SIM905
-)
-
 _CSV_LIMIT = 128 * 1024
-# envherd calls these itself, so what they have made on demand is not the program's.
-_TOOLS = frozenset({"psutil", "threadpoolctl", "filelock"})
 
 # In a worker: whether this thread is running a module that the caller has run too.
 is_repeating: Callable[[], bool] = bool
@@ -53,13 +36,6 @@ class LibrarySetting(NamedTuple):
     after: str
     call: tuple[Any, ...]
     variable: str = ""
-
-
-def is_opaque(module: str) -> bool:
-    """Whether an installed module's functions go unread: an adapter knows what they store, or the runtime does."""
-    package = module.partition(".")[0]
-    is_known = any(package in each for each in (sys.stdlib_module_names, RUNTIME, PACKAGES, _TOOLS))
-    return is_known and not is_users(sys.modules.get(package))
 
 
 def steps() -> tuple[dict[str, list[Step]], list[str]]:

@@ -16,6 +16,7 @@ import numpy as np
 from envherd._program import description, walk
 from envherd._program.description import CODE_TYPES
 from envherd._program.modules import home_of
+from envherd._program.traits import Trait, having
 from envherd._program.walk import MAX_PARTS, is_plain
 from envherd._runtime.serialization import standalone
 from envherd._runtime.serialization.pickling import ATOMS, PickledCode, goes_by_value
@@ -24,8 +25,7 @@ from envherd._runtime.serialization.pickling import ATOMS, PickledCode, goes_by_
 # as a whole. A RESOURCE belongs to its process. DELETED stands for an attribute that the program may have deleted.
 PLAIN, CONTAINER, OBJECT, CODE, VALUE, GENERATOR, RESOURCE, DELETED = range(8)
 CONTAINERS = {kind.__name__: kind for kind in (dict, list, tuple, set, frozenset)}
-# The settings of these libraries are carried by their adapters.
-_IGNORED_LIBRARIES = ("absl.", "loguru.", "gin.")
+_ADAPTED_WHOLLY = having(Trait.ADAPTED_WHOLLY)
 
 
 class Payload(NamedTuple):
@@ -67,7 +67,7 @@ def type_name(value: object) -> str:
 
 
 def is_ignored(value: Any) -> bool:
-    return description.is_ignored(value) or home_of(type(value)).startswith(_IGNORED_LIBRARIES)
+    return description.is_ignored(value) or home_of(type(value)).partition(".")[0] in _ADAPTED_WHOLLY
 
 
 def kind_of(value: Any, is_address: Callable[[object], bool] | None = None) -> int:

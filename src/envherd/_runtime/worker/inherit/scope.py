@@ -12,7 +12,7 @@ from envherd._program import program_thread, walk
 from envherd._program.installed import is_installed
 from envherd._program.modules import attribute, home_of, is_users, packages_used
 from envherd._program.reach import Reach
-from envherd._runtime.worker.inherit.libraries import CODE_GENERATORS, NUMERICAL, is_opaque
+from envherd._program.traits import Trait, having, is_opaque
 
 # A package of more modules has caches that are filled in ways that its code does not show.
 _SMALL_PACKAGE = 25
@@ -30,7 +30,7 @@ def _launchers(modules: dict[str, Any]) -> set[str]:
 
 
 class Scope:
-    """Every package but the opaque ones, the launchers, `CODE_GENERATORS`, and `NUMERICAL` ones that go unnamed.
+    """Every package but the opaque ones, the launchers, those that generate code, and numerical ones that go unnamed.
 
     Of those, only the functions and plain values are compared that followed code reads from them.
     """
@@ -44,7 +44,7 @@ class Scope:
         named = {name for module in filter(is_users, modules.values()) for name in packages_used(module)}
         named.update(map(_package, reach.imports))
         readable = {name for name in sizes if not is_opaque(name)}
-        passed_over = _launchers(modules) | CODE_GENERATORS | (NUMERICAL - named)
+        passed_over = _launchers(modules) | having(Trait.GENERATES_CODE) | (having(Trait.NUMERICAL) - named)
         self._skipped = (readable & passed_over) - own
         self._followed = readable - self._skipped
         self._indirect = {name for name in self._followed - own - named if sizes[name] > _SMALL_PACKAGE}
