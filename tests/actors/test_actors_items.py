@@ -84,7 +84,8 @@ def test_tensors_of_every_kind():
     for ours, theirs in zip(message.data, tensors(), strict=True):
         assert (type(ours), ours.layout, ours.grad_fn) == (type(theirs), theirs.layout, None)
         assert ours.requires_grad == (theirs.requires_grad and theirs.is_leaf)
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+        # Some releases of torch make NaN of what is too large for a float8.
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
 
 
 def test_an_item_has_its_gradients_and_weights_have_none():

@@ -167,6 +167,66 @@ def test_what_a_loop_over_a_set_has_left_is_no_setting(program, portable, monkey
     )
 
 
+@linux_only
+def test_a_switch_that_a_context_manager_saves_and_sets_is_no_flag_for_work_done(program):
+    program(
+        """
+        import algebra
+        algebra.hide()
+        seen = in_workers(algebra.read)
+        assert seen == [False, False] and took_a_snapshot(), seen
+        """,
+        algebra="""
+        import contextlib, types
+        options = types.SimpleNamespace(distribute=True)
+        @contextlib.contextmanager
+        def distributing(value):
+            old = options.distribute
+            options.distribute = value
+            yield
+            options.distribute = old
+        def read(): return options.distribute if options else distributing(True)
+        def hide(): exec("options.distribute = False")
+        """,
+    )
+
+
+def test_a_part_of_a_package_that_only_the_workers_load_gets_the_packages_settings(program, portable, tmp_path):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/part.py").write_text("from learn import get_level as level")
+    program(
+        """
+        import facade, learn
+        learn.hide()
+        assert "learn.LEVEL is 2" in refusal(facade.read)
+        """,
+        facade="def read():\n    from learn.part import level\n    return level()",
+        learn="""
+        __path__ = ["parts"]
+        LEVEL = 1
+        def get_level(): return LEVEL
+        def hide(): exec("global LEVEL; LEVEL = 2")
+        """,
+    )
+
+
+def test_a_cached_set_of_ids_and_what_rich_has_drawn_are_no_settings(program, portable):
+    program(
+        """
+        import models
+        from rich.console import Console
+        models.read()
+        assert in_workers(lambda: models.read() or Console().width) == [True, True]
+        """,
+        models="""
+        import functools
+        @functools.cache
+        def known(): return frozenset({id(read)})
+        def read(): return id(read) in known()
+        """,
+    )
+
+
 def test_a_table_by_ids_is_no_setting_but_a_change_in_it_is(program, portable):
     program(
         """

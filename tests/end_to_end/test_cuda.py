@@ -241,7 +241,8 @@ def test_a_suites_policy_may_return_actions_on_the_gpu():
         def act(observations, episodes):
             return (torch.as_tensor(observations, device=device)[:, 2] > 0).long()
 
-        return list(envherd.evaluate_policy(act, "CartPole-v1", episodes=4, num_envs=2).tasks["CartPole-v1"].returns)
+        report = envherd.evaluate_policy(act, "CartPole-v1", episodes=4, num_envs=2, success=None)
+        return list(report.tasks["CartPole-v1"].returns)
 
     assert returns("cuda") == returns("cpu")
 

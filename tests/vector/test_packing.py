@@ -15,6 +15,8 @@ import pytest
 
 import envherd
 from envherd._runtime.system import machine
+from envherd._runtime.worker.randomness.seeding import ProgramSeeds
+from envherd._vector.worker.building import Builder
 from envherd._vector.worker.packing import Judge, is_packable, is_stock
 
 SEEN = []
@@ -338,6 +340,40 @@ def test_packed_envs_keep_their_own_callbacks_of_mujoco():
 
     apart = observations(3)
     assert apart[0, 2] > apart[1, 2] > apart[2, 2] and np.array_equal(observations(1), apart)
+
+
+def test_a_setting_prevents_packing_only_if_it_is_a_callback_that_keeps_state():
+    mujoco = pytest.importorskip("mujoco")
+
+    def workers_with(set_up):
+        with envherd.make_vec(lambda: set_up() and gym.make("CartPole-v1"), count) as envs:
+            envs.reset(seed=0)
+            envs.step([0] * count)
+            return envs.num_workers
+
+    count = machine.usable_cores() + 1
+    seen = []
+    assert workers_with(lambda: [np.seterr(under="raise")]) < count
+    assert workers_with(lambda: [mujoco.set_mju_user_warning(lambda _: None)]) < count
+    assert workers_with(lambda: [mujoco.set_mju_user_warning(lambda text: seen.append(text))]) == count
+
+
+@pytest.mark.parametrize("levels", [("raise", "raise"), ("raise", "warn"), ("ignore", "raise")])
+def test_stock_envs_are_switched_only_if_their_settings_differ(levels):
+    def make(level):
+        np.seterr(under=level)
+        return gym.make("CartPole-v1")
+
+    builder = Builder(lambda env: env, ProgramSeeds.fresh())
+    with np.errstate(under="ignore"):
+        for index, level in enumerate(levels):
+            builder.build(index, functools.partial(make, level), [])
+        isolated = builder.isolated()
+        assert bool(isolated) == (levels[0] != levels[1])
+        for index, level in enumerate(levels):
+            if isolated:
+                isolated[index].enter()
+            assert np.geterr()["under"] == level
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="renders through Mesa's EGL")

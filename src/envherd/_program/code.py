@@ -18,6 +18,7 @@ MUTATORS = frozenset(
 )
 _CONSTANTS = ("LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
 _NAME_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+_NAME_STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
 _ATTRIBUTE_STORES = ("STORE_ATTR", "DELETE_ATTR")
 # Built-in functions that assign a name which the bytecode does not show.
 _DYNAMIC = frozenset({"setattr", "delattr", "globals", "vars", "exec"})
@@ -87,6 +88,7 @@ class Uses:
         assigned: the globals that it assigns, and the dotted names of the attributes that it assigns on globals.
         attributes: the names of all attributes that it assigns, on any object.
         assigns_elsewhere: it assigns an attribute of something other than `self`.
+        constants: the globals, attributes and variables of the function around it to which it assigns a constant.
         rebound: the variables of the function around it that it assigns.
         read: the globals, attributes and variables of the function around it that it reads.
         handled: those among `read` with which it does more than take an item, as `table[key]` does.
@@ -99,6 +101,7 @@ class Uses:
     imports: list[Import] = dataclasses.field(default_factory=list)
     assigned: list[str] = dataclasses.field(default_factory=list)
     attributes: set[str] = dataclasses.field(default_factory=set)
+    constants: set[str] = dataclasses.field(default_factory=set)
     rebound: list[str] = dataclasses.field(default_factory=list)
     read: set[str] = dataclasses.field(default_factory=set)
     assigns_elsewhere: bool = False
@@ -128,6 +131,13 @@ def _stores_on_self(steps: list[Instruction], at: int) -> bool:
     return steps[at - 1][:2] in (("LOAD_FAST", "self"), ("LOAD_DEREF", "self"))
 
 
+def _stores_a_constant(steps: list[Instruction], at: int) -> bool:
+    """For `state.flags.done = True`, the value is loaded before the object."""
+    before = itertools.dropwhile(_is_attribute, (steps[place] for place in range(at - 1, -1, -1)))
+    skipped = 1 if steps[at].opname == "STORE_ATTR" else 0
+    return any(step.opname == "LOAD_CONST" for step in itertools.islice(before, skipped, skipped + 1))
+
+
 def _takes_an_item(steps: list[Instruction]) -> bool:
     """Whether two instructions index what was loaded before them."""
     is_key = len(steps) == 2 and steps[0].opname in ("LOAD_FAST", "LOAD_CONST")
@@ -144,6 +154,8 @@ def uses(code: CodeType) -> Uses:
         for at, step in enumerate(steps):
             if step.opname in _NAME_LOADS and not _takes_an_item(steps[at + 1 : at + 3]):
                 found.handled.add(step.argval)
+            if step.opname in _NAME_STORES and _stores_a_constant(steps, at):
+                found.constants.add(step.argval)
             if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
                 found.assigned.append(step.argval)
                 found.chains.append([step.argval])

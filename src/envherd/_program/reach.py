@@ -254,10 +254,21 @@ class Reach:
 
     def _imported_by(self, function: FunctionType, names: set[str]) -> list[Any]:
         """The modules, among those that the program has, that a function imports. `names` are those in its code."""
-        loaded = _imports(function, names)
+        wanted = _imports(function, names)
+        loaded = _loaded(wanted)
         self.imports.update(name for name in loaded if names or self._is_followed(name))
         self.imported_late.update(loaded if names else ())
-        return [sys.modules[name] for name in loaded]
+        return [*map(sys.modules.get, loaded), *self._for_unseen_code(function, wanted)]
+
+    def _for_unseen_code(self, function: FunctionType, wanted: set[str]) -> Iterator[Any]:
+        """A part of another package that the program has not loaded may call any of its functions, as `get_config`."""
+        own = str(function.__globals__.get("__name__")).partition(".")[0]
+        unseen = {name.partition(".")[0] for name in wanted if _is_unloaded_module(name)}
+        for package in unseen - {own}:
+            if (module := sys.modules.get(package)) is not None and self._follows(package):
+                held = walk.attributes(module)
+                self.imports.add(package)
+                yield from self._read(module, [name for name in held if type(held[name]) is FunctionType])
 
 
 def _registry() -> Any:
@@ -274,8 +285,8 @@ def may_import(function: FunctionType) -> bool:
     return code.has_import(function.__code__) or not _IMPORTERS.isdisjoint(code.mentioned(function.__code__))
 
 
-def _imports(function: FunctionType, names: set[str]) -> list[str]:
-    """The loaded modules that a function imports. It may import any of `names` by a call."""
+def _imports(function: FunctionType, names: set[str]) -> set[str]:
+    """The names that may be modules which a function imports. It may import any of `names` by a call."""
     imported = set(names) if not names.isdisjoint(_IMPORTERS) else set()
     for each in code.uses(function.__code__).imports if code.has_import(function.__code__) else ():
         try:
@@ -283,7 +294,16 @@ def _imports(function: FunctionType, names: set[str]) -> list[str]:
         except (ImportError, KeyError):
             name = each.module
         imported.update([name, name.partition(".")[0], *(f"{name}.{member}" for member in each.names)])
-    return [name for name in imported if sys.modules.get(name) is not None]
+    return imported
+
+
+def _loaded(names: Iterable[str]) -> list[str]:
+    return sorted(name for name in names if sys.modules.get(name) is not None)
+
+
+def _is_unloaded_module(name: str) -> bool:
+    parent, _, last = name.rpartition(".")
+    return name not in sys.modules and last not in walk.namespace(sys.modules.get(parent))
 
 
 def variables(function: FunctionType) -> list[tuple[dict[str, Any], str]]:
@@ -297,7 +317,7 @@ def variables(function: FunctionType) -> list[tuple[dict[str, Any], str]]:
     names = set(code.mentioned(function.__code__))
     own = function.__globals__
     found = [(own, name) for name in (does.globals if names.isdisjoint(_READ_ANY_GLOBAL) else list(own))]
-    held = [*(own.get(name) for _, name in found), *(sys.modules[name] for name in sorted(_imports(function, names)))]
+    held = [*(own.get(name) for _, name in found), *(sys.modules[name] for name in _loaded(_imports(function, names)))]
     seen = {id(own)}
     for each in held:  # it grows, as for `sim.physics.GRAVITY`
         if type(each) is ModuleType and is_users(each) and id(members := vars(each)) not in seen:

@@ -16,7 +16,7 @@ class Trait(enum.Flag):
     RUNTIME = enum.auto()  # a worker sets it up for itself, since it stands on it
     TOOL = enum.auto()  # envherd calls it, so what it has made on demand is not the program's
     GENERATES_CODE = enum.auto()  # it compiles or binds C as it is used, and keeps the results in thousands of places
-    NUMERICAL = enum.auto()  # it takes seconds to go through, and an adapter has any settings that bear on results
+    NUMERICAL = enum.auto()  # it takes seconds to go through, so it is compared only if the user's code names it
     PLAIN_OBJECTS = enum.auto()  # its objects hold nothing but what the program has put there
 
     # Forking
@@ -85,6 +85,7 @@ _LIBRARIES = {
     "pygame": Trait.GRAPHICS,
     "pyglet": Trait.GRAPHICS,
     "ray": Trait.RUNTIME,
+    "rich": Trait.TOOL,
     "sapien": Trait.GRAPHICS,
     "sb3_contrib": Trait.PRELOADED,
     "scipy": Trait.NUMERICAL | Trait.PRELOADED,
@@ -92,6 +93,7 @@ _LIBRARIES = {
     "stable_baselines3": _STOCK_WRAPPERS,
     "stable_baselines3.common.atari_wrappers": Trait.NEVER_DRAWS,
     "stable_baselines3.common.monitor": Trait.NEVER_DRAWS,
+    "sympy": Trait.NUMERICAL,
     "threadpoolctl": Trait.TOOL,
     "torch": Trait.ADAPTED | Trait.PRELOADED,
     "warp": Trait.CUDA,

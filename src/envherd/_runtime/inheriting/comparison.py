@@ -240,13 +240,10 @@ class Comparison:
             is_handle = place.is_in_a_handle or place.holds_a_handle
             self._note_missing(Watched(place.root, place.path, place.sentence, must_change=True), is_handle)
             return
-        is_tested = place.is_tested_by_its_writer
-        # Such a flag says "this has been done here", and the worker will do it for itself.
-        is_done_flag = is_tested and type(place.value) is bool
-        if not is_done_flag and not place.is_in_a_handle:
+        if not place.is_a_done_flag and not place.is_in_a_handle:
             theirs = place.theirs
             is_filled = theirs is not None and theirs.kind != TABLE and theirs.text not in _UNFILLED
-            self._note_on_demand(place, must_change=is_filled or not is_tested)
+            self._note_on_demand(place, must_change=is_filled or not place.is_tested_by_its_writer)
 
     def _note_on_demand(self, place: DifferingPlace, must_change: bool) -> None:
         findings = self._findings

@@ -24,9 +24,10 @@ def listed(places: Sequence[Watched]) -> str:
 
 def template(places: Sequence[Watched], obstacle: str) -> str:
     """The message, with `{}` in the place of its sentences."""
-    example = label(places[0].root, places[0].path) if len(places) == 1 and places[0].root.module else "its name"
+    names = dict.fromkeys(label(each.root, each.path) for each in places[:_MAX_NAMED] if each.root.module)
+    accept = f" If it is no setting, pass per_process={list(names)!r}." if names else ""
     return (
         "envherd: not all that your program has set has reached its workers.\n  {}\n"
         f"  A snapshot of your program would bring it, but {obstacle}.\n"
-        f"  Set it in initializer=, which runs in each worker. If it is no setting, pass per_process=[{example!r}]."
+        f"  Set it in initializer=, which runs in each worker.{accept}"
     )

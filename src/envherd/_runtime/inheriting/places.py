@@ -105,13 +105,16 @@ class DifferingPlace:
         """The program's value, and all that it holds."""
         return [] if self.ours is None else self._program.description.below(self.ours)
 
-    @property
-    def generators(self) -> list[Any]:
-        """The program's random generators that lie here."""
+    def _objects_within(self, kind: int) -> list[Any]:
         nodes = self._program.description.nodes
         numbers = [self._program.description.number_at(self.root, self.path)]
         numbers += (number for each in self.within for number in (each.parts or {}).values())
-        return [self._program.describer.objects[n] for n in numbers if n is not None and nodes[n].kind == GENERATOR]
+        return [self._program.describer.objects[n] for n in numbers if n is not None and nodes[n].kind == kind]
+
+    @property
+    def generators(self) -> list[Any]:
+        """The program's random generators that lie here."""
+        return self._objects_within(GENERATOR)
 
     # Whose it is
 
@@ -125,6 +128,8 @@ class DifferingPlace:
         if self.ours is not None and self.ours.kind == NATIVE:
             return True
         numbers = [int(each.text) for each in self.within if each.kind == DATA and each.text.isdecimal()]
+        sets = (each for each in self._objects_within(TABLE) if walk.is_a(each, walk.SETS))
+        numbers += (member for each in sets for member in walk.members(each)[:1] if type(member) is int)
         return (
             any(map(self._program.is_address, numbers))
             or os.getpid() in numbers
@@ -210,6 +215,14 @@ class DifferingPlace:
     def is_tested_by_its_writer(self) -> bool:
         """As in `if not started: ...; started = True`."""
         return any(last_name(self.root, self.path) in each.read for each in self.writers())
+
+    @property
+    def is_a_done_flag(self) -> bool:
+        """It says "this has been done here". A switch that a context manager saves and sets again is none."""
+        name = last_name(self.root, self.path)
+        is_item = bool(self.path) and name_in(self.path[-1]) is None
+        setters = (each for each in self.writers() if is_item or name in each.constants)
+        return type(self.value) is bool and any(name in each.read for each in setters)
 
 
 def _is_a_librarys(node: DescribedObject) -> bool:

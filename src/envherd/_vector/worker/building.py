@@ -72,8 +72,8 @@ class Builder:
             self._seeds.apply(2, index, me.restarts)
         state = self._states[index] = self.isolation.capture(env)
         obstacle = self._judge.obstacle(env, make)
-        if obstacle is None and self.isolation.differs(state) and not env.metadata.get("envherd_pack"):
-            obstacle = "its factory changes the working folder, an environment variable or a library's setting"
+        if obstacle is None and not env.metadata.get("envherd_pack"):
+            obstacle = self._obstacle_in(state)
         self.descriptions[index] = EnvDescription(
             observation_space=env.observation_space,
             action_space=env.action_space,
@@ -86,6 +86,15 @@ class Builder:
             reward_space=reward_space(env),
         )
         return self.descriptions[index]
+
+    def _obstacle_in(self, state: ProcessState) -> str | None:
+        if self.isolation.has_own_surroundings(state):
+            return "its factory changes the working folder or an environment variable"
+        for callback in filter(callable, state.settings.values()):
+            reached = SharedState().add_factory(callback)
+            if reached.changeable or reached.own or reached.unseen or reached.assigned or not reached.is_complete:
+                return "its factory gives a library a callback, which may keep state for the whole process"
+        return None
 
     def _baseline_of_first(self) -> Baseline | None:
         """The first build may fill caches. What a later one changes is state that the envs share."""
@@ -116,6 +125,7 @@ class Builder:
         """What to step in each env's place, if the envs could otherwise show that they share a process."""
         if not (always or len(self.envs) > 1):
             return {}
-        if all(state.only_generators and packing.is_stock(state.env) for state in self._states.values()):
+        states = list(self._states.values())
+        if self.isolation.are_alike(states) and all(packing.is_stock(state.env) for state in states):
             return {}  # to swap the generators would cost CartPole a tenth of its speed
         return {index: Isolated(env, self.isolation, self._states[index]) for index, env in self.envs.items()}

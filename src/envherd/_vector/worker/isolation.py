@@ -80,12 +80,19 @@ class Isolation:
         """The state as it is now, which becomes the active one."""
         settings = process_settings.changed(self._settings)
         state = ProcessState(os.getcwd(), _differences(self._variables), settings, GeneratorState(), env)
-        state.only_generators = not (self.differs(state) or gl_renderer(env))
+        state.only_generators = not (self.has_own_surroundings(state) or settings or gl_renderer(env))
         self.active = state
         return state
 
-    def differs(self, state: ProcessState) -> bool:
-        return state.folder != self._folder or bool(state.variables or state.settings)
+    def has_own_surroundings(self, state: ProcessState) -> bool:
+        """A working folder, or environment variables."""
+        return state.folder != self._folder or bool(state.variables)
+
+    def are_alike(self, states: list[ProcessState]) -> bool:
+        """Whether the active one can stand for all, but for their generators."""
+        if any(self.has_own_surroundings(each) or each.calls_setters or gl_renderer(each.env) for each in states):
+            return False
+        return process_settings.are_alike([each.settings for each in states])
 
     def leave(self) -> None:
         """Save the active state, and go back to the process's own folder, variables and settings."""

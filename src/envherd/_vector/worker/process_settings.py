@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from types import FunctionType
 from typing import Any
 
+from envherd._program import code, walk
 from envherd._program.modules import attribute, is_loaded
 
 _CALLBACKS = ("act_bias", "act_dyn", "act_gain", "contactfilter", "control", "passive", "sensor", "time")
@@ -43,6 +45,18 @@ def read(just_run: object = None) -> Settings:
 def changed(before: Settings, just_run: object = None) -> Settings:
     """Those that are no longer as `read` gave them. `before` gains the libraries that have been imported since."""
     return {key: value for key, value in read(just_run).items() if before.setdefault(key, value) != value}
+
+
+def are_alike(several: list[Settings]) -> bool:
+    """A callback counts only if it can read nothing but its arguments, as `lambda _: None`. Its code then tells all."""
+    if any(callable(value) and not _is_self_contained(value) for each in several for value in each.values()):
+        return False
+    forms = [{key: getattr(value, "__code__", value) for key, value in each.items()} for each in several]
+    return all(each == forms[0] for each in forms)
+
+
+def _is_self_contained(callback: Any) -> bool:
+    return type(callback) is FunctionType and not walk.values(callback) and not any(code.mentioned(callback.__code__))
 
 
 def apply(settings: Mapping[tuple[str, str], Any]) -> None:
