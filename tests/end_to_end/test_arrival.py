@@ -227,6 +227,29 @@ def test_a_cached_set_of_ids_and_what_rich_has_drawn_are_no_settings(program, po
     )
 
 
+@pytest.mark.parametrize("place", ["registry()['format']", "registry()['style'].format"])
+def test_a_change_in_what_was_made_on_demand_is_named_beside_round_numbers_or_a_default(place, program, portable):
+    done = program(
+        f"""
+        import units
+        units.hide({place!r})
+        warnings.simplefilter("always")
+        in_workers(units.read)
+        """,
+        units="""
+        _registry = None
+        class Style: format = "long"
+        def registry():
+            global _registry
+            _registry = _registry or {"tebi": 2**40, "tera": 10**12, "format": "long", "style": Style()}
+            return _registry
+        def read(): return registry()["format"], registry()["style"].format
+        def hide(place): exec(f"{place} = 'short'")
+        """,
+    )
+    assert "units._registry" in done.stderr
+
+
 def test_a_table_by_ids_is_no_setting_but_a_change_in_it_is(program, portable):
     program(
         """

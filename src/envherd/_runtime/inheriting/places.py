@@ -65,7 +65,10 @@ class Program:
         """Where the system does not say what is mapped, any number counts that `malloc` could have returned."""
         if number < LEAST_ADDRESS:
             return False
-        return any(number in each for each in self._mapped) if self._mapped else number < 1 << 48 and number % 16 == 0
+        if self._mapped:
+            return any(number in each for each in self._mapped)
+        is_round = number % (1 << 24) == 0 or number % 10**6 == 0  # as a program's constants are, and no address
+        return number < 1 << 48 and number % 16 == 0 and not is_round
 
 
 class DifferingPlace:

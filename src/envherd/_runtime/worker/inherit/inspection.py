@@ -11,7 +11,19 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from envherd._program import walk
-from envherd._program.description import DATA, HOLDER, ORDER, TABLE, Describer, Description, Path, differences
+from envherd._program.description import (
+    DATA,
+    HOLDER,
+    ORDER,
+    TABLE,
+    DescribedObject,
+    Describer,
+    Description,
+    Path,
+    agree,
+    differences,
+    node_of,
+)
 from envherd._program.modules import has_run, home_of, is_at_home
 from envherd._program.reach import Global, Reach
 from envherd._program.traits import is_opaque
@@ -144,13 +156,25 @@ def _differs(place: Watched, describer: Describer, theirs: Description) -> bool:
     if place.file is not None and file_behind(describer.objects[here]) == place.file:
         return False
     found = differences(Description({0: here}, ours.nodes), Description({0: there}, theirs.nodes), [0])
-    return any(_is_other_data(each.ours, each.theirs) for each in found if ORDER not in each.path) or (
+    pairs = (
+        (each.ours or _class_default(describer, place.root, place.path + each.path), each.theirs)
+        for each in found
+        if ORDER not in each.path
+    )
+    return any(_is_other_data(*pair) for pair in pairs) or (
         place.must_change and ours.nodes[here].kind != theirs.nodes[there].kind
     )
+
+
+def _class_default(describer: Describer, root: Global, path: Path) -> DescribedObject | None:
+    """What code reads here, at an attribute that only the program's object has of its own."""
+    holder = describer.description.number_at(root, path[:-1])
+    default = walk.MISSING if holder is None else walk.in_class(type(describer.objects[holder]), path[-1][1:])
+    return node_of(default) if walk.is_atom(default) else None
 
 
 def _is_other_data(ours: Any, theirs: Any) -> bool:
     """A part that only one side has may be made later. The pid is each process's own."""
     if ours is None or theirs is None or "None" in (ours.text, theirs.text) or str(os.getpid()) in ours.text:
         return False
-    return ours.kind in (DATA, TABLE, HOLDER) and theirs.kind in (DATA, TABLE, HOLDER)
+    return not agree(ours, theirs) and ours.kind in (DATA, TABLE, HOLDER) and theirs.kind in (DATA, TABLE, HOLDER)
