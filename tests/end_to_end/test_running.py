@@ -274,6 +274,7 @@ def test_stats_show_a_leak_and_a_stall(tmp_path):
     gate = functools.partial(wait_until, (tmp_path / "open").exists, 100)
     with envherd.VectorEnv(scripted(3, {2: {1: leak, 2: gate}}), num_workers=2) as envs:
         envs.reset()
+        before = envs.stats()
         envs.step(zeros(envs))
         assert [row.pid for row in envs.stats()] == list(envs.call("pid"))[1:]
         envs.step_async(zeros(envs))
@@ -281,7 +282,7 @@ def test_stats_show_a_leak_and_a_stall(tmp_path):
         idle, stalled = stats = envs.stats()
         note(tmp_path, "open")
     assert (idle.steps, stalled.steps, idle.restarts) == (4, 1, 0)
-    assert stalled.memory > idle.memory + 60_000_000
+    assert stalled.memory - before[1].memory > 60_000_000 > idle.memory - before[0].memory
     assert stalled.busy > idle.busy > 0
     assert idle.step_time > 0
     heading, *rows = str(stats).splitlines()
