@@ -19,6 +19,7 @@ import numpy as np
 from envherd._program import accessors, code, description, reach, walk
 from envherd._program.description import CODE, HANDLE, HOLDER, NATIVE, TABLE, UNKNOWN
 from envherd._program.modules import home_of, is_users, is_users_class, is_users_function
+from envherd._program.traits import Trait, having
 from envherd._program.walk import MISSING, is_a
 
 # A limit counts objects and their attributes. So many entries of a container, or bytes of an array, count as one.
@@ -34,6 +35,7 @@ _SCALARS = frozenset(map(id, {*walk.ATOMS, *np.sctypeDict.values()} - {np.void, 
 _FLAT = _SCALARS.union(map(id, (list, tuple, dict, np.ndarray)))
 _FLAT_DEPTH = 8
 _GLOBAL = "the global "
+_COMPILERS = having(Trait.GENERATES_CODE)
 
 # By id: the classes whose instances have been found to be no more than their attributes, each with its checksum.
 _plain_classes: dict[int, tuple[type, int]] = {}
@@ -101,6 +103,8 @@ class Checksum:
             return self._of_instance(value)
         if (data := self._flat(value)) is not None:
             return self._of_bytes(data)
+        if home_of(kind).partition(".")[0] in _COMPILERS and "__wrapped__" in walk.namespace(value):
+            return self._of(walk.namespace(value)["__wrapped__"])  # all else is what has been compiled from that
         if issubclass(kind, type | FunctionType):
             self.code[id(value)] = value
         if kind is ModuleType and is_users(value):
