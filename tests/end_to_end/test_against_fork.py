@@ -29,10 +29,15 @@ def result_of(run, tmp_path):
 
 # The later seeds are rare: plugins that overwrite each other, and an import between two changes of what it reads.
 @pytest.mark.skipif(not system.machine.CAN_SNAPSHOT, reason="needs snapshots")
-@pytest.mark.parametrize("seed", sorted({*range(COUNT or 14), 31, 33, 56, 128}))
+@pytest.mark.parametrize("seed", sorted({*range(COUNT or 14), 31, 33, 56, 128, 417}))
 def test_a_program_with_plugins_and_handles_sees_what_it_would_under_fork(seed, result_of):
     result = result_of(generated_programs.generate(seed))
-    assert (result["worker"], result["warnings"]) == (result["fork"], [])
+    differing = [name for name, value in result["fork"].items() if result["worker"][name] != value]
+    if differing:  # seed 417: a value that the env's code might assign, beside a handle that a snapshot would share
+        (said,) = result["warnings"]
+        assert "would then share" in said and all(name in said for name in differing)
+    else:
+        assert (result["worker"], result["warnings"]) == (result["fork"], [])
 
 
 # The later seeds are rare: an installed function that imports the module as it runs, an installed nested class, and a
