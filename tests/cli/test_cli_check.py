@@ -82,7 +82,8 @@ def test_an_env_that_cannot_run_is_a_finding(name, topic, words, frame, monkeypa
 def test_waiting_and_every_kind_of_growth_are_seen():
     findings = probe("Sluggard", "_play")
     assert complaints(findings) == {"threads": "warning", "processes": "warning", "memory": "warning"}
-    assert "It waits" in by_topic(findings)["time"]["text"]
+    verdict = by_topic(findings)["time"]["text"]
+    assert "It waits" in verdict or "too busy" in verdict  # the next test has the line between the two
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import random
 import threading
 
 import gymnasium as gym
@@ -181,9 +182,20 @@ def decorated(weights):
     return act
 
 
+def with_a_built_in_method(weights):
+    draw = random.Random(0).getrandbits
+    shared = random.getrandbits
+    return lambda observations: np.array([draw(1) * shared(1) for _ in observations])
+
+
 @pytest.mark.parametrize(
     ("policy_fn", "keep", "names"),
-    [(Decaying, ["age"], ["calls"]), (with_a_generator, [], ["rng"]), (decorated, [], ["count.calls", "draw"])],
+    [
+        (Decaying, ["age"], ["calls"]),
+        (with_a_generator, [], ["rng"]),
+        (decorated, [], ["count.calls", "draw"]),
+        (with_a_built_in_method, [], ["draw"]),
+    ],
 )
 def test_a_policy_that_changes_what_is_not_kept_is_not_called_restored(policy_fn, keep, names, caplog):
     with opened(policy_fn, keep=keep, recover="replay", num_workers=1, max_restarts=1) as collector:

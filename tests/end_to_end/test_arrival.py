@@ -55,6 +55,9 @@ def hide(**values):
 """
 
 
+high_addresses = pytest.mark.skipif(id(object()) < 1 << 32, reason="under Wine an id is as small as a setting")
+
+
 @pytest.fixture
 def program(run, tmp_path):
     """Runs a script beside installed modules, of which `sim` is one."""
@@ -210,6 +213,7 @@ def test_a_part_of_a_package_that_only_the_workers_load_gets_the_packages_settin
     )
 
 
+@high_addresses
 def test_a_cached_set_of_ids_and_what_rich_has_drawn_are_no_settings(program, portable):
     program(
         """
@@ -250,6 +254,7 @@ def test_a_change_in_what_was_made_on_demand_is_named_beside_round_numbers_or_a_
     assert "units._registry" in done.stderr
 
 
+@high_addresses
 def test_a_table_by_ids_is_no_setting_but_a_change_in_it_is(program, portable):
     program(
         """

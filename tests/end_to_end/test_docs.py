@@ -7,6 +7,7 @@ import pytest
 from support import ROOT, samples_of
 
 import envherd
+from envherd._runtime.system import machine
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FOLDER_PAGES = [ROOT / folder / "README.md" for folder in ("benchmarks", "examples", "tests")]
@@ -34,6 +35,8 @@ def test_sample_runs(sample, run):
             pytest.importorskip(package)
     if "Taxi-v4" in sample and "Taxi-v4" not in gym.registry:
         pytest.skip("this Gymnasium has only Taxi-v3")
+    if ".branch(" in sample and not machine.CAN_SNAPSHOT:
+        pytest.skip("only Linux can fork an env")
     assert "Traceback" not in run(sample).stderr or "restarting" in sample or "max_restarts" in sample
 
 

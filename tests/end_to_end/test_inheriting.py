@@ -132,7 +132,8 @@ def test_deleted_attributes_attributes_of_functions_and_new_bases_are_carried(pr
     )
 
 
-def test_settings_behind_getters_and_contexts_and_the_order_of_a_dict_are_carried(program):
+def test_settings_behind_getters_and_contexts_and_the_order_of_a_dict_are_carried(program, monkeypatch):
+    monkeypatch.setenv("ENVHERD_PORTABLE", "1")  # or a snapshot would bring what was not carried
     program(
         """
         import store
@@ -748,6 +749,7 @@ def test_a_singleton_that_was_given_nothing_is_made_by_each_worker(program):
     )
 
 
+@linux_only  # a lambda from cached bytecode pickles otherwise, and it then takes a snapshot
 def test_a_setting_below_a_key_that_plain_pickle_refuses_is_carried(program):
     program(
         """

@@ -6,11 +6,12 @@ import functools
 import inspect
 import sys
 from collections.abc import Collection, Iterator
-from types import FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from envherd._program import reach, walk
 from envherd._program.checksums import Checksum, Checksums
+from envherd._program.description import is_global_generator
 from envherd._runtime.serialization import pickling
 
 
@@ -41,7 +42,15 @@ def _members(holder: Any) -> dict[str, Any]:
         else:
             used = {name: namespace[name] for namespace, name in reach.variables(holder) if name in namespace}
             members = {**used, **members}
-    return {name: value.__self__ if isinstance(value, MethodType) else value for name, value in members.items()}
+    return {name: _receiver(value) for name, value in members.items()}
+
+
+def _receiver(value: Any) -> Any:
+    """A bound method stands for its object. Under NumPy 1, those of a generator are built-in methods."""
+    is_bound = isinstance(value, MethodType) or (
+        isinstance(value, BuiltinMethodType) and not is_global_generator(value.__self__)
+    )
+    return value.__self__ if is_bound else value
 
 
 def unkept_values(holder: Any, keep: Collection[str], weights: Any) -> dict[str, Any]:

@@ -27,6 +27,7 @@ import threading
 import types
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,7 +72,7 @@ _IGNORED = frozenset({"typing", "typing_extensions", "__future__", "logging", "w
 _IGNORED_TYPES = (
     *(types.GenericAlias, types.UnionType, types.MemberDescriptorType, types.GetSetDescriptorType),
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType),
-    functools.cached_property,
+    *(functools.cached_property, ModuleSpec),
 )
 _NATIVE_HOLDERS = (
     *(dict, *walk.SEQUENCES, types.SimpleNamespace, types.MappingProxyType, types.MethodType),

@@ -8,6 +8,7 @@ from __future__ import annotations
 import enum
 import pickle
 import sys
+import threading
 import warnings
 from collections.abc import Collection
 from contextvars import ContextVar
@@ -146,7 +147,7 @@ class Capture:
     def _describe(self, value: Any, path: Path) -> Node:
         default = rules.CARRY if self._whole else rules.LEAVE
         # What the program sets in such a variable travels by itself, and is no reason to send the variable.
-        is_read_behind = self._whole and type(value) is ContextVar
+        is_read_behind = self._whole and walk.is_a(value, (ContextVar, threading.local))
         find_rule = rules.rule_for if is_read_behind else rules.rule_for_whole
         subject = Subject(
             label=".".join((self._name, *path)),
