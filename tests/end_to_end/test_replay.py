@@ -411,3 +411,17 @@ def test_a_step_before_reset_costs_no_restart():
         with pytest.raises(AssertionError, match="invalid"):
             envs.step([0, 7])
         assert not any(row.restarts for row in envs.stats())
+
+
+def test_kills_at_the_same_step_of_different_episodes_are_no_repeat():
+    """A later episode may come to lie where an earlier one lay in memory."""
+    restarts = []
+    options = {"recover": "replay", "max_restarts": 20, "on_restart": restarts.append}
+    with envherd.make_vec("CartPole-v1", 1, **options) as envs:
+        for number in range(12):
+            for _ in range(2 + number % 3):
+                envs.reset(seed=number)
+                envs.step([0])
+            kill(envs.stats()[0].pid)
+            envs.step([0])
+    assert [bool(each.recovered) for each in restarts] == [True] * 12

@@ -62,6 +62,8 @@ class Recovery:
         self._flavour = flavour
         self._program_settings = program_settings
         self._failed_at: dict[int | None, object] = {}
+        # A moment has its episode's id, which a later episode could get once that one is freed.
+        self._failed_episodes: dict[int, object] = {}
 
     def awaiting_reset(self) -> Array:
         """For each env, whether its episode has ended and no new one has begun."""
@@ -99,6 +101,7 @@ class Recovery:
                 if self.repeats(failure):
                     self._history.forget_episode(env, "it has failed twice at the same step")
                 self._failed_at[env] = moment
+                self._failed_episodes[env] = episode
 
     def _moment(self, failure: Failure) -> object:
         """Where in its env's episode a failure came; None if no episode is kept."""
