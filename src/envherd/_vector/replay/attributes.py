@@ -124,9 +124,7 @@ class Attributes:
         self._listed: list[tuple[str, Any, set[str]]] = []
         self._given: list[tuple[str, Any, str]] = []
         for label, layer in self._layers.items():
-            is_described = isinstance(layer, gymnasium.Wrapper) and package_of(layer) in having(
-                Trait.DESCRIBED_WRAPPERS
-            )
+            is_described = isinstance(layer, gymnasium.Wrapper) and package_of(layer) in _DESCRIBED
             skipped = {*_SKIPPED, *wrappers.support_of(layer).incidental}
             if self._is_listed and not is_described:
                 kept = [name.partition(".")[2] for name in self._kept]
