@@ -76,7 +76,7 @@ LAYERS = {
     "_runtime/system/posix": ["linux", "descendants job_signals machine memory", "worker", "launching"],
     "_runtime/supervision": [
         "debugging handle inheritance",
-        "first_start limits notices requests stats",
+        "limits notices requests stats",
         "supervisor",
         "group",
         "front_end thread",

@@ -6,18 +6,19 @@ import contextlib
 import functools
 import logging
 import mmap
+import os
 import pickle
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from time import monotonic
 from types import MethodType
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from envherd._runtime.backends.choice import open_backend
 from envherd._runtime.backends.interface import CLOSE_GRACE, CLOSE_PATIENCE, Backend
 from envherd._runtime.diagnostics import messages
 from envherd._runtime.diagnostics.failure import Failure
-from envherd._runtime.inheriting.arrival import FallBack
+from envherd._runtime.inheriting.arrival import Arrival
 from envherd._runtime.ipc.broadcast import Contents
 from envherd._runtime.ipc.channel import CALL, SETUP, Buffer
 from envherd._runtime.ipc.lockstep import LockstepSignal
@@ -27,7 +28,6 @@ from envherd._runtime.options import Options, check_wait
 from envherd._runtime.serialization import pickling
 from envherd._runtime.serialization.sharing import Sharing
 from envherd._runtime.serialization.unpicklable import ADVICE
-from envherd._runtime.supervision.first_start import start_and_compare
 from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._runtime.supervision.inheritance import Inheritance
 from envherd._runtime.supervision.limits.memory_limit import MemoryLimit
@@ -35,7 +35,7 @@ from envherd._runtime.supervision.limits.restarts import RestartPolicy
 from envherd._runtime.supervision.requests import Request, WaitTimedOut
 from envherd._runtime.supervision.supervisor import Supervisor
 from envherd._runtime.system.interrupts import uninterrupted
-from envherd._runtime.worker.serving import INSPECTION, Setup
+from envherd._runtime.worker.serving import INSPECTION, Idle, Setup
 from envherd.errors import WorkerError
 
 log = logging.getLogger("envherd")
@@ -57,18 +57,6 @@ def service_spec(build: Callable[..., object], *arguments: object) -> bytes:
     return pickling.dumps((build, arguments), "the worker's set-up")
 
 
-class Successor(Protocol):
-    """Gives the service spec for a worker's next process."""
-
-    def __call__(self, worker: WorkerHandle, /) -> bytes: ...
-
-
-class Annotate(Protocol):
-    """Adds what only a front end knows to a failure, before it is reported."""
-
-    def __call__(self, failure: Failure, /) -> Failure: ...
-
-
 def _weakly(function: Callable[..., T]) -> Callable[..., T]:
     """A front end that is dropped must be collected at once, so that its workers end. A cycle would delay that."""
     if isinstance(function, MethodType):
@@ -87,17 +75,22 @@ class WorkerGroup(Supervisor):
         likely: Sequence[Any] = (),
         service: type | None = None,
         *,
-        successor: Successor | None = None,
-        annotate: Annotate | None = None,
+        successor: Callable[[WorkerHandle], bytes] | None = None,
+        annotate: Callable[[Failure], Failure] | None = None,
         repeats: Callable[[Failure], bool] = lambda _: False,
         probing: Inheritance | None = None,
     ) -> None:
         """`code` is what the workers start with, from `inheritance.pack`. `likely` is what they may be sent later.
 
-        The module of `service` is imported once, before the workers are forked. Without a `successor`, `wait`
-        restarts nothing. `repeats` says that the last successor has only led back into the failure before it: the two
-        then count as one restart. The group does not keep alive the object of a bound method among these three.
-        `probing` is for a group that only looks at what another group's workers would get.
+        The module of `service` is imported once, before the workers are forked. `probing` is for a group that only
+        looks at what another group's workers would get.
+
+        The group does not keep alive the object of a bound method among these three:
+
+        - `successor` gives the service spec for a worker's next process. Without it, `wait` restarts nothing.
+        - `annotate` adds what only the front end knows to a failure, before that is reported.
+        - `repeats` says that the last successor has only led back into the failure before it. The two then count as
+          one restart.
         """
         self._inheritance = probing or Inheritance(options, code, ring_size, likely, service)
         self._grace = min(CLOSE_GRACE, max(CLOSE_PATIENCE, options.timeout or CLOSE_GRACE))
@@ -168,7 +161,7 @@ class WorkerGroup(Supervisor):
         arrival = self._inheritance.arrival
         try:
             with self.closed_on_error():
-                added = add() if arrival is None or arrival.is_done else start_and_compare(self, add, arrival)
+                added = add() if arrival is None or arrival.is_done else self._start_and_compare(add, arrival)
         except (OSError, RuntimeError) as error:
             ours = type(error) in (OSError, BlockingIOError, RuntimeError) and error.__cause__ is None
             if ours and (limit := self._backend.diagnose(str(error), False, len(specs))):
@@ -212,7 +205,38 @@ class WorkerGroup(Supervisor):
         self._backend.refresh()  # the last pid
         return added
 
-    def inspect(self, workers: list[WorkerHandle], method: str, *arguments: object) -> list[Any]:
+    def _start_and_compare(self, add: Callable[[], list[WorkerHandle]], arrival: Arrival) -> list[WorkerHandle]:
+        """`add` the first workers. If they lack something of the program's, start them again from a snapshot."""
+        # The program's hash seed is unknown. One unlike the workers' shows which values depend on it.
+        control = functools.partial(self._probe, {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or "1"})
+        try:
+            added = add()
+        except Exception as error:
+            failure = messages.failure_of(error)
+            if failure is None or failure.raised is None:
+                raise
+            # A missing setting may be why. That worker is gone, so another interpreter stands in for it.
+            self._end_first_workers()
+            found = arrival.compare([], functools.partial(self._probe, self.options.variables_for(0)), control)
+            if found is None:
+                if remark := arrival.remark():
+                    messages.add_note(error, remark)
+                raise
+        else:
+            first = added[:1]
+            (classes,) = self._inspect(first, "classes")
+            found = arrival.compare(classes, lambda *given: self._inspect(first, "report", *given)[0], control)
+            if found is None:
+                arrival.report(functools.partial(self._inspect, added, "watch"))
+                return added
+            self._end_first_workers()
+        self.workers.clear()
+        self._carried.clear()
+        self._inheritance.fall_back(*found)
+        self._use(open_backend(self.options, self._inheritance.startup))
+        return add()
+
+    def _inspect(self, workers: list[WorkerHandle], method: str, *arguments: object) -> list[Any]:
         """Call a method of each worker's `Inspection`, as part of its start."""
         requests = self.submit_calls(workers, INSPECTION + method, [arguments] * len(workers))
         for request in requests:
@@ -220,21 +244,21 @@ class WorkerGroup(Supervisor):
         self.wait(requests)
         return [pickling.loads(request.answer or b"") for request in requests]
 
-    def new_probe(self, options: Options) -> WorkerGroup:
-        """A silent group on this machine, whose workers are new interpreters that get the same settings."""
-        return WorkerGroup(options, [], probing=self._inheritance.for_probe())
+    def _probe(self, variables: dict[str, str], *arguments: object) -> Any:
+        """What `Inspection.report` gives in a new interpreter here, with the same settings. None if that fails."""
+        options = Options(start_timeout=self.options.start_timeout, warn_after=None, env_vars=variables)
+        probe = WorkerGroup(options, [], probing=self._inheritance.for_probe())
+        try:
+            with contextlib.suppress(Exception):
+                return probe._inspect(probe.start([service_spec(Idle)]), "report", *arguments)[0]
+        finally:
+            probe.close(1.0)
+        return None
 
-    def end_workers(self) -> None:
-        """As part of the first start. The group stays open."""
+    def _end_first_workers(self) -> None:
+        """Close the back end, but leave the group open for another."""
         self._finalizer.detach()
         self._backend.close(1.0 if any(worker.starting for worker in self.workers) else self._grace)
-
-    def fall_back(self, found: FallBack) -> None:
-        """After `end_workers`: from now on workers start from a snapshot."""
-        self.workers.clear()
-        self._carried.clear()
-        self._inheritance.fall_back(*found)
-        self._use(open_backend(self.options, self._inheritance.startup))
 
     def _spawn(self, worker: WorkerHandle, after: Any) -> None:
         worker.process = self._backend.spawn(worker.index, after, self.policy.pause(worker))
