@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from time import perf_counter_ns
 from typing import Any
 
+from envherd._runtime.backends.interface import Backend
 from envherd._runtime.ipc import channel, status
 from envherd._runtime.ipc.broadcast import VersionGone
 from envherd._runtime.ipc.memory import Block, LocalBlock
@@ -200,11 +201,10 @@ class _Signal:
         pass
 
 
-class InProcessBackend:
-    """See `Backend`. Nothing here can crash, hang apart or be restarted, so most of that has nothing to do."""
+class InProcessBackend(Backend):
+    """No service here can crash or hang without the caller, so there is nothing to watch or to restart."""
 
     shares_memory = True
-    while_asleep: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
 
     def __init__(self) -> None:
         self.events: deque[Any] = deque()
@@ -250,10 +250,3 @@ class InProcessBackend:
         self._blocks = []
         for process in processes:
             process.close()
-
-    def _nothing(self, *_: object, **__: object) -> Any:
-        return None
-
-    admit = diagnose = wake = share_cores = pin = stack_dumps = memory = is_computing = describe = flush_output = (
-        _nothing
-    )

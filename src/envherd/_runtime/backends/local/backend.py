@@ -18,6 +18,7 @@ import psutil
 
 from envherd._program import modules
 from envherd._runtime import system
+from envherd._runtime.backends.interface import Backend
 from envherd._runtime.backends.local import environment
 from envherd._runtime.backends.local.closing import await_closing
 from envherd._runtime.backends.local.directory import Directory
@@ -65,11 +66,8 @@ class _LocalProcess(channel.Channel):
         self.detach()
 
 
-class LocalBackend:
-    """See `Backend`."""
-
+class LocalBackend(Backend):
     shares_memory = True
-    while_asleep: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
 
     def __init__(self, options: Options, startup: Startup, sink: OutputSink | None = None) -> None:
         self._options = options

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 import ray
 
-from envherd._runtime.backends.interface import CLOSE_GRACE
+from envherd._runtime.backends.interface import CLOSE_GRACE, Backend
 from envherd._runtime.backends.ray import connection
 from envherd._runtime.backends.ray.reservations import Reservation, Reservations
 from envherd._runtime.backends.ray.settings import RayOptions
@@ -66,11 +66,10 @@ class _RemoteProcess:
         return self._backend.take_reports()
 
 
-class RayBackend:
-    """See `Backend`. Inboxes and events change only on the caller's thread, in `take_reports`."""
+class RayBackend(Backend):
+    """Inboxes and events change only on the caller's thread, in `take_reports`."""
 
     shares_memory = False
-    while_asleep: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
 
     def __init__(self, options: Options, startup: Startup) -> None:
         self._options = options
@@ -279,9 +278,6 @@ class RayBackend:
             self._memory_at = monotonic()
         return self._memory.pop(process.process_id, None)
 
-    def is_computing(self, process: Any) -> bool:
-        return False
-
     def describe(self, process: Any, facts: dict[str, object]) -> None:
         process.tell("describe", facts)
 
@@ -299,12 +295,6 @@ class RayBackend:
 
     def stop(self, process: Any, grace: float) -> None:
         process.tell("stop", grace)
-
-    def pin(self, process: Any, place: int, count: int) -> None:
-        """Ray reserves a number of CPUs and not which ones, so other jobs may be on any of them."""
-
-    def share_cores(self, wanted: bool = True) -> None:
-        """A step on Ray is slow enough without."""
 
     def share(self, _: object, /) -> NoReturn:
         raise TypeError("nodes share no memory with the caller")
