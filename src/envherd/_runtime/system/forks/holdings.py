@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import fcntl
-import mmap
 import os
 import stat
 import sys
@@ -23,7 +22,6 @@ from envherd._runtime.system.posix.launching import descriptors
 MAX_COPIED = 16 << 20
 _STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 _GPU_DEVICES = ("/dev/nvidia", "/dev/dri/", "/dev/dxg", "/dev/kfd")
-_MAP_FIXED = 0x10
 _STDERR = 2
 
 
@@ -34,14 +32,6 @@ def private_file(path: str | None = None) -> int:
         with open(path, "rb") as original, open(descriptor, "wb", closefd=False) as copy:
             copy.write(original.read())
     return descriptor
-
-
-def _map_privately(addresses: range, descriptor: int, offset: int) -> None:
-    """With a descriptor of -1, the pages are blank."""
-    flags = mmap.MAP_PRIVATE | _MAP_FIXED | (mmap.MAP_ANONYMOUS if descriptor < 0 else 0)
-    where = ctypes.c_void_p(addresses.start), ctypes.c_size_t(len(addresses))
-    if linux.libc().mmap(*where, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, ctypes.c_long(offset)) == -1:
-        raise MemoryError(f"a copy cannot have {len(addresses):,} bytes of shared memory to itself")
 
 
 class Holdings:
@@ -63,7 +53,7 @@ class Holdings:
                 file = OpenFile.at(int(number))
                 if file.number > _STDERR and (file.device, file.inode) not in own:
                     self._add(file, target)
-        self._shared = [each for each in linux.shared_mappings() if each.file not in own]
+        self._shared = [each for each in linux.mappings(containing=" rw-s ") if each.file not in own]
 
     def _add(self, file: OpenFile, target: str) -> None:
         flags = fcntl.fcntl(file.number, fcntl.F_GETFL)
@@ -84,12 +74,12 @@ class Holdings:
 
     def make_private(self) -> None:
         """In a fork: from now on, nothing that it does to these reaches another process."""
-        for addresses, offset, inode in self._shared:
+        for addresses, _, offset, inode in self._shared:
             if inode in self._by_inode:  # its pages are then copied only as they are written
-                _map_privately(addresses, self._by_inode[inode], offset)
+                linux.map_privately(addresses, self._by_inode[inode], offset)
             else:
                 contents = ctypes.string_at(addresses.start, len(addresses))
-                _map_privately(addresses, -1, 0)
+                linux.map_privately(addresses)
                 ctypes.memmove(addresses.start, contents, len(contents))
         for file, position in self._written.items():
             self._redirect(file, position)

@@ -41,9 +41,7 @@ def kill_marked(
                 continue
             value = process.environ().get(marker)
             named = value is not None and (process_id is None or value == str(process_id))
-            if named or (
-                mapped and any((inode, offset) == mapped for _, _, offset, inode in linux.mappings(process.pid))
-            ):
+            if named or (mapped and any((each.file[1], each.offset) == mapped for each in linux.mappings(process.pid))):
                 marked += [process, *process.children(recursive=True)]
     _kill(marked)
     return [process.pid for process in marked]

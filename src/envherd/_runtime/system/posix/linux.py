@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import mmap
 import os
 import re
 import signal
@@ -20,25 +22,18 @@ AVAILABLE = sys.platform == "linux" and "ENVHERD_PORTABLE" not in os.environ
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_MAP_FIXED = 0x10
 _UNLIMITED = 1 << 60
 
 
 @functools.cache
 def libc() -> Any:
     """Loaded once, so that a fork server's workers share it."""
-    import ctypes
-
     return ctypes.CDLL(None)
 
 
 def _prctl(option: int, value: int) -> bool:
-    if not AVAILABLE:
-        return False
-    try:
-        import ctypes
-    except ImportError:
-        return False
-    return bool(libc().prctl(option, ctypes.c_ulong(value), 0, 0, 0) == 0)
+    return AVAILABLE and bool(libc().prctl(option, ctypes.c_ulong(value), 0, 0, 0) == 0)
 
 
 def adopt_orphans() -> bool:
@@ -186,32 +181,32 @@ def fork_hazard(files_before: set[tuple[str, str]]) -> str | None:
     return None
 
 
-def mappings(pid: int | str = "self") -> Iterator[tuple[range, bool, int, int]]:
-    """Each of a process's memory maps: its addresses, whether it is shared, its offset in its file, and the inode."""
-    for line in _read(f"/proc/{pid}/maps").splitlines() if AVAILABLE else ():
-        span, modes, offset, _, inode = line.split()[:5]
-        start, _, end = span.partition("-")
-        yield range(int(start, 16), int(end, 16)), modes[1::2] == "ws", int(offset, 16), int(inode)
-
-
-class SharedMapping(NamedTuple):
-    """`file` is the device and the inode of what lies behind it."""
+class MappedRange(NamedTuple):
+    """`file` is the device and the inode of what lies behind it. If it `is_shared`, others see what is written."""
 
     addresses: range
+    is_shared: bool
     offset: int
     file: tuple[int, int]
 
 
-def shared_mappings() -> list[SharedMapping]:
-    """Those that this process can write. Quicker than `mappings`, for there are few among thousands."""
-    found = []
-    for line in _read("/proc/self/maps").splitlines():
-        if " rw-s " in line:
-            span, _, offset, device, inode = line.split()[:5]
+def mappings(pid: int | str = "self", containing: str = "") -> Iterator[MappedRange]:
+    """A process's memory maps. It may have thousands, so `containing` saves the parsing of lines without that text."""
+    for line in _read(f"/proc/{pid}/maps").splitlines() if AVAILABLE else ():
+        if containing in line:
+            span, modes, offset, device, inode = line.split()[:5]
             start, end = (int(each, 16) for each in span.split("-"))
             major, minor = (int(each, 16) for each in device.split(":"))
-            found.append(SharedMapping(range(start, end), int(offset, 16), (os.makedev(major, minor), int(inode))))
-    return found
+            file = os.makedev(major, minor), int(inode)
+            yield MappedRange(range(start, end), modes[1::2] == "ws", int(offset, 16), file)
+
+
+def map_privately(addresses: range, descriptor: int = -1, offset: int = 0) -> None:
+    """Put pages of this process's own at these addresses: a file's, or without one, blank pages. Any POSIX can."""
+    flags = mmap.MAP_PRIVATE | _MAP_FIXED | (mmap.MAP_ANONYMOUS if descriptor < 0 else 0)
+    where = ctypes.c_void_p(addresses.start), ctypes.c_size_t(len(addresses))
+    if libc().mmap(*where, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, ctypes.c_long(offset)) == -1:
+        raise MemoryError(f"a copy cannot have {len(addresses):,} bytes of shared memory to itself")
 
 
 def command_line(pid: int) -> str:
@@ -225,6 +220,7 @@ def threads(pid: int | str) -> Iterator[tuple[int, str]]:
 
 
 def mapped_files() -> set[str]:
+    """The libraries and other files that this process has mapped, as far as the system says."""
     lines = _read("/proc/self/maps").splitlines() if AVAILABLE else ()
     return {line[line.index("/") :] for line in lines if "/" in line}
 

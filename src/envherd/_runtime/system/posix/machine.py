@@ -22,6 +22,7 @@ DESCRIPTORS_PER_WORKER = 2 if linux.AVAILABLE else 3
 _AS_ROOT = "`ulimit {} N` as root, or in /etc/security/limits.conf"
 
 yield_core = os.sched_yield
+mapped_files = linux.mapped_files
 out_of_memory_kills = linux.out_of_memory_kills
 CAN_SNAPSHOT = linux.AVAILABLE
 IS_X86_64 = os.uname().machine in ("x86_64", "amd64")
@@ -30,17 +31,12 @@ HAS_EVENTFD = linux.AVAILABLE and hasattr(os, "eventfd")
 
 def mapped_addresses() -> list[range]:
     """Where this process has any memory, as far as the system says."""
-    return [addresses for addresses, *_ in linux.mappings()]
+    return [each.addresses for each in linux.mappings()]
 
 
 def shared_addresses() -> list[range]:
     """Where this process has memory that it can write and others can see, as far as the system says."""
-    return [addresses for addresses, shared, _, _ in linux.mappings() if shared]
-
-
-def mapped_files() -> set[str]:
-    """The libraries and other files that this process has mapped, as far as the system says."""
-    return linux.mapped_files()
+    return [each.addresses for each in linux.mappings() if each.is_shared]
 
 
 def has_open(path: str) -> bool:
@@ -76,7 +72,7 @@ def pin(pid: int, place: int, count: int) -> None:
 
 def way_to_own_core(place: int, count: int) -> Callable[[object], None] | None:
     """In worker `place` of `count`: what moves it to a core of its own, if there is exactly one core for each."""
-    from envherd._runtime.system.own_core import OwnCore  # here, because the reaper needs no ctypes
+    from envherd._runtime.system.own_core import OwnCore  # here, because few workers need it
 
     cores = linux.affinity()
     return OwnCore(cores[place]).go_back if len(cores) == count else None

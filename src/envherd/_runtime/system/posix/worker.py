@@ -29,7 +29,6 @@ _TOP_FILE = "envherd-stack"
 STACK_THREAD = "envherd-stack"
 _STACK_SIZE = 1 << 17
 _FEW_PROCESSES = 1024  # under a lower `ulimit -u`, that thread could take the place of a worker
-_MAP_FIXED = 0x10
 _held = ctypes.create_string_buffer(128)  # a mutex
 # On Linux: what the runtime gave this worker, and all else that it had open as it started.
 own_files: set[OpenFile] = set()
@@ -132,7 +131,6 @@ def on_fork(action: Callable[[], None]) -> None:
 
 def make_private(memory: mmap.mmap) -> None:
     """Put blank pages of this process's own in the place of shared ones."""
-    address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
-    size = ctypes.c_size_t(len(memory))
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-    linux.libc().mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0))
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    with contextlib.suppress(MemoryError):  # a forked child must still go on to let go of its channel
+        linux.map_privately(range(start, start + len(memory)))
