@@ -8,7 +8,6 @@ import os
 import select
 import signal
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from typing import NoReturn
@@ -18,7 +17,7 @@ assert sys.platform == "linux"
 from envherd._runtime.system import memfd
 from envherd._runtime.system.forks.guard import guard
 from envherd._runtime.system.forks.holdings import Holdings
-from envherd._runtime.system.interface import STACK_WAIT, ForkEnded, StackDump
+from envherd._runtime.system.interface import ForkEnded, StackDump
 from envherd._runtime.system.posix import descendants, linux, machine, worker
 from envherd._runtime.system.posix.launching import descriptors
 
@@ -148,16 +147,7 @@ class LinuxForks:
 
     def stack_dump(self, pid: int) -> StackDump:
         fork = self._running[pid]
-        os.ftruncate(fork.stack, 0)
-        os.lseek(fork.stack, 0, os.SEEK_SET)
-        worker.ask_for_stack(pid)
-        end = time.monotonic() + STACK_WAIT
-        size = 0
-        while time.monotonic() < end:
-            time.sleep(0.02)
-            before = size
-            if (size := os.fstat(fork.stack).st_size) == before > 0:
-                break
+        worker.refresh_stack(pid, fork.stack)
         fork.relay()
         return fork.dump()
 

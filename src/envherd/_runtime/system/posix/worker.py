@@ -96,20 +96,26 @@ def ask_for_stack(pid: int, number: int = STACK_SIGNAL) -> None:
         os.kill(linux.thread_named(pid, STACK_THREAD) or pid, number)
 
 
+def refresh_stack(pid: int, descriptor: int, number: int = STACK_SIGNAL) -> None:
+    """Empty the file to which a process writes its stack, ask for a new one, and wait until that stops growing."""
+    os.ftruncate(descriptor, 0)
+    os.lseek(descriptor, 0, os.SEEK_SET)  # a fork shares this position
+    ask_for_stack(pid, number)
+    end = time.monotonic() + STACK_WAIT
+    size = 0
+    while time.monotonic() < end:
+        time.sleep(0.02)
+        before = size
+        if (size := os.fstat(descriptor).st_size) == before > 0:
+            break
+
+
 def read_stack(pid: int) -> str:
     """From any of this user's processes: a worker's stack, in `faulthandler`'s format."""
     for _, descriptor in inspection.find(_TOP_FILE, pid):
         with contextlib.suppress(OSError), inspection.open_descriptor(pid, descriptor, "r+b") as file:
-            file.truncate(0)
-            ask_for_stack(pid, _TOP_SIGNAL)
-            text = b""
-            end = time.monotonic() + STACK_WAIT
-            while time.monotonic() < end:
-                time.sleep(0.02)
-                if not (more := file.read()) and text:
-                    break
-                text += more
-            return text.decode(errors="replace")
+            refresh_stack(pid, file.fileno(), _TOP_SIGNAL)
+            return file.read().decode(errors="replace")
     return ""
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import os
 import pickle
+import selectors
 import socket
 import struct
 import sys
@@ -60,6 +61,12 @@ class Link:
             pass
         except OSError:
             self.unsent.clear()
+
+    def wait(self, seconds: float | None) -> bool:
+        """Block until `receive` has something to read, or the other end closes. False if neither comes in time."""
+        with selectors.PollSelector() as selector:
+            selector.register(self.socket, selectors.EVENT_READ)
+            return bool(selector.select(seconds))
 
     def receive(self) -> list[Any]:
         """The whole messages that have arrived. Never blocks."""

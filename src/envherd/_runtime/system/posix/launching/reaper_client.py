@@ -7,7 +7,6 @@ import functools
 import itertools
 import logging
 import os
-import selectors
 import signal
 import socket
 import subprocess
@@ -28,12 +27,6 @@ from envherd._runtime.system.posix.machine import describe_exit
 from envherd._runtime.system.posix.memory import MemoryFile
 
 _log = logging.getLogger("envherd")
-
-
-def _readable(sock: socket.socket, timeout: float | None) -> bool:
-    with selectors.PollSelector() as selector:
-        selector.register(sock, selectors.EVENT_READ)
-        return bool(selector.select(timeout))
 
 
 class ReaperClient:
@@ -110,7 +103,7 @@ class ReaperClient:
 
     def _pass_output(self, sink: OutputSink) -> None:
         while self._relay.open:
-            _readable(self._relay.socket, None)
+            self._relay.wait(None)
             for message in self._relay.receive():
                 if isinstance(message, int):
                     with self._progress:
@@ -202,7 +195,7 @@ class ReaperClient:
         ticket = next(self._tickets)
         end = time.monotonic() + 0.9
         self._tell("stack_dumps", ticket, process_ids)
-        while ticket not in self._answers and self._control.open and _readable(self.signal, end - time.monotonic()):
+        while ticket not in self._answers and self._control.open and self._control.wait(end - time.monotonic()):
             self._listen()
         return self._answers.pop(ticket, [StackDump()] * len(process_ids))
 
@@ -216,7 +209,7 @@ class ReaperClient:
         self._tell("close", grace)
         end = time.monotonic() + grace * 1.5 + 2
         try:
-            while self._control.open and _readable(self.signal, end - time.monotonic()):
+            while self._control.open and self._control.wait(end - time.monotonic()):
                 self._listen()
         except BaseException:  # a second Ctrl-C: the user will not wait
             self._tell("close", 0)

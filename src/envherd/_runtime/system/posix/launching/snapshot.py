@@ -14,7 +14,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import selectors
 import signal
 import socket
 import subprocess
@@ -163,10 +162,8 @@ def _wake(plan: ReaperPlan, snapshot: ProgramSnapshot, stderr: int) -> int | Non
 
 
 def _next_messages(link: Link, worth_waiting: Callable[[], bool]) -> list[object]:
-    with selectors.PollSelector() as selector:
-        selector.register(link.socket, selectors.EVENT_READ)
-        while not (messages := link.receive()) and link.open and worth_waiting():
-            selector.select(1.0)
+    while not (messages := link.receive()) and link.open and worth_waiting():
+        link.wait(1.0)
     return messages
 
 
