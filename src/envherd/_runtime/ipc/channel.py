@@ -108,6 +108,7 @@ class Channel:
         inbox: the messages drained so far, in order, as id -> (kind, payload). Take them by `pop`.
         backlog: what `send` could not yet fit into the ring. `flush` moves it on.
         status: the worker's progress.
+        mapping: the shared memory, until `detach`.
         outward, inward: the counters of each direction.
     """
 
@@ -121,7 +122,7 @@ class Channel:
         """`notices` receives the worker's notices at the caller's end, and is None at the worker's."""
         outward = int(notices is None)
         view = memoryview(memory)
-        self._memory = memory
+        self.mapping = memory
         self._words = words = view[:_COUNTERS].cast("q")
         self.outward = words[32 * outward :]
         self.inward = words[32 * (1 - outward) :]
@@ -148,7 +149,7 @@ class Channel:
             self.send_parts(kind, request_id, (payload,))
             return
         at += self._out_base
-        self._memory[at : at + size] = _FRAME.pack(size - _FRAME_SIZE, request_id, kind) + payload
+        self.mapping[at : at + size] = _FRAME.pack(size - _FRAME_SIZE, request_id, kind) + payload
         out[HEAD] = head + size
         with self._lock:  # on x86 one locked instruction keeps the store above before the load below
             pass
@@ -200,8 +201,8 @@ class Channel:
             piece = memoryview(data)[head - start :][: min(left, room)]
             before_wrap = min(len(piece), self._size - at)
             fence()
-            self._memory[self._out_base + at : self._out_base + at + before_wrap] = piece[:before_wrap]
-            self._memory[self._out_base : self._out_base + len(piece) - before_wrap] = piece[before_wrap:]
+            self.mapping[self._out_base + at : self._out_base + at + before_wrap] = piece[:before_wrap]
+            self.mapping[self._out_base : self._out_base + len(piece) - before_wrap] = piece[before_wrap:]
             fence()
             out[HEAD] = head = head + len(piece)
         out[WRITER_STUCK] = bool(backlog)
@@ -224,11 +225,11 @@ class Channel:
             at = tail % self._size
             if self._partial is None and not WEAK_ORDER and at + _FRAME_SIZE <= self._size:
                 start = self._in_base + at + _FRAME_SIZE
-                size, request_id, kind = _FRAME.unpack_from(self._memory, start - _FRAME_SIZE)
+                size, request_id, kind = _FRAME.unpack_from(self.mapping, start - _FRAME_SIZE)
                 end = tail + _FRAME_SIZE + size
                 # A large push is to be a bytearray, of which arrays can be writable views.
                 if kind < (READY if size < SMALL else PUSH) and end <= head and at + end - tail <= self._size:
-                    self.inbox[request_id] = kind, self._memory[start : start + size]
+                    self.inbox[request_id] = kind, self.mapping[start : start + size]
                     counters[TAIL] = tail = end
                     continue
             tail = self._drain_piece(tail, head)
@@ -267,7 +268,7 @@ class Channel:
 
     def _copy_out(self, position: int, into: memoryview) -> None:
         at = position % self._size
-        ring = memoryview(self._memory)[self._in_base : self._in_base + self._size]
+        ring = memoryview(self.mapping)[self._in_base : self._in_base + self._size]
         before_wrap = min(len(into), self._size - at)
         into[:before_wrap] = ring[at : at + before_wrap]
         into[before_wrap:] = ring[: len(into) - before_wrap]
@@ -309,10 +310,6 @@ class Channel:
             self.wakeup.shutdown(socket.SHUT_RDWR)  # also for copies that forked children hold
         self.wakeup.close()
 
-    @property
-    def mapping(self) -> mmap.mmap:
-        return self._memory
-
     def detach(self) -> None:
         """Stop touching the shared memory, which may now go to another channel. What is sent goes nowhere."""
         views = self._words, self.inward, self.outward, self.status.words, self.status.recent
@@ -326,7 +323,7 @@ class Channel:
         self._partial = None
         for view in views:
             view.release()
-        del self._memory
+        del self.mapping
 
 
 def ask_all_for_wakeup(channels: Iterable[Channel], wanted: bool) -> None:

@@ -12,7 +12,8 @@ from envherd._runtime.system.interface import Forks
 if sys.platform == "win32":
     from envherd._runtime.system.windows import machine, worker
     from envherd._runtime.system.windows.exits import describe_exit
-    from envherd._runtime.system.windows.launcher import launch, socket_pair
+    from envherd._runtime.system.windows.launcher import JobLauncher as launch
+    from envherd._runtime.system.windows.launcher import socket_pair
     from envherd._runtime.system.windows.memory import MemoryFile, SharedFile
 else:
     from socket import socketpair as socket_pair

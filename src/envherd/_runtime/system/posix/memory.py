@@ -97,10 +97,8 @@ class SharedFile:
 
     def write(self, parts: Iterable[bytes | bytearray | memoryview]) -> None:
         """Fill all of it, in place of `writable`. This takes half the time, for no page is faulted in or zeroed."""
-        for part in parts:
-            rest = memoryview(part)
-            while rest:
-                rest = rest[os.write(self._file.fileno(), rest) :]
+        with open(self._file.fileno(), "wb", closefd=False) as file:
+            file.writelines(parts)
 
     @staticmethod
     def open(name: str, size: int, kind: type[mmap.mmap]) -> mmap.mmap:

@@ -14,7 +14,6 @@ from collections import deque
 from envherd._runtime.system.interface import (
     STACK_WAIT,
     Ended,
-    Launcher,
     OutputSink,
     StackDump,
     Started,
@@ -75,12 +74,19 @@ class _Output:
 
 
 class JobLauncher:
-    """See `Launcher`."""
+    """See `Launcher`. Each worker is a new interpreter, so nothing can be preloaded."""
 
     alive = True
 
-    def __init__(self, spec: child.ProcessSpec, sink: OutputSink) -> None:
-        self._spec = spec
+    def __init__(
+        self,
+        command: list[str],
+        variables: dict[str, str],
+        shared: memory.MemoryFile,
+        startup: Startup,
+        sink: OutputSink,
+    ) -> None:
+        self._spec = child.ProcessSpec(command, variables, startup.folder, shared.name)
         self._children: dict[int, child.Child] = {}
         self._events: deque[Started | Ended] = deque()
         with contextlib.ExitStack() as undo:
@@ -187,14 +193,3 @@ class JobLauncher:
 
     def disown(self) -> None:
         """Nothing forks here."""
-
-
-def launch(
-    command: list[str],
-    variables: dict[str, str],
-    shared: memory.MemoryFile,
-    startup: Startup,
-    sink: OutputSink,
-) -> Launcher:
-    """Prepare to start workers. Each is a new interpreter, so nothing can be preloaded."""
-    return JobLauncher(child.ProcessSpec(command, variables, startup.folder, shared.name), sink)
