@@ -20,8 +20,9 @@ from envherd._runtime.ipc.status import Status
 from envherd._runtime.system.interface import StackDump
 from envherd.errors import ResourceLimitError
 
-# Seconds for workers to close by themselves; and those after which one that has not begun to is cut, or else named.
+# The seconds that workers have to close by themselves.
 CLOSE_GRACE = 60.0
+# After so many seconds, a worker that has not begun to close is interrupted, and one that has is named on stderr.
 CLOSE_PATIENCE = 5.0
 
 

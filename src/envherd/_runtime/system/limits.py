@@ -93,7 +93,7 @@ def diagnose(words: str, out_of_memory: bool, count: int) -> ResourceLimitError 
     for resource, symptom in {**_SYMPTOMS, "memory": ""}.items():
         found = re.search(symptom, words) if symptom else None
         limit = tightest(resource) if found or (resource == "memory" and out_of_memory) else None
-        # A generous limit is not to find_unpicklable for a message that has other causes too.
+        # A generous limit is not to blame for a message that has other causes too.
         if limit is not None and not (resource == "processes" and limit.room > 64 * count + 1024):
             what = f'"{found.group()}"' if found else "the kernel killed one"
             return _error(limit, f"{count} worker{'s' * (count != 1)} ran out of {resource} while starting ({what})")

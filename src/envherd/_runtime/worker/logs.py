@@ -112,7 +112,7 @@ class LogSetup:
         ):
             yield
         for logger, handler in added:
-            # A file that the caller does not write has this process in its name.
+            # The caller has the same handler, unless this one writes to another file, such as one named by a pid.
             if getattr(handler, "baseFilename", None) in (None, *self.files):
                 logger.removeHandler(handler)
         for logger in touched.union(logger for logger, _ in added):

@@ -42,7 +42,8 @@ def forward(send_warning: Callable[[bytes], bool]) -> None:
     warnings.resetwarnings()
     warnings.simplefilter("default")
     warnings.simplefilter("ignore", ResourceWarning)  # they come from finalizers, at any moment
-    warnings.filterwarnings("ignore", _FORK_WITH_THREADS.pattern, DeprecationWarning)  # ours holds no lock
+    # Python warns of a fork beside the thread that writes stacks, which holds no lock and so does no harm.
+    warnings.filterwarnings("ignore", _FORK_WITH_THREADS.pattern, DeprecationWarning)
     send_warnings_to(send_warning)
 
 

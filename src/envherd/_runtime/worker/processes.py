@@ -16,7 +16,8 @@ from typing import Any
 from envherd._runtime.worker import imports, segments
 
 _process: Any = multiprocessing.process
-_kept: list[object] = []  # from being collected, which would run what was to be forgotten
+# The finalizers that a fork has forgotten. If their objects were collected, the parent's clean-up would run after all.
+_kept: list[object] = []
 # In a snapshot: what each worker does first.
 at_start: list[Callable[[], object]] = []
 

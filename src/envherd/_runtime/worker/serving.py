@@ -131,7 +131,7 @@ class Session:
         self._in_user_code = self._warned = False
         self._beat = 1.0
         self._pushes = 0
-        # It is here while it has places to look at again.
+        # An inspection that wants a second look at the worker's settings, after the first step or failure.
         self._watching: Inspection | None = None
         self._ready = False
 
@@ -164,7 +164,10 @@ class Session:
                 channel.status.words[BEAT] += 1
 
     def is_awaited(self) -> bool:
-        """During a long request that the caller sends nothing beside: false once it has. A look counts as progress."""
+        """Whether the caller still waits for the present request. Any further message, or a hang-up, says no.
+
+        To ask counts as progress for the watchdog.
+        """
         channel = self.channel
         channel.status.words[BEAT] += 1
         channel.move()
@@ -309,7 +312,7 @@ class Session:
         note_step = channel.status.note_step
         codes = [bytes([code]) for code in range(256)]
         last_signal = 0
-        unheard = False
+        unheard = False  # the caller may have fallen asleep without seeing the last empty answer
         now = perf_counter_ns()
         too_long = int(poller.too_long * 1e9)
         request: Payload

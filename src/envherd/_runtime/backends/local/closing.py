@@ -42,13 +42,12 @@ def await_closing(
             Kind.CLOSING,
             each.index,
             each.pid,
-            "",
-            each.status.place(),
-            False,
-            None,
-            Death(dump=dump),
-            grace,
-            CLOSE_PATIENCE,
+            label="",
+            place=each.status.place(),
+            starting=False,
+            death=Death(dump=dump),
+            limit=grace,
+            warn_after=CLOSE_PATIENCE,
         )
         for each, dump in zip(slow, dumps, strict=True)
     ]

@@ -137,7 +137,7 @@ class NodeServer:
         self._unpublished = waiting
 
     def _wait(self, batch: NumberedCalls) -> None:
-        """Wait for something that the caller can act on. Of a id that workers share, that is the last answer."""
+        """Wait for something that the caller can act on. If workers share a request's id, that is their last answer."""
         end = time.monotonic() + batch.hold
         while True:
             lockstep = len(self._owed) == 1 and not self._pushing

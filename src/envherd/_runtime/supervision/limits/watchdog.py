@@ -1,7 +1,4 @@
-"""Notices workers that make no progress.
-
-It compares each busy worker's counters from one look to the next, so a step reads no clock for it.
-"""
+"""Notices workers that make no progress."""
 
 from __future__ import annotations
 

@@ -102,12 +102,12 @@ class LinuxForks:
         return pid
 
     def _be_fork(self, fork: _Fork, stderr: int, work: Callable[[], bytes]) -> NoReturn:
-        """`fork.pid` is still its parent's."""
+        """In the new fork. Here `fork.pid` still holds the pid of the worker that forked it."""
         code = 1
         try:
             os.setpgid(0, 0)
             linux.die_with_parent()
-            if os.getppid() == fork.pid:  # or that came too late
+            if os.getppid() == fork.pid:  # otherwise the worker has died before the line above
                 os.dup2(stderr, _STDERR)
                 worker.report_stacks(fork.stack)
                 self._holdings.make_private()

@@ -30,7 +30,9 @@ def die(number: int) -> None:
 
 
 def follow_caller(otherwise: Callable[[int], object] = die, always: Callable[[], bool] | None = None) -> None:
-    """Let each of the signals pass if the caller handles it, and `otherwise` call this. With `always()`, none passes.
+    """Do nothing on each of the signals that the caller handles, and call `otherwise` on the rest.
+
+    While `always()` is true, as in a worker that is closing, `otherwise` is called on all of them.
 
     They are caught and not ignored, for a simulator would inherit an ignored SIGTERM, and its env could not end it.
     """

@@ -28,8 +28,8 @@ _TOP_SIGNAL = signal.SIGWINCH  # likewise, for `envherd top`
 _TOP_FILE = "envherd-stack"
 STACK_THREAD = "envherd-stack"
 _STACK_SIZE = 1 << 17
-_FEW_PROCESSES = 1024  # under a lower `ulimit -u`, that thread could take the place of a worker
-_held = ctypes.create_string_buffer(128)  # a mutex
+_FEW_PROCESSES = 1024  # under a lower `ulimit -u` there is no stack thread, for it counts as a process
+_held = ctypes.create_string_buffer(128)  # a mutex that stays locked: the stack thread sleeps by waiting for it
 # On Linux: what the runtime gave this worker, and all else that it had open as it started.
 own_files: set[OpenFile] = set()
 inherited_files: set[OpenFile] = set()

@@ -70,7 +70,7 @@ def on_fork(action: Callable[[], None]) -> None:
 
 
 def make_private(memory: object) -> None:
-    """Likewise."""
+    """Only a fork needs this."""
 
 
 def read_stack(pid: int) -> str:

@@ -42,7 +42,8 @@ def run(link: Link, memory: int, marker: str) -> str | None:
     """Serve the reaper. Returns a ticket in each forked worker, and None here once the reaper is gone."""
     gc.freeze()  # or each worker's collector would write to, and so copy, every page
     gc.enable()
-    job_signals.follow_caller(lambda _: None)  # its death would be the workers' too, and the reaper ends it
+    # No signal to the whole job may end the fork server, for its workers would die with it. The reaper ends it.
+    job_signals.follow_caller(lambda _: None)
     with contextlib.closing(Signals()) as signals:
         selector = selectors.PollSelector()
         selector.register(link.socket, selectors.EVENT_READ)

@@ -55,11 +55,11 @@ class _Child:
     pipes: Pipes
     channel: tuple[int, int, int] = (0, 0, 0)
     variables: dict[str, str] | None = None
-    after: int | None = None
+    after: int | None = None  # the process that must be gone before this one starts
     paused: float = 0.0  # the seconds to wait before it starts
-    wakeup: int | None = None  # held until the process is asked for
+    wakeup: int | None = None  # its end of the wakeup socket, which we hold while it waits in the queue
     pid: int | None = None
-    doomed: bool = False
+    doomed: bool = False  # it is to be killed as soon as its pid is known
 
 
 class _Remains(NamedTuple):
