@@ -16,7 +16,7 @@ from typing import Any
 from envherd._runtime.worker import imports, segments
 
 _process: Any = multiprocessing.process
-# The finalizers that a fork has forgotten. If their objects were collected, the parent's clean-up would run after all.
+# The finalizers that a fork has forgotten. If what they hold were collected, it might clean up the parent's things.
 _kept: list[object] = []
 # In a snapshot: what each worker does first.
 at_start: list[Callable[[], object]] = []
