@@ -29,7 +29,7 @@ _BYTES = 2500
 WHOLE = 250_000
 # The checksum of None, and of an object into which the walk cannot see. A window takes the place of a None.
 NOTHING = zlib.crc32(b"None")
-_CONTAINERS = (dict, *walk.SEQUENCES, *walk.SETS)
+_CONTAINERS = (dict, *walk.COLLECTIONS)
 # What `marshal` writes in full, and in the same way in every process.
 _SCALARS = frozenset(map(id, {*walk.ATOMS, *np.sctypeDict.values()} - {np.void, np.object_}))
 _FLAT = _SCALARS.union(map(id, (list, tuple, dict, np.ndarray)))

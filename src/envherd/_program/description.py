@@ -18,6 +18,7 @@ import hashlib
 import io
 import itertools
 import marshal
+import math
 import pathlib
 import random
 import re
@@ -131,14 +132,11 @@ class Description(NamedTuple):
 
     def below(self, node: DescribedObject) -> list[DescribedObject]:
         """A node, and all that it leads to."""
-        found = [node]
-        seen = set()
-        for each in found:
-            for step, number in (each.parts or {}).items():
-                if number not in seen and step != ORDER:
-                    seen.add(number)
-                    found.append(self.nodes[number])
-        return found
+
+        def parts(holder: DescribedObject) -> list[DescribedObject]:
+            return [self.nodes[number] for step, number in (holder.parts or {}).items() if step != ORDER]
+
+        return list(walk.Walk(math.inf).add([node], parts).objects.values())
 
 
 def agree(ours: DescribedObject | None, theirs: DescribedObject | None) -> bool:
@@ -324,7 +322,7 @@ def _kind_and_text(value: Any) -> tuple[int, str]:
     if issubclass(kind, CODE_TYPES):
         return CODE, _code_text(value)
     name = f"a {walk.qualified_name(kind)}"
-    if issubclass(kind, (dict, *walk.SEQUENCES, *walk.SETS)):
+    if issubclass(kind, (dict, *walk.COLLECTIONS)):
         return _container(value, name)
     if is_ignored(value) or home_of(kind) == "ctypes":
         return NATIVE, name

@@ -25,7 +25,7 @@ from envherd._program.walk import is_a
 _READ_ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
 _READ_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "dir", "__dict__"})
 # These lead to the import system, and so to any tool that has hooked into it.
-_SET_BY_IMPORT = frozenset({"__builtins__", "__loader__", "__spec__"})
+SET_BY_IMPORT = frozenset({"__builtins__", "__loader__", "__spec__"})
 _IMPORTERS = frozenset({"import_module", "__import__"})
 # The strings of a longer container are data, and no names.
 _MAX_NAMES = 1000
@@ -161,7 +161,7 @@ class Reach:
 
     def _read(self, module: Any, names: Iterable[str], is_a_guess: bool = False) -> list[Any]:
         held = walk.namespace(module)
-        found = (held.keys() & names) - _SET_BY_IMPORT
+        found = (held.keys() & names) - SET_BY_IMPORT
         read = [Global(home_of(module), name) for name in found]
         self.globals.update(read)
         self.spelled_out.update(() if is_a_guess else read)
@@ -236,7 +236,7 @@ class Reach:
             found += self._read(module, {*wanted, *_global_name(function.__qualname__)})
             found.append(module if is_own and home != "__main__" else None)
         else:  # it has travelled by value
-            found += (held.get(name) for name in wanted - _SET_BY_IMPORT)
+            found += (held.get(name) for name in wanted - SET_BY_IMPORT)
         found += self._read(sys.modules["builtins"], wanted - held.keys())
         found += self._imported_by(function, names if is_own else set())
         # As in `sim.physics.GRAVITY`. The list grows on the way.
@@ -340,5 +340,5 @@ def functions_in(module: ModuleType) -> Iterator[tuple[FunctionType, type | None
             yield value, cls
         elif is_a(value, type) and home_of(value) == module.__name__:
             queue += ((member, value) for member in walk.values(value))
-        elif is_a(value, FunctionType | classmethod | staticmethod | property):
+        elif is_a(value, walk.FUNCTIONS):
             queue += ((part, cls) for part in walk.values(value))

@@ -28,6 +28,9 @@ MISSING: Any = type("Missing", (), {"__repr__": lambda _: "not set"})()
 CACHE: Any = type(functools.cache(len))
 SEQUENCES = (list, tuple, collections.deque)
 SETS = (set, frozenset)
+COLLECTIONS = (*SEQUENCES, *SETS)
+# A function, and what a class body can wrap one in.
+FUNCTIONS = (types.FunctionType, classmethod, staticmethod, property)
 MAX_PARTS = 2000
 
 # A metaclass may define `__hash__` and `__eq__`, so types are looked up by their ids.
@@ -146,7 +149,7 @@ def items(mapping: Any) -> list[tuple[Any, Any]]:
 
 def members(container: Any) -> list[Any]:
     """Those of a list, tuple, deque or set, or of a subclass."""
-    base: Any = next(each for each in (*SEQUENCES, *SETS) if is_a(container, each))
+    base: Any = next(each for each in COLLECTIONS if is_a(container, each))
     return list(base.__iter__(container))
 
 
@@ -157,7 +160,7 @@ def parts(value: Any) -> Iterator[Part]:
         yield from _parts_of_function(value)
     elif issubclass(kind, dict):
         yield from (Part(Form.KEY, key, part) for key, part in items(value))
-    elif issubclass(kind, SEQUENCES + SETS):
+    elif issubclass(kind, COLLECTIONS):
         yield from (Part(Form.POSITION, place, part) for place, part in enumerate(members(value)))
     elif issubclass(kind, np.ndarray):
         plain = np.ndarray.view(value, np.ndarray)
@@ -169,11 +172,18 @@ def parts(value: Any) -> Iterator[Part]:
         yield from (Part(Form.ATTRIBUTE, name, part) for name, part in attributes(value).items())
 
 
+def closure(function: types.FunctionType) -> dict[str, Any]:
+    """The variables that a function takes from the one around it, by name."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # an empty cell
+            found[name] = cell.cell_contents
+    return found
+
+
 def _parts_of_function(function: types.FunctionType) -> Iterator[Part]:
     code = function.__code__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # an empty cell
-            yield Part(Form.VARIABLE, name, cell.cell_contents)
+    yield from (Part(Form.VARIABLE, name, held) for name, held in closure(function).items())
     last_first = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
     for name, default in (*reversed(list(last_first)), *(function.__kwdefaults__ or {}).items()):
         yield Part(Form.DEFAULT, name, default)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import itertools
 import sys
@@ -11,9 +10,8 @@ from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from envherd._program.evidence.stores import Display, Instance, Method
-from envherd._program.walk import MISSING, in_class, is_a, namespace
+from envherd._program.walk import COLLECTIONS, MISSING, in_class, is_a, namespace
 
-SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 _MAX_ELEMENTS = 32
 
 
@@ -69,4 +67,4 @@ def elements(holder: Any) -> Iterable[Any]:
         return ()
     if is_a(holder, dict):
         return list(itertools.islice(dict.values(holder), _MAX_ELEMENTS))
-    return list(itertools.islice(holder, _MAX_ELEMENTS)) if type(holder) in SEQUENCES else ()
+    return list(itertools.islice(holder, _MAX_ELEMENTS)) if type(holder) in COLLECTIONS else ()

@@ -114,10 +114,7 @@ class Reader(CallReader):
         if self._stack.count(node) > 1 or len(self._stack) >= _MAX_DEPTH:
             return _NOTHING
         scope = CodeBody(_home_of(function), file, by_user, depth=depth)
-        closure = {}
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):
-                closure[name] = some_of([cell.cell_contents])
+        closure = {name: some_of([held]) for name, held in walk.closure(function).items()}
         summary = self.read_function(node, scope, given, closure)
         self._summaries[key] = summary, (function, given)
         writes = any(type(each.holder) is not Instance or each.guard for each in summary.stores)

@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import Any
 
 from envherd._program import walk
-from envherd._program.evidence import lookup
 from envherd._program.evidence.stores import (
     Display,
     FunctionKey,
@@ -73,7 +72,7 @@ class CodeBody:
     def store(self, holder: Any, name: Any, origins: Origins, node: Any, constant: Any = MISSING) -> None:
         if type(holder) in (Display, Method) or (holder is not None and type(holder) in ATOMS):
             return
-        if name is MISSING or (type(name) is not str and walk.is_a(holder, lookup.SEQUENCES)):
+        if name is MISSING or (type(name) is not str and walk.is_a(holder, walk.COLLECTIONS)):
             name = ANY
         site = self.file, node.lineno, node.col_offset
         module = vars(self.home).get("__name__", "")

@@ -11,13 +11,13 @@ from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 from envherd._program import accessors, description, walk
-from envherd._program.evidence import lookup, syntax
+from envherd._program.evidence import syntax
 from envherd._program.evidence.program import SCRIPT, ProgramWrites
 from envherd._program.evidence.reader import is_among
 from envherd._program.evidence.stores import Given, Occasion, Origin, Variable
 from envherd._program.installed import is_installed
 from envherd._program.modules import attribute, home_of, is_users, packages_used
-from envherd._program.reach import Reach
+from envherd._program.reach import SET_BY_IMPORT, Reach
 from envherd._program.rules import ANY, LEAVE, ObjectKey, Path, Rule
 from envherd._program.traits import is_opaque
 from envherd._program.walk import ATOMS, MISSING
@@ -27,11 +27,9 @@ _MAX_DEPTH = 6
 _MAX_INSTALLED_DEPTH = 3
 _MAX_OBJECTS = 5000
 _MAX_INSTALLED_OBJECTS = 200
-_FUNCTIONS = (FunctionType, classmethod, staticmethod, property)
-_METHODS = frozenset(map(id, _FUNCTIONS[1:]))
+_METHODS = frozenset(map(id, walk.FUNCTIONS[1:]))
 # A class statement calls these, without naming them.
 _CLASS_HOOKS = ("__init_subclass__", "__new__")
-_SET_BY_IMPORT = frozenset({"__builtins__", "__loader__", "__spec__"})
 # These hold nothing that a program could set.
 _INERT = ATOMS | {ModuleType, type(len), type(str.join), type(str.__add__), type(vars(type)["__name__"])}
 
@@ -43,7 +41,7 @@ def is_users_code(value: Any) -> bool:
         file = value.__code__.co_filename
         made_by_a_library = file.startswith("<") and not is_users(sys.modules.get(value.__module__))
         return not is_installed(file) and not made_by_a_library
-    if kind in _FUNCTIONS:
+    if kind in walk.FUNCTIONS:
         return any(type(part) is FunctionType and is_users_code(part) for part in walk.values(value))
     return issubclass(kind, type) and is_users(sys.modules.get(home_of(value)))
 
@@ -141,7 +139,7 @@ class Evidence:
             self._judge_places(holder, parts, path)
         for name, value in parts.items():
             kind = type(value)
-            if kind in _INERT or (not path and name in _SET_BY_IMPORT):
+            if kind in _INERT or (not path and name in SET_BY_IMPORT):
                 continue
             if kind is FunctionType and id(value) not in written and is_installed(value.__code__.co_filename):
                 if not (self._deep and "registry" in vars(value)):  # of `singledispatch`
@@ -151,7 +149,7 @@ class Evidence:
                     self._visit(value, (*path, name), seen)
                 continue
             elif not self._by_user and self._is_the_users(value):
-                rule = Rule(carry=True, named=is_namespace and kind in _FUNCTIONS)
+                rule = Rule(carry=True, named=is_namespace and kind in walk.FUNCTIONS)
                 self._rules.setdefault((*path, _step(name)), rule)
                 continue
             if self._is_worth_a_visit(value, path, 0 if is_namespace else len(seen)):
@@ -170,7 +168,7 @@ class Evidence:
     def _is_the_users(self, value: Any) -> bool:
         """Whether it is the user's function or class; or, in a package that the program uses, an instance of one."""
         kind = type(value)
-        if kind in _FUNCTIONS:
+        if kind in walk.FUNCTIONS:
             return is_users_code(value)
         if issubclass(kind, type):
             return home_of(value) in self._users
@@ -179,7 +177,7 @@ class Evidence:
     def _is_worth_a_visit(self, value: Any, path: Path, visited: int) -> bool:
         kind = type(value)
         if id(value) not in self._program.by_holder:
-            if not self._deep or id(value) in self._barren or (kind is not FunctionType and kind in _FUNCTIONS):
+            if not self._deep or id(value) in self._barren or (kind is not FunctionType and kind in walk.FUNCTIONS):
                 return False
             if not self._by_user and (len(path) >= _MAX_INSTALLED_DEPTH or visited >= _MAX_INSTALLED_OBJECTS):
                 return False
@@ -193,7 +191,7 @@ class Evidence:
             return dict(vars(holder))
         if self._by_user and accessors.is_filled_getter(holder):
             return {accessors.BEHIND: holder()}
-        if type(holder) in lookup.SEQUENCES:
+        if type(holder) in walk.COLLECTIONS:
             return dict(enumerate(itertools.islice(holder, _MAX_OBJECTS)))
         if type(holder) is FunctionType:
             table = vars(holder).get("registry")
@@ -275,7 +273,7 @@ class Evidence:
         if any(Origin.HANDLE in each.store.origins for each in possible) and type(value) in (
             int,
             dict,
-            *lookup.SEQUENCES,
+            *walk.COLLECTIONS,
         ):
             named = any(each.root and each.root != self._module for each in outright)
             if not any(each.root and Origin.HANDLE not in each.store.origins for each in outright):

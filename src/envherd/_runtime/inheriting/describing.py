@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import OrderedDict
 from types import FunctionType, MappingProxyType
 from typing import Any, NamedTuple
 
@@ -125,9 +124,8 @@ class SettingsDescriber:
         return {name: self._describe(part, depth) for name, part in parts.items() if part is not None}
 
     def _items(self, value: Any, kind: int, depth: int) -> list[tuple[Any, Node]] | None:
-        pairs: list[tuple[Any, Any]]
         if kind in (nodes.CONTAINER, nodes.OBJECT) and isinstance(value, dict):
-            pairs = list(OrderedDict.items(value) if isinstance(value, OrderedDict) else dict.items(value))
+            pairs = walk.items(value)
         elif kind == nodes.CONTAINER:
             pairs = list(enumerate(value))
         elif type(value) is FunctionType and isinstance(table := vars(value).get("registry"), MappingProxyType):

@@ -20,14 +20,15 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType, MemberDescriptorType
+from types import MemberDescriptorType
 from typing import Any
+
+from envherd._program import walk
 
 # Gives equal results for values that have the same pickle. For a value without one, the result equals nothing else.
 Digest = Callable[[object], object]
 
 _ATOMS = (type(None), bool, int, float, str)
-_CODE = (FunctionType, classmethod, staticmethod, property)
 # Python's own attributes, which are neither the program's nor the worker's to change.
 _BOOKKEEPING = frozenset({"_abc_impl", "__dict__", "__weakref__", "__module__", "__doc__"})
 _METHODS = "the methods"
@@ -193,7 +194,7 @@ def _parts(attributes: Mapping[str, Any]) -> dict[str, list[str]]:
     """The names that stay or go together. The methods do, because they share their globals."""
     parts: dict[str, list[str]] = {}
     for name in sorted(attributes):
-        parts.setdefault(_METHODS if issubclass(type(attributes[name]), _CODE) else name, []).append(name)
+        parts.setdefault(_METHODS if walk.is_a(attributes[name], walk.FUNCTIONS) else name, []).append(name)
     return parts
 
 

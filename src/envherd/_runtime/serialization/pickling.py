@@ -26,6 +26,7 @@ import numpy as np
 
 from envherd._program.modules import is_importable
 from envherd._program.walk import ATOMS as ATOMS
+from envherd._program.walk import CACHE
 from envherd._runtime.serialization import classes, instances, kept_globals, late_classes, sharing, standalone
 from envherd._runtime.serialization.sharing import Call, Sharing, TooLarge
 from envherd._runtime.serialization.unpicklable import ADVICE, find_unpicklable, without_frames
@@ -49,7 +50,6 @@ _verdicts: weakref.WeakKeyDictionary[ModuleType, tuple[list[str], bool]] = weakr
 # Objects of libraries that stand for the whole process. A worker has its own, which the caller's settings reach.
 # The global generators are among them, for `from random import choice` gives a method of one.
 _SINGLETONS = (("absl.flags", "FLAGS"), ("loguru", "logger"), ("random", "_inst"), ("numpy.random.mtrand", "_rand"))
-_LRU_CACHE = type(functools.lru_cache(print))
 _in_worker = False
 
 
@@ -179,7 +179,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_numpy(obj)
         if kind is CodeType:  # cloudpickle would drop the file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(obj),)
-        if kind is _LRU_CACHE and getattr(_home(obj), "__name__", "__main__") == "__main__":
+        if kind is CACHE and getattr(_home(obj), "__name__", "__main__") == "__main__":
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         if kind is FunctionType or issubclass(kind, (type, ModuleType)):
             return self._reduce_code(obj)

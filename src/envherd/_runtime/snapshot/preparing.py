@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import gc
+import math
 import os
 import pickle
 import sys
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NoReturn
 
-from envherd._program import program_thread
+from envherd._program import program_thread, walk
 from envherd._program.modules import home_of, is_users
 from envherd._program.reach import Reach
 from envherd._runtime.options import Options
@@ -133,15 +134,8 @@ def _refuse(code: list[PickledCode], options: Options, reason: str, remedy: str)
 
 def _classes_by_value() -> list[type]:
     """The classes that would travel by value. Each is given its token now, so that the snapshot has it too."""
-    found = {}
-    queue = [object]
-    for cls in queue:
-        for subclass in type.__subclasses__(cls):
-            if id(subclass) not in found:
-                found[id(subclass)] = subclass
-                queue.append(subclass)
     chosen = []
-    for cls in found.values():
+    for cls in walk.Walk(math.inf).add([object], type.__subclasses__).objects.values():
         home = sys.modules.get(home_of(cls))
         if (
             isinstance(home, ModuleType)

@@ -96,7 +96,7 @@ def code_signature(value: Any, depth: int = 3) -> Any:
         return object.__getattribute__(value, "__dict__").get("__name__")
     if type(value) is types.FunctionType and depth:
         code = value.__code__
-        cells = [part.value for part in walk.parts(value) if part.form is walk.Form.VARIABLE]
+        cells = walk.closure(value).values()
         held = [repr(each) if type(each) in ATOMS else code_signature(each, depth - 1) for each in cells]
         return value.__globals__.get("__name__"), code.co_name, code.co_firstlineno, *held
     if issubclass(type(value), classmethod | staticmethod | property) and depth:
