@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import csv
 import functools
+import itertools
 import os
 import site
 import sys
 from pathlib import Path
+from types import CodeType
 
 
 @functools.lru_cache(maxsize=16384)
@@ -20,6 +22,12 @@ def is_installed(path: str) -> bool:
         return path.startswith("<frozen")
     path = os.path.abspath(path)
     return path.startswith(homes()) or _is_the_debuggers(path) or _is_listed(Path(path))
+
+
+def launchers(stack: list[CodeType]) -> set[CodeType]:
+    """The installed code on a stack that has called the user's, as pytest does. The stack is innermost first."""
+    outer = itertools.dropwhile(lambda code: is_installed(code.co_filename), stack)
+    return {code for code in outer if is_installed(code.co_filename)}
 
 
 @functools.cache

@@ -9,8 +9,9 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Protocol, TypeVar
 
 T = TypeVar("T")
@@ -45,12 +46,7 @@ def running_code() -> list[CodeType]:
     """The code on the program's stack, innermost first."""
     if _acting.for_thread is not None:
         return list(_acting.for_thread.stack)
-    stack = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        stack.append(frame.f_code)
-        frame = frame.f_back
-    return stack
+    return [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1))]
 
 
 def call(function: Callable[[], T]) -> T:

@@ -20,7 +20,7 @@ from envherd._program.evidence.outline import outline, root_of
 from envherd._program.evidence.reader import Definition, Reader
 from envherd._program.evidence.scope import CodeBody
 from envherd._program.evidence.stores import Instance, Occasion, Value
-from envherd._program.installed import is_installed
+from envherd._program.installed import is_installed, launchers
 from envherd._program.modules import attribute, is_users
 from envherd._program.reach import Reach, functions_in
 from envherd._program.traits import is_opaque
@@ -49,9 +49,10 @@ class ProgramWrites:
         self._read_functions: set[FunctionType] = set()
         self._stored: dict[str, set[str]] = {}
         self._last_import = -1
-        stack, launchers = _split_stack(modules)
+        whole_stack = program_thread.running_code()
+        stack = _programs_part(whole_stack, modules)
         self._running = {(code.co_filename, code.co_firstlineno) for code in stack if code.co_name != "<module>"}
-        self.reader = Reader(reach, self._running, launchers)
+        self.reader = Reader(reach, self._running, launchers(whole_stack))
         # What is found in these depends on this group of workers, and so is not kept for the next.
         self._files_in_use = {file for file, _ in (*self._running, *reach.lines)}
         for name, module in modules.items():
@@ -245,24 +246,15 @@ def _functions_by_word(module: ModuleType) -> dict[str, list[tuple[FunctionType,
     return index
 
 
-def _split_stack(modules: dict[str, ModuleType]) -> tuple[list[CodeType], set[CodeType]]:
-    """The running code that is the program, and the installed code that has only launched it, as pytest does.
+def _programs_part(stack: list[CodeType], modules: dict[str, ModuleType]) -> list[CodeType]:
+    """The running code that is the program: the user's, and the installed code that runs below all of that.
 
-    Installed code is the program if none of the user's runs below it: it may be a command that pip has installed.
+    The latter may be the whole program, as for a command that pip has installed.
     """
     opaque = {attribute(each, "__file__") for name, each in modules.items() if is_opaque(name)}
-    program = []
-    launchers = set()
-    is_below_the_user = True
-    for code in program_thread.running_code():
-        if not is_installed(code.co_filename):
-            is_below_the_user = False
-            program.append(code)
-        elif not is_below_the_user:
-            launchers.add(code)
-        elif code.co_filename not in opaque and not code.co_filename.startswith("<"):
-            program.append(code)
-    return program, launchers
+    below = itertools.takewhile(lambda code: is_installed(code.co_filename), stack)
+    readable = [code for code in below if code.co_filename not in opaque and not code.co_filename.startswith("<")]
+    return readable + [code for code in stack if not is_installed(code.co_filename)]
 
 
 def _without_main_guard(body: Sequence[ast.stmt], root: str) -> list[ast.stmt]:

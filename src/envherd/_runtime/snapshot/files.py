@@ -10,6 +10,7 @@ import socket
 import stat
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from multiprocessing import connection
 from types import FrameType, FunctionType
@@ -111,9 +112,7 @@ def _add(table: dict[int, list[Any]], holder: Any) -> None:
 
 def _programs_numbers() -> Iterator[int]:
     """The integers in the variables of the user's running functions, and of their modules."""
-    frame: Any = sys._getframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if not is_installed(frame.f_code.co_filename):
             values = [*frame.f_locals.values(), *frame.f_globals.values()]
             yield from (each for each in values if type(each) is int)
-        frame = frame.f_back

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 from envherd._program import program_thread, walk
-from envherd._program.installed import is_installed
+from envherd._program.installed import launchers
 from envherd._program.modules import attribute, home_of, is_users, packages_used
 from envherd._program.reach import Reach
 from envherd._program.traits import Trait, having, is_opaque
@@ -23,9 +22,11 @@ def _package(module: str) -> str:
 
 
 def _launchers(modules: dict[str, Any]) -> set[str]:
-    """The installed packages that have called the user's code, as pytest and IPython do. They are full of their run."""
-    outer = itertools.dropwhile(is_installed, (code.co_filename for code in program_thread.running_code()))
-    files = set(filter(is_installed, outer))
+    """The installed packages that have called the user's code, as pytest and IPython do.
+
+    Their globals hold the state of their own run, which no worker has.
+    """
+    files = {code.co_filename for code in launchers(program_thread.running_code())}
     return {_package(name) for name, module in modules.items() if str(attribute(module, "__file__")) in files}
 
 
