@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization.sharing import Call
 
 _PACKAGE = str(Path(__file__).absolute().parents[2]) + os.sep
 
@@ -50,16 +51,6 @@ def _without_init(kind: type[BaseException], args: tuple[object, ...], state: di
     return error
 
 
-class _ByState:
-    """Pickles an exception whose constructor does not take its own `args`."""
-
-    def __init__(self, error: BaseException) -> None:
-        self._parts = type(error), error.args, vars(error)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _without_init, self._parts
-
-
 @dataclasses.dataclass(frozen=True)
 class Raised:
     """An exception in transit. `types` names its class and their bases, and `frames` are innermost first."""
@@ -80,7 +71,8 @@ class Raised:
         text = "<no text>"
         with contextlib.suppress(Exception):
             text = str(error)
-        for form in (error, _ByState(error)):
+        # The second form is for an exception whose constructor does not take its own `args`.
+        for form in (error, Call(_without_init, type(error), error.args, vars(error))):
             with contextlib.suppress(Exception):
                 pickles.append(pickling.dumps(form))
         own = [Frame(each.filename, each.lineno, each.name) for each in traceback.extract_tb(frames)][::-1]

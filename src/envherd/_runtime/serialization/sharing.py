@@ -91,9 +91,6 @@ class StoredArray:
         self.size = source.nbytes
         self._token = uuid.uuid4().hex  # a name can come again, for other bytes
 
-    def _copy_like(self, memory: mmap.mmap, array: NDArray[Any]) -> NDArray[Any]:
-        return np.ndarray(array.shape, array.dtype, memory, order="F" if array.flags.fnc else "C")
-
     def fill(self) -> None:
         if self._source is not None:
             limits.check_shared_memory(self.size)
@@ -101,7 +98,8 @@ class StoredArray:
                 self._memory = self._file.writable()
             except OSError as error:
                 raise limits.shared_memory_refused(self.size, error) from error
-            self._copy_like(self._memory, self._source)[...] = self._source
+            order: Any = "F" if self._source.flags.fnc else "C"
+            np.ndarray(self._source.shape, self._source.dtype, self._memory, order=order)[...] = self._source
             self._source = None
 
     def holds(self, array: NDArray[Any]) -> bool:

@@ -11,7 +11,7 @@ import stat
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing import connection
 from types import FrameType, FunctionType
 from typing import Any
@@ -24,6 +24,7 @@ from envherd._runtime.system.interface import OpenFile
 
 _OWNERS = (io.FileIO, socket.socket, connection.Connection)
 _WRITERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_HOLDERS = (*_OWNERS, *_WRITERS)
 _STDERR = 2
 
 
@@ -31,13 +32,9 @@ class Files:
     """The Python objects that hold a descriptor, as they are now."""
 
     def __init__(self) -> None:
-        self._owners: dict[int, list[Any]] = {}
-        self._writers: dict[int, list[Any]] = {}
-        for each in gc.get_objects():
-            if issubclass(type(each), _OWNERS):
-                _add(self._owners, each)
-            elif issubclass(type(each), _WRITERS):
-                _add(self._writers, each)
+        holders = [each for each in gc.get_objects() if issubclass(type(each), _HOLDERS)]
+        self._owners = _by_descriptor(holders, _OWNERS)
+        self._writers = _by_descriptor(holders, _WRITERS)
 
     def out_of_reach(self, roots: list[Any]) -> list[OpenFile]:
         """Those that code cannot get at from `roots`. What native code has opened is never among them."""
@@ -90,11 +87,7 @@ def _through_modules(reach: Reach) -> set[int]:
 
 def holds(reach: Reach, number: int) -> bool:
     """Whether some code has an object that holds this descriptor."""
-    owners: dict[int, list[Any]] = {}
-    for each in reach.objects.values():
-        if issubclass(type(each), _OWNERS):
-            _add(owners, each)
-    return number in owners
+    return number in _by_descriptor(reach.objects.values(), _OWNERS)
 
 
 def flush(writers: list[Any]) -> None:
@@ -103,11 +96,16 @@ def flush(writers: list[Any]) -> None:
             writer.flush()
 
 
-def _add(table: dict[int, list[Any]], holder: Any) -> None:
-    with contextlib.suppress(Exception):  # it is closed, or has no descriptor
-        number = holder.fileno()
-        if number > _STDERR:
-            table.setdefault(number, []).append(holder)
+def _by_descriptor(objects: Iterable[Any], kinds: tuple[type, ...]) -> dict[int, list[Any]]:
+    """The objects of these kinds, by the descriptor that each holds. The standard streams are left out."""
+    found: dict[int, list[Any]] = {}
+    for each in objects:
+        if issubclass(type(each), kinds):
+            with contextlib.suppress(Exception):  # it is closed, or has no descriptor
+                number = each.fileno()
+                if number > _STDERR:
+                    found.setdefault(number, []).append(each)
+    return found
 
 
 def _programs_numbers() -> Iterator[int]:
