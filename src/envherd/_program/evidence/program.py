@@ -131,10 +131,9 @@ class ProgramWrites:
             if code.co_name == "<module>":
                 continue
             home = homes.get(code.co_filename, main)
-            source = self.reader.source(code.co_filename)
-            if source is None:
+            if self.reader.source(code.co_filename) is None:
                 self._read_body(syntax.of_bytecode(code), home, code.co_filename, SCRIPT)
-            elif node := source.functions.get((code.co_firstlineno, code.co_name)):
+            elif node := self.reader.syntax_of(code):
                 self.reader.define(node, CodeBody(home, code.co_filename, by_user=True))
 
     def _read_body(self, body: Sequence[ast.stmt], module: ModuleType, file: str, root: str) -> None:
@@ -176,12 +175,10 @@ class ProgramWrites:
         space = vars(outer.home)
         is_workers = (outer.file, syntax.first_line(node)) in self.reader.reach.lines
         writes = any(name in space or (outer.owner is None and name in outer.names) for name in found.written)
-        is_own = definition.cls is not None and bool(found.written)
+        may_write_its_class = definition.cls is not None and outer.owner is not None and found.written
+        may_write_an_import = found.imports and (found.written or found.stored or found.commands)
         guards = not found.tested.isdisjoint(self._stored_in(outer.file))
-        if is_workers or writes or guards or (found.imports and (found.written or found.stored or found.commands)):
-            self._read_definition(definition, None)
-            return
-        if is_own and outer.owner is not None:  # a method may write to its class
+        if is_workers or writes or guards or may_write_its_class or may_write_an_import:
             self._read_definition(definition, None)
             return
         scope = CodeBody(outer.home, outer.file, outer.by_user)
@@ -226,8 +223,7 @@ class ProgramWrites:
                     self._read_or_recall(function, module, read)
 
     def _read_installed_function(self, code: CodeType, module: ModuleType, cls: type | None) -> None:
-        source = self.reader.source(code.co_filename)
-        if source and (node := source.functions.get((code.co_firstlineno, code.co_name))):
+        if node := self.reader.syntax_of(code):
             self._read_definition(Definition(node, CodeBody(module, code.co_filename, False), cls), "")
 
     def functions_that_use(self, names: set[str], module: ModuleType) -> set[str]:

@@ -89,6 +89,10 @@ class Reader(CallReader):
 
     # Functions
 
+    def syntax_of(self, code: CodeType) -> syntax.Function | None:
+        source = self.source(code.co_filename)
+        return source.functions.get((code.co_firstlineno, code.co_name)) if source else None
+
     def definition(self, function: FunctionType, scope: CodeBody) -> syntax.Function | None:
         code = function.__code__
         module = str(function.__globals__.get("__name__"))
@@ -97,8 +101,7 @@ class Reader(CallReader):
                 return None
             if scope.by_user:
                 self.packages.add(module.partition(".")[0])
-        source = self.source(code.co_filename)
-        return source.functions.get((code.co_firstlineno, code.co_name)) if source else None
+        return self.syntax_of(code)
 
     def summarize(self, function: FunctionType, node: syntax.Function, given: dict[str, Value], depth: int) -> Summary:
         file = function.__code__.co_filename
