@@ -7,7 +7,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, Protocol
+from typing import Any
 
 from envherd._program import program_thread, walk
 from envherd._program.walk import MISSING
@@ -17,19 +17,13 @@ BEHIND = "()"
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
-class Writes(Protocol):
-    """What the program's code is seen to write."""
-
-    def is_set_by_program(self, holder: Any, name: str) -> bool: ...
-
-
-def read(accessor: Any, writes: Writes, has_rule: bool) -> Any:
+def read(accessor: Any, is_set_by_program: Callable[[Any, str], bool], has_rule: bool) -> Any:
     """In the caller: the setting behind a value, or MISSING. `has_rule` says that the program writes into it."""
     if type(accessor) is contextvars.ContextVar:
         return program_thread.call(lambda: accessor.get(MISSING))
     if issubclass(type(accessor), threading.local):  # the rest of it is the thread's own
         own = program_thread.call(lambda: dict(vars(accessor)))
-        return {name: value for name, value in own.items() if writes.is_set_by_program(accessor, name)} or MISSING
+        return {name: value for name, value in own.items() if is_set_by_program(accessor, name)} or MISSING
     if not is_filled_getter(accessor):
         return MISSING
     value = accessor()

@@ -111,7 +111,8 @@ class Capture:
                     self._rules.setdefault((*here, ANY), rules.LEAVE)
                 found[name] = self._describe(value, here)
                 if self._whole and self._is_used(name):
-                    behind = accessors.read(value, self._evidence, (*here, accessors.BEHIND) in self._with_rules)
+                    is_written = (*here, accessors.BEHIND) in self._with_rules
+                    behind = accessors.read(value, self._evidence.is_set_by_program, is_written)
                     if behind is not walk.MISSING:
                         found[name + accessors.BEHIND] = self._describe(behind, here)
         return found

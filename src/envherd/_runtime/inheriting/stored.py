@@ -40,11 +40,6 @@ class _FirstSettings(Settings):
         return nodes, {(ANY,): CARRY, **rules}
 
 
-class _Silent:
-    def on_carry(self, labels: list[str]) -> None:
-        """A replay has no start that could fail."""
-
-
 def _with_first_rules() -> Any:
     """Stands for the module that had `Rule` at first. Its rules had two more fields, which only worded warnings."""
 
@@ -78,4 +73,4 @@ def load(data: bytes) -> Settings:
 
 def apply(data: bytes) -> None:
     """Give this process the settings of the program that wrote a record."""
-    Carrier(load(data), _Silent()).install()
+    Carrier(load(data), on_carry=lambda labels: None).install()  # a replay has no start that could fail

@@ -10,7 +10,7 @@ from typing import Any
 from envherd._runtime.serialization import kept_globals, late_classes, pickling
 from envherd._runtime.worker import imports, logs, output, processes
 from envherd._runtime.worker.inherit.applying.carrier import Carrier
-from envherd._runtime.worker.inherit.settings import CarryListener, Settings
+from envherd._runtime.worker.inherit.settings import OnCarry, Settings
 from envherd._runtime.worker.inherit.sources import Sources
 from envherd._runtime.worker.logs import LogSetup
 from envherd._runtime.worker.randomness.seeding import ProgramSeeds
@@ -78,7 +78,7 @@ class Context:
     seeds: ProgramSeeds
     common: bytes
 
-    def apply(self, index: int, number: int, log_descriptor: int, initializer: bytes, listener: CarryListener) -> None:
+    def apply(self, index: int, number: int, log_descriptor: int, initializer: bytes, on_carry: OnCarry) -> None:
         """Take on the caller's state, and run the initializer. `number` counts this worker's earlier processes."""
         pickling.become_worker()
         sys.argv[:] = self.argv
@@ -96,7 +96,7 @@ class Context:
             registry.allow_repeats()
         use_seeds(self.seeds, index, number)
         if common.settings is not None:
-            Carrier(common.settings, listener).install()
+            Carrier(common.settings, on_carry).install()
         if self.error_filters:
             output.raise_on(self.error_filters)
         kept_globals.run_initializer(initializer, pickling.digest)

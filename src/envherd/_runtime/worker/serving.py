@@ -282,7 +282,7 @@ class Session:
             context: Context = pickle.loads(setup.context)
             status.stage = "the initializer"
             with classes.starting():
-                context.apply(setup.worker, setup.number, self._log_descriptor, setup.initializer, self)
+                context.apply(setup.worker, setup.number, self._log_descriptor, setup.initializer, self.on_carry)
                 status.stage = "the loading of its code"
                 build, arguments = pickling.loads(setup.service_spec)
                 service: Service = build(*arguments)

@@ -6,12 +6,15 @@ import dataclasses
 import os
 import pickle
 import zlib
-from collections.abc import Collection
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 from envherd._program.rules import Path, Rule
 from envherd._runtime.worker.inherit import script
 from envherd._runtime.worker.inherit.nodes import Node, Payload
+
+# Is told the labels of the settings that are about to be made.
+OnCarry = Callable[[list[str]], None]
 
 
 class Step(NamedTuple):
@@ -26,13 +29,6 @@ class Step(NamedTuple):
     label: str
     payload: Payload
     variable: str = ""
-
-
-class CarryListener(Protocol):
-    """The worker, as the carrying of settings sees it."""
-
-    def on_carry(self, labels: list[str]) -> None:
-        """These settings are about to be made."""
 
 
 @dataclasses.dataclass

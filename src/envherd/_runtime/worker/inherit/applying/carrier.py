@@ -12,7 +12,7 @@ import contextlib
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -25,8 +25,7 @@ from envherd._runtime.worker.inherit import inspection, libraries, script
 from envherd._runtime.worker.inherit.applying.changes import Change, ChangeFinder
 from envherd._runtime.worker.inherit.applying.repeats import Repeat
 from envherd._runtime.worker.inherit.applying.slots import Contents, Hidden, Order
-from envherd._runtime.worker.inherit.nodes import Node
-from envherd._runtime.worker.inherit.settings import CarryListener, Settings, Step, variable_hash
+from envherd._runtime.worker.inherit.settings import OnCarry, Settings, Step, variable_hash
 
 
 class _Importing(threading.local):
@@ -37,10 +36,10 @@ class _Importing(threading.local):
 class Carrier:
     """One worker's use of the caller's `Settings`."""
 
-    def __init__(self, settings: Settings, listener: CarryListener) -> None:
+    def __init__(self, settings: Settings, on_carry: OnCarry) -> None:
         self._settings = settings
-        self._listener = listener
-        self._comparison = ChangeFinder()
+        self._on_carry = on_carry
+        self._finder = ChangeFinder()
         self._importing = _Importing()
         self._awaited = dict.fromkeys([*settings.steps, *settings.modules])
         self._arrived: dict[str, Any] = {}
@@ -107,7 +106,7 @@ class Carrier:
         return self._may_import(self._needs(change), change.rule.after)
 
     def _needs(self, change: Change) -> list[str]:
-        return [name for payload in self._comparison.payloads(change) if payload for name in payload.needs]
+        return [name for payload in self._finder.payloads(change) if payload for name in payload.needs]
 
     def _may_import(self, needs: Iterable[str], after: int) -> bool:
         """`after` is the place of the last module that the caller is known to have had when it used these."""
@@ -155,15 +154,10 @@ class Carrier:
             return
         theirs, own_rules = self._settings.description(name, module)
         default = rules.CARRY if name in self._settings.carried_whole and is_users(module) else rules.LEAVE
-        self._sort(list(self._differences(name, module, theirs)), own_rules, default)
+        self._sort(list(self._finder.in_module(name, module, theirs)), own_rules, default)
         self._compared[name] = module
         for repeat in self._importing.repeats:
             self._save_written(repeat, [name])
-
-    def _differences(self, name: str, module: Any, theirs: dict[str, Node]) -> Iterator[Change]:
-        for key, node in theirs.items():
-            with contextlib.suppress(Exception):  # the caller's comparison finds what this leaves behind
-                yield from self._comparison.in_module(name, module, {key: node})
 
     def _sort(self, changes: list[Change], own_rules: dict[Path, Rule], default: Rule) -> None:
         """Sort one module's differences into those to be made, and those to be left."""
@@ -175,7 +169,7 @@ class Carrier:
             )
             if has_other_variables or change.in_doubt:
                 self._left.append(change)
-            elif not rule.carry or None in self._comparison.payloads(change):
+            elif not rule.carry or None in self._finder.payloads(change):
                 unmade |= rule.guards
                 self._left.append(change)
             else:
@@ -189,7 +183,7 @@ class Carrier:
     def _make_due(self) -> None:
         # Additions to containers come last, when the imports that the other values need have added what they will.
         while due := sorted(filter(self._is_due, list(self._pending)), key=lambda each: each.fresh is walk.MISSING):
-            self._listener.on_carry([each.label for each in due if type(each.slot) is not Order])
+            self._on_carry([each.label for each in due if type(each.slot) is not Order])
             for change in due:
                 if change in self._pending:
                     self._import_all(self._needs(change))
@@ -198,16 +192,16 @@ class Carrier:
 
     def _make(self, change: Change) -> None:
         try:
-            for each in self._comparison.still_to_make(change):
-                if not each.in_doubt and None not in self._comparison.payloads(each):
+            for each in self._finder.still_to_make(change):
+                if not each.in_doubt and None not in self._finder.payloads(each):
                     each.rule = change.rule
-                    self._comparison.make(each)
+                    self._finder.make(each)
                     self._made.append(each)
         except Exception:
             self._left.append(change)
 
     def _run(self, step: Step) -> None:
-        self._listener.on_carry([step.label] if step.label else [])
+        self._on_carry([step.label] if step.label else [])
         if step.variable and variable_hash(step.variable) != self._settings.variables.get(step.variable):
             return
         try:

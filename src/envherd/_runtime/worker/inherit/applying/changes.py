@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -128,7 +129,10 @@ class ChangeFinder:
     # Comparing
 
     def in_module(self, name: str, module: Any, theirs: dict[str, Node]) -> Iterator[Change]:
-        return self._in_attributes(Change(name, name, (), AttributeSlot(None), module, None), theirs)
+        whole = Change(name, name, (), AttributeSlot(None), module, None)
+        for key, node in theirs.items():
+            with contextlib.suppress(Exception):  # the caller's comparison finds what this leaves behind
+                yield from self._in_attributes(whole, {key: node})
 
     def _in_attributes(self, whole: Change, theirs: dict[str, Node]) -> Iterator[Change]:
         """The differences in the attributes of a module, class, function or object."""
