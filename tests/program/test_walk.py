@@ -12,8 +12,15 @@ import numpy as np
 import pytest
 
 from envherd._program import description, walk
-from envherd._program.description import describe, differences
+from envherd._program.description import Describer, differences
 from envherd._program.reach import Reach
+
+
+def describe(roots):
+    describer = Describer(is_closed=lambda module: False, skips=lambda module: False)
+    for root, value in roots.items():
+        describer.add(root, value)
+    return describer.description
 
 
 def paths(ours, theirs):

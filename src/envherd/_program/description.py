@@ -27,7 +27,7 @@ import sys
 import threading
 import types
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
@@ -192,11 +192,7 @@ class Describer:
         objects: the object that each node stands for.
     """
 
-    def __init__(
-        self,
-        is_closed: Callable[[str], bool] = lambda module: False,
-        skips: Callable[[str], bool] = lambda module: False,
-    ) -> None:
+    def __init__(self, is_closed: Callable[[str], bool], skips: Callable[[str], bool]) -> None:
         """Code from a module that `is_closed` is told by its name alone, and an object from one that it `skips`."""
         self._is_closed = is_closed
         self._skips = skips
@@ -206,7 +202,7 @@ class Describer:
         # The nodes whose parts are yet to be described.
         self._open: collections.deque[int] = collections.deque()
 
-    def add(self, root: Hashable, value: Any, deep: bool = True) -> Describer:
+    def add(self, root: Hashable, value: Any, deep: bool = True) -> None:
         """A module's top-level class has its members described only as a root, and not where others refer to it."""
         nodes = self.description.nodes
         number = self.description.roots[root] = self._number(value, is_root=True) if deep else self._append(value)
@@ -218,7 +214,6 @@ class Describer:
                 parts = self._parts(self.objects[number]) if len(nodes) < most else None
             node = nodes[number]
             nodes[number] = node._replace(kind=UNKNOWN) if parts is None else node._replace(parts=parts)
-        return self
 
     def _append(self, value: Any, node: DescribedObject | None = None) -> int:
         self.description.nodes.append(node or node_of(value))
@@ -435,10 +430,3 @@ def _digest_of_all(chunks: Iterable[Any]) -> str:
     for chunk in chunks:
         found.update(chunk)
     return found.hexdigest()[:16]
-
-
-def describe(roots: Mapping[Any, Any], is_closed: Callable[[str], bool] = lambda module: False) -> Description:
-    describer = Describer(is_closed)
-    for root, value in roots.items():
-        describer.add(root, value)
-    return describer.description
