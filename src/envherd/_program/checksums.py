@@ -27,7 +27,8 @@ _ENTRIES = 50
 _BYTES = 2500
 # All that the walk can be asked to read takes about a second.
 WHOLE = 250_000
-# The checksum of None, and of an object into which the walk cannot see. A window takes the place of a None.
+# The checksum of None, and of an object into which the walk cannot see. So it is no change if an env opens a window
+# where it had None.
 NOTHING = zlib.crc32(b"None")
 _CONTAINERS = (dict, *walk.COLLECTIONS)
 # What `marshal` writes in full, and in the same way in every process.
@@ -130,7 +131,7 @@ class Checksum:
         return zlib.crc32(f"{node.text}{parts}".encode(errors="replace"))
 
     def _of_instance(self, value: Any) -> int:
-        """What the general way would find, in a fifth of the time."""
+        """For an object that is no more than its attributes. It takes a fifth of the time of `description.parts_of`."""
         held = walk.attributes(value)
         self._spend(len(held))
         data = self._flat(held) or repr([(name, self._of(part)) for name, part in held.items()]).encode()
@@ -186,7 +187,7 @@ class Checksum:
 
 
 def _is_open_code(value: Any) -> bool:
-    """A library's function that exists only once holds nothing of an env's."""
+    """Whether the parts of some code count. A library's function can hold an env's state only if it is a local one."""
     if type(value) is FunctionType:
         return is_users_function(value) or "<" in value.__code__.co_name + value.__qualname__
     return not is_a(value, type | ModuleType)

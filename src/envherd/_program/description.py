@@ -306,7 +306,7 @@ def node_of(value: Any) -> DescribedObject:
 
 
 def _home(value: Any) -> str:
-    """A function's is where its code is: `functools.wraps` changes `__module__`, and so would hide a patch."""
+    """The module that defines a value. A function goes by its globals: `functools.wraps` could hide a patch."""
     if type(value) is types.FunctionType:
         return str(value.__globals__.get("__name__"))
     return str(value.__module__ or "builtins") if type(value) is types.BuiltinFunctionType else home_of(value)

@@ -321,7 +321,10 @@ class _Super:
 
 
 def _instances_among(value: Value, cls: type) -> Value:
-    """A table that is read by a class gives all its objects. Those of the other classes in it are not meant."""
+    """Narrow what `cls()` may return to the instances of `cls`, if there are any.
+
+    A singleton's `return _instances[cls]` is read as any entry of that table, which has other classes' too.
+    """
     own = [each for each in value.objects if cls in type(each).__mro__]
     return Value(tuple(own), value.origins) if own else value
 

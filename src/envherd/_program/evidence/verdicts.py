@@ -130,7 +130,7 @@ class Evidence:
         return not all(map(is_installed, files - {"<string>"}))
 
     def _visit(self, holder: Any, path: Path, seen: set[int]) -> None:
-        """The usual values are passed over first."""
+        """Find the rules for an object and for all that it holds. For speed, the commonest values are tested first."""
         is_namespace = walk.is_a(holder, ModuleType | type)
         parts = self._parts(holder)
         rules_before = len(self._rules)

@@ -69,7 +69,7 @@ class Arrival:
         comparison = Comparison(reach, scope, self._options.initializer, self._options.per_process, self._edited)
 
         def needed_imports() -> Collection[str]:
-            """Unless the start has failed, they are not those of a registered env that no code names."""
+            """Those of a registered env count only if some code names its id, or if the start has failed."""
             return scope.reach(roots, named_envs_only=bool(classes)).imports
 
         found = self._findings = comparison.run(worker, control, needed_imports)

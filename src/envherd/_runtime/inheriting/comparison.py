@@ -121,7 +121,7 @@ class Comparison:
     # What is compared
 
     def _may_import(self, name: str) -> bool:
-        """The libraries with an adapter are large, and have nothing that needs their import to be compared."""
+        """Whether to import a module only to compare it. A library with an adapter is too large to be worth it."""
         is_known = is_opaque(name) and name.partition(".")[0] not in sys.stdlib_module_names
         return (
             not is_known
@@ -155,7 +155,10 @@ class Comparison:
         )
 
     def _within_limit(self, found: Iterable[Difference]) -> Iterator[Difference]:
-        """Each takes a millisecond to judge, and a compiler that has run differs in a hundred thousand places."""
+        """The differences, but only so many for each indirect package.
+
+        Each takes a millisecond to judge, and a compiler that has run differs in a hundred thousand places.
+        """
         counts: collections.Counter[str] = collections.Counter()
         for each in found:
             root: Global = each.root
@@ -199,7 +202,7 @@ class Comparison:
         (self._findings.unsure if is_unsure else self._findings.settings).append(place)
 
     def _settle_without_control(self, place: DifferingPlace) -> bool:
-        """False if only the control can tell."""
+        """Note a difference whose meaning is plain, or pass over it. False if only the control can tell."""
         if self._is_accepted(place.label) or place.is_bookkeeping or place.is_another_packages_patch:
             return True
         if not place.can_be_read or (self._initializer is not None and place.writers(among=self._initializer)):

@@ -17,7 +17,7 @@ from envherd._program.modules import is_importable, is_users
 def reduce_config(obj: Any) -> Any:
     """As `reducer_override`, for a dict that is its own `__dict__`, and for an object with a `__getattr__`.
 
-    Loading asks the empty object for `__setstate__`, to which the latter may raise anything, or answer None.
+    Loading asks the empty object for `__setstate__`, and such a `__getattr__` may raise anything, or answer None.
     """
     kind: Any = type(obj)
     is_own_dict = issubclass(kind, dict) and kind.__dictoffset__ and object.__getattribute__(obj, "__dict__") is obj

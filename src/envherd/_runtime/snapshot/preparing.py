@@ -63,7 +63,7 @@ def prepare_snapshot(
         _refuse(code, options, *found)
     started = runtimes.started()
     open_files = files.Files()
-    # One that the user did not ask for must cost them nothing else.
+    # A snapshot that the user did not ask for must not keep open the files that its workers cannot use.
     unused = open_files.out_of_reach([*roots, *_referred_to_later(likely)]) if is_unasked else []
     served = "" if is_unasked else obstacles.served_by_a_thread(roots, reach)
     risks = _risks(started, served)

@@ -41,6 +41,7 @@ class Carrier:
         self._on_carry = on_carry
         self._finder = ChangeFinder()
         self._importing = _Importing()
+        # A module is awaited until it is compared with the caller's. It has arrived once its import has ended.
         self._awaited = dict.fromkeys([*settings.steps, *settings.modules])
         self._arrived: dict[str, Any] = {}
         self._compared: dict[str, Any] = {}
@@ -61,7 +62,11 @@ class Carrier:
     # Imports
 
     def _import(self, name: str, load: Callable[[], ModuleType]) -> ModuleType:
-        """A module that the caller lacks is the worker's own code: what it imports is ready when it gets it."""
+        """Run one import, and then make the settings that are due.
+
+        A module that the caller lacks does not count as under way. So each module that it imports has its settings
+        by the time that import returns.
+        """
         if name not in self._settings.order:
             return load()
         repeat = Repeat(name)
@@ -78,7 +83,7 @@ class Carrier:
     def _hold_back(self, repeat: Repeat, modules: Iterable[str]) -> None:
         """Show a module that is about to run what it saw in the caller."""
         self._save_written(repeat, modules)
-        # Another thread may be using the settings, so only the module's own additions are taken from it.
+        # If a new thread runs, it may be using the settings. Then only those that this module writes are withdrawn.
         alone = threading.active_count() <= self._threads
         made = (each for each in self._made if type(each.slot) is not Hidden)
         early = [each for each in made if repeat.name in each.rule.writers or (alone and self._is_later(each, repeat))]
@@ -147,6 +152,7 @@ class Carrier:
 
     def _take_on(self, name: str) -> None:
         module = self._arrived.pop(name, None)
+        # Each value in `_awaited` is None, so only the one thread that takes the name out goes on.
         if self._awaited.pop(name, name) is not None:
             return
         self._steps += self._settings.steps.get(name, ())
