@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from envherd._program import installed
@@ -58,6 +58,11 @@ class CallResult(NamedTuple):
 
     value: bytes
     changes: Snapshot | None
+
+
+def label_of(envs: Collection[int]) -> str:
+    """The name of a worker that holds these: "env 3", or "envs 0-3"."""
+    return f"env{'s' * (len(envs) > 1)} {spans(envs)}"
 
 
 class EnvService:
@@ -186,7 +191,7 @@ class EnvService:
             self.sampler = Sampler(self.endpoint, min(self.slots), self.watch, self._end_sampling)
             self.handle = self.sampler.handle
         if not layout.in_caller:
-            identity.set_title(f"env{'s' * (len(self.slots) > 1)} {spans(self.slots)}")
+            identity.set_title(label_of(self.slots))
 
     def _end_sampling(self) -> None:
         self.sampler = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
@@ -10,7 +9,6 @@ from typing import Any
 
 import gymnasium
 
-from envherd._runtime.diagnostics.messages import spans
 from envherd._runtime.options import MAX_ENVS, Options, at_most
 from envherd._runtime.serialization import pickling, preload
 from envherd._runtime.serialization.probing import load_spaces
@@ -18,16 +16,8 @@ from envherd._runtime.supervision import inheritance
 from envherd._runtime.supervision.group import WorkerGroup, service_spec
 from envherd._runtime.supervision.handle import WorkerHandle
 from envherd._vector.buffers.layout import Adapt, EnvDescription
-from envherd._vector.service import EnvService
+from envherd._vector.service import EnvService, label_of
 from envherd._vector.worker.building import same_env_error
-
-
-@dataclasses.dataclass
-class EnvShard:
-    """A worker, and the run of envs that it holds."""
-
-    worker: WorkerHandle
-    envs: range
 
 
 def pack_factories(env_fns: Iterable[Callable[[], Any]], options: Options) -> list[pickling.PickledCode]:
@@ -67,15 +57,11 @@ def _kind(pickled: pickling.PickledCode) -> tuple[object, ...]:
     return *code, *preload.mentioned_envs(pickled)
 
 
-def _label(envs: range) -> str:
-    return f"env{'s' * (len(envs) > 1)} {spans(envs)}"
-
-
 class Placement:
     """Builds every env once, but see `_take_out_unpackable`.
 
     Attributes:
-        shards: in the order of their envs.
+        workers: by index. Each one's `envs` is the run that it holds.
         descriptions: one for each env.
     """
 
@@ -95,13 +81,13 @@ class Placement:
         self.beside_policy = beside_policy
         self._units = groups or split(len(pickles), len(pickles))
         self._described: dict[int, EnvDescription] = {}
-        self.shards: list[EnvShard] = []
+        self.workers = group.workers
         if num_workers is None:
             self._place_by_kind()
         else:
             self._start(self._shares(num_workers), cautious=False)
-        self.shards.sort(key=lambda shard: shard.envs.start)
-        self._shard_of = [shard for shard in self.shards for _ in shard.envs]
+        in_order = sorted(self.workers, key=lambda worker: worker.envs.start)
+        self._worker_of = [worker for worker in in_order for _ in worker.envs]
         self.descriptions = [self._described[env] for env in range(len(pickles))]
         originals: dict[int, int] = {}
         for env, description in enumerate(self.descriptions):
@@ -120,7 +106,7 @@ class Placement:
         """For each worker that holds some of `envs`, their places in it."""
         places: dict[WorkerHandle, list[int]] = {}
         for place, env in enumerate(envs):
-            places.setdefault(self._shard_of[env].worker, []).append(place)
+            places.setdefault(self._worker_of[env], []).append(place)
         return places
 
     def factory(self, env: int) -> Any:
@@ -136,23 +122,21 @@ class Placement:
     def _start(self, runs: list[range], cautious: bool, remark: str = "") -> None:
         if runs:
             specs = [self._spec(run, cautious) for run in runs]
-            workers = self._group.start(specs, [_label(run) for run in runs], remark)
-            shards = list(map(EnvShard, workers, runs))
-            self.shards += shards
-            self._describe(shards)
+            workers = self._group.start(specs, [label_of(run) for run in runs], remark)
+            for worker, run in zip(workers, runs, strict=True):
+                worker.envs = run
+            self._describe(workers)
 
-    def _describe(self, shards: list[EnvShard]) -> None:
-        """Learn what the workers have built, which is less than their runs where they were cautious."""
-        workers = [shard.worker for shard in shards]
+    def _describe(self, workers: list[WorkerHandle]) -> None:
+        """Learn what the workers have built. A cautious one may have stopped before the end of its run."""
         requests = self._group.submit_calls(workers, "describe", [()] * len(workers))
         self._group.wait(requests)
-        for shard, request in zip(shards, requests, strict=True):
-            descriptions = load_spaces(request.answer, *map(self.factory, shard.envs))
-            shard.envs = range(shard.envs.start, shard.envs.start + len(descriptions))
-            shard.worker.label = _label(shard.envs)
-            shard.worker.envs = shard.envs
-            self._group.describe(shard.worker)
-            self._described.update(zip(shard.envs, descriptions, strict=True))
+        for worker, request in zip(workers, requests, strict=True):
+            descriptions = load_spaces(request.answer, *map(self.factory, worker.envs))
+            worker.envs = range(worker.envs.start, worker.envs.start + len(descriptions))
+            worker.label = label_of(worker.envs)
+            self._group.describe(worker)
+            self._described.update(zip(worker.envs, descriptions, strict=True))
 
     def _place_by_kind(self) -> None:
         """Only a built env can say whether it packs, so env 0 goes first, alone."""
@@ -167,10 +151,10 @@ class Placement:
                 for _, members in itertools.groupby(share, lambda env: kind_of[id(self._pickles[env])]):
                     envs = list(members)
                     runs.append(range(envs[0], envs[-1] + 1))
-            first = self.shards[0]
-            first.worker.label = _label(runs[0])
-            building = self._group.submit_calls([first.worker], "build", [(1, self.factories(runs[0][1:]), True)])
-            first.worker.start_request = building[0].id
+            first = self.workers[0]
+            first.label = label_of(runs[0])
+            building = self._group.submit_calls([first], "build", [(1, self.factories(runs[0][1:]), True)])
+            first.start_request = building[0].id
             self._start(runs[1:], cautious=True)
             self._group.wait(building)
             self._describe([first])
@@ -182,12 +166,12 @@ class Placement:
 
         To build it may have changed the process, so the others are built again in a new one.
         """
-        while mixed := [shard for shard in self.shards if self._is_mixed(shard.envs)]:
-            for shard in mixed:
-                for env in shard.envs:
+        while mixed := [worker for worker in self.workers if self._is_mixed(worker.envs)]:
+            for worker in mixed:
+                for env in worker.envs:
                     del self._described[env]
-                shard.envs = shard.envs[:-1]
-                self._group.renew(shard.worker, spec=self._spec(shard.envs, cautious=True))
+                worker.envs = worker.envs[:-1]
+                self._group.renew(worker, spec=self._spec(worker.envs, cautious=True))
             self._describe(mixed)
 
     def _is_mixed(self, envs: range) -> bool:

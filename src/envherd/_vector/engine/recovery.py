@@ -148,7 +148,7 @@ class Recovery:
 
     def annotate(self, failure: Failure) -> Failure:
         """Say which calls are undone, and how to see the failure again."""
-        envs = next(shard.envs for shard in self._placement.shards if shard.worker.index == failure.worker)
+        envs = self._placement.workers[failure.worker].envs
         names = self._history.lost_calls(envs)
         if names and self._options.max_restarts and failure.place.restart_helps:
             note = f"A new worker does not get your calls of {', '.join(names)}. Use configure() for those."
