@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from envherd._runtime.serialization.pickling import PickledCode
-from envherd._vector.engine.listeners import Envs, Listeners
+from envherd._vector.engine.listeners import Listeners
 from envherd._vector.engine.transports import Transport
 from envherd._vector.replay.episodes import START, Appended, EnvState, Episode, Setting, Snapshot, Start
 from envherd._vector.replay.log import EpisodeLog, Progress, Sent
@@ -41,27 +41,6 @@ def packed_setting(kind: str, name: str, value: Any, packed: PickledCode) -> Set
     return Setting(kind, name, _Packed(packed), size, _target(*value) if kind == "configure" else ())
 
 
-class _Envs:
-    """Apart from `History`, so that the transport can be given a listener that does not refer back to it."""
-
-    def __init__(self, transport: Transport) -> None:
-        states = [EnvState() for _ in range(transport.layout.num_envs)]
-        self.states = states
-        self.log = EpisodeLog(transport.current, lambda env: states[env].settings) if transport.layout.logged else None
-
-    def started(self, starts: dict[int, Start]) -> None:
-        for env, start in starts.items():
-            self.note_kept(env, start.snapshot, start.appended)
-        if self.log is not None:
-            self.log.started(starts)
-
-    def note_kept(self, env: int, snapshot: Snapshot, appended: Appended) -> None:
-        state = self.states[env]
-        state.kept = snapshot.kept or state.kept
-        for name, (offset, entries) in appended.items():
-            state.lists.setdefault(name, [])[offset:] = entries
-
-
 class History:
     """One vector env's.
 
@@ -70,21 +49,20 @@ class History:
     """
 
     def __init__(self, transport: Transport, listeners: Listeners) -> None:
-        self._transport = transport
-        self._envs = _Envs(transport)
-        self._states = self._envs.states
-        self._log = self._envs.log
+        """The transport is not kept. It refers to this, and a cycle would delay the freeing of its memory."""
+        states = self._states = [EnvState() for _ in range(transport.layout.num_envs)]
+        self._log: EpisodeLog | None = None
         self.running = np.zeros(transport.layout.num_envs, bool)
         self._lost_calls: list[set[str]] = [set() for _ in self._states]
-        self.note_kept = self._envs.note_kept
-        transport.listeners[START] = self._envs.started
+        transport.listeners[START] = self._started
         listeners.before_reset.append(self._note_seeds)
         listeners.after_reset.append(self._note_running)
         listeners.advanced.append(self._advanced)
-        if self._log is not None:
-            listeners.submitted.append(self._log.submitted)
-            listeners.committed.append(self._committed)
-            listeners.cancelled.append(self._log.cancelled)
+        if transport.layout.logged:
+            log = self._log = EpisodeLog(transport.current, lambda env: states[env].settings)
+            listeners.submitted.append(log.submitted)
+            listeners.committed.append(lambda envs, resetting: log.committed(envs, transport.current))
+            listeners.cancelled.append(log.cancelled)
 
     # What it is told
 
@@ -96,9 +74,17 @@ class History:
     def _note_running(self, envs: Sequence[int]) -> None:
         self.running[list(envs)] = True
 
-    def _committed(self, envs: Envs, resetting: bool) -> None:
-        assert self._log is not None
-        self._log.committed(envs, self._transport.current)
+    def note_kept(self, env: int, snapshot: Snapshot, appended: Appended) -> None:
+        state = self._states[env]
+        state.kept = snapshot.kept or state.kept
+        for name, (offset, entries) in appended.items():
+            state.lists.setdefault(name, [])[offset:] = entries
+
+    def _started(self, starts: dict[int, Start]) -> None:
+        for env, start in starts.items():
+            self.note_kept(env, start.snapshot, start.appended)
+        if self._log is not None:
+            self._log.started(starts)
 
     def _advanced(self, progress: Progress) -> None:
         for env, start in progress.starts.items():
