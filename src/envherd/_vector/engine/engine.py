@@ -38,7 +38,6 @@ from envherd._vector.engine.branches import Branches
 from envherd._vector.engine.calls import Calls
 from envherd._vector.engine.features import advice, kept_names, own_cores
 from envherd._vector.engine.features.core_sharing import CoreSharing
-from envherd._vector.engine.features.first_steps import FirstSteps
 from envherd._vector.engine.features.memory_limit import MemoryReplacement
 from envherd._vector.engine.history import History
 from envherd._vector.engine.listeners import Listeners
@@ -187,7 +186,7 @@ class Engine:
         if options.keep and self._companion is None:
             kept_names.KeptNames(self.group, self.listeners)
         if self.num_workers and options.backend == "local":
-            FirstSteps(self.group, self.listeners, CoreSharing(self.group, self.listeners))
+            CoreSharing(self.group, self.listeners)
         if self.transport.layout.sample_for:
             advice.PackingAdvice(self.group, self.transport, self.listeners)
 
