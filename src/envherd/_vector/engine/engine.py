@@ -56,12 +56,20 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 @dataclasses.dataclass
 class _Round:
-    """Requests whose results count only once all have come. `envs` is None for every env."""
+    """Requests whose results count only once all have come.
+
+    Attributes:
+        name: "step", "reset" or "call".
+        envs: None for every env.
+        signalled: it is a lockstep step, which was sent by a signal and not by requests.
+        calls: of a round that is a "call".
+    """
 
     name: str
     requests: Sequence[Request] = ()
     envs: Sequence[int] | None = None
     signalled: bool = False
+    calls: Calls | None = None
 
 
 _SIGNALLED = _Round("step", signalled=True)
@@ -126,7 +134,6 @@ class Engine:
         self._new_id = self.group.requests.new_id
         self._round: _Round | None = None
         self._failed_round: _Round | None = None
-        self._calls: Calls | None = None
         # Of the envs that are out: those still at work, by request; and those that have answered, oldest first.
         self._in_flight: dict[Request, list[int]] = {}
         self._ready: list[int] = []
@@ -249,15 +256,14 @@ class Engine:
             # A round that is still open here, and did not fail, was cut short by Ctrl-C.
             if self._round is not self._failed_round:
                 self.group.note_interrupt()
-            if self._calls is not None:
-                self._calls.abandon()
+            if self._round.calls is not None:
+                self._round.calls.abandon()
             else:
                 if self._round.name == "step" and not resetting:
                     log.warning("envherd: the last step did not finish, so its results are lost. Consider a reset().")
                 self.group.requests.cancel(self._round.requests)
                 self._cancelled(self._round.envs or range(self.num_envs))
             self._round = None
-            self._calls = None
 
     def _cancelled(self, envs: Sequence[int]) -> None:
         for listener in self.listeners.cancelled:
@@ -431,18 +437,16 @@ class Engine:
     ) -> None:
         self.cancel_pending()
         with uninterrupted():
-            self._calls = Calls(self.group, self.placement, self.history, stage, envs, values, setting)
-            self._round = _Round("call", self._calls.requests)
+            calls = Calls(self.group, self.placement, self.history, stage, envs, values, setting)
+            self._round = _Round("call", calls.requests, calls=calls)
 
     def collect_calls(self, timeout: float | None = None) -> list[Any]:
         """The results of the calls that were begun last."""
-        calls = self._calls
-        assert calls is not None
-        assert self._round is not None
-        self._await_round(self._round, timeout)
+        pending = self._round
+        assert pending is not None and pending.calls is not None
+        self._await_round(pending, timeout)
         self._round = None
-        self._calls = None
-        return calls.results()
+        return pending.calls.results()
 
     def call_method(self, name: str, envs: Sequence[int], arguments: Sequence[Arguments]) -> list[Any]:
         self.submit_method(name, envs, arguments)
@@ -535,4 +539,4 @@ class Engine:
         self.listeners = Listeners()
         for name in ("transport", "history", "recovery"):
             vars(self).pop(name, None)
-        self._calls = None
+        self._round = None
