@@ -17,25 +17,26 @@ Array = np.ndarray[Any, Any]
 _ALIGNMENT = 64
 
 
-def _columns(space: spaces.Space[Any]) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
-    # By way of its name, because an unpickled dtype is a copy, and workers compare dtypes by identity.
-    observed = [
+def _columns(
+    space: spaces.Space[Any], reward_space: spaces.Box | None, totals_size: int
+) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
+    """For each of `StepBuffer.all_arrays`, the shape of one row and the dtype."""
+    columns: list[Any] = [((), np.dtype(np.float64)), ((), np.dtype(bool)), ((), np.dtype(bool))]
+    # Each dtype is made from its name, because an unpickled one is a copy, and workers compare dtypes by identity.
+    columns += [
         (leaf.space.shape or (), np.dtype(np.dtype(leaf.space.dtype).str))
         for leaf in leaves(space)
         if is_array(leaf.space)
     ]
-    return [((), np.dtype(np.float64)), ((), np.dtype(bool)), ((), np.dtype(bool)), *observed]
-
-
-def _reward_columns(reward_space: spaces.Box | None) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
-    if reward_space is None:
-        return []
-    dtype = np.dtype(reward_space.dtype)
-    return [(reward_space.shape, dtype if dtype.kind == "f" else np.dtype(np.float64)), ((), np.dtype(np.uint8))]
-
-
-def _totals_columns(size: int) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
-    return [((size,), np.dtype(np.float64))] if size else []
+    if reward_space is not None:
+        dtype = np.dtype(reward_space.dtype)
+        columns += [
+            (reward_space.shape, dtype if dtype.kind == "f" else np.dtype(np.float64)),
+            ((), np.dtype(np.uint8)),
+        ]
+    if totals_size:
+        columns.append(((totals_size,), np.dtype(np.float64)))
+    return columns
 
 
 def aligned(size: int) -> int:
@@ -75,9 +76,9 @@ class StepBuffer:
         reward_space: spaces.Box | None = None,
         totals_size: int = 0,
     ) -> None:
-        columns = _columns(space)
+        self._leaves = [(leaf.space, is_array(leaf.space)) for leaf in leaves(space)]
         self.all_arrays: list[Array] = []
-        for shape, dtype in columns + _reward_columns(reward_space) + _totals_columns(totals_size):
+        for shape, dtype in _columns(space, reward_space, totals_size):
             if memory is None:
                 self.all_arrays.append(np.zeros((count, *shape), dtype))
             else:
@@ -85,22 +86,20 @@ class StepBuffer:
                 flat = np.frombuffer(memory, dtype, count * int(np.prod(shape)), offset)
                 self.all_arrays.append(flat.reshape(count, *shape))
                 offset += _bytes(count, shape, dtype)
-        self.arrays = self.all_arrays[: len(columns)]
-        self.reward_vectors = None if reward_space is None else self.all_arrays[len(columns)]
-        self.reward_forms = None if reward_space is None else self.all_arrays[len(columns) + 1]
+        self.arrays = self.all_arrays[: 3 + sum(fixed for _, fixed in self._leaves)]
+        self.reward_vectors = None if reward_space is None else self.all_arrays[len(self.arrays)]
+        self.reward_forms = None if reward_space is None else self.all_arrays[len(self.arrays) + 1]
         self.totals = self.all_arrays[-1] if totals_size else None
         self.rewards, self.terminations, self.truncations, *self.observed = self.arrays
         self.pickles: list[bytes | None] = [None] * count
         self.space = space
-        self._leaves = [(leaf.space, is_array(leaf.space)) for leaf in leaves(space)]
         self.has_pickles = len(self.observed) < len(self._leaves)
         self._only = self.observed[0] if is_array(space) else None
 
     @staticmethod
     def size(space: spaces.Space[Any], count: int, reward_space: spaces.Box | None, totals_size: int) -> int:
         """The bytes of memory that a buffer takes."""
-        columns = _columns(space) + _reward_columns(reward_space) + _totals_columns(totals_size)
-        return sum(_bytes(count, *column) for column in columns)
+        return sum(_bytes(count, *column) for column in _columns(space, reward_space, totals_size))
 
     def observations(self, copy: bool = True, envs: Sequence[int] | None = None) -> Any:
         """The batch of observations of `envs`, or of all."""

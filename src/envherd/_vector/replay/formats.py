@@ -21,15 +21,15 @@ _SEQUENCES = (list, tuple)
 
 
 class NotAState(TypeError, ValueError):
-    """The first is what a value of another kind has always raised, and the second what any damaged state does."""
+    """A value that is no state at all. Programs catch it as a wrong type, or as they catch a damaged state."""
 
 
 # Writing
 
 
-def _copied(value: Any) -> Any:
+def _copied(stored: dict[str, Any]) -> dict[str, Any]:
     """This also turns each setting's packed value back into the user's own."""
-    return pickle.loads(pickling.dumps(value, "the state"))
+    return pickle.loads(pickling.dumps(stored, "the state"))  # type: ignore[no-any-return]
 
 
 def _dump_settings(settings: list[Setting]) -> list[tuple[str, str, Any]]:
@@ -71,8 +71,7 @@ def _dump_episode(episode: Episode) -> dict[str, Any]:
 
 
 def dump_episode(episode: Episode) -> dict[str, Any]:
-    stored: dict[str, Any] = _copied(_dump_episode(episode))
-    return stored
+    return _copied(_dump_episode(episode))
 
 
 def dump_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -88,10 +87,9 @@ def dump_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
         }
         for identity, env in zip(checkpoint.identities, checkpoint.envs, strict=True)
     ]
-    stored: dict[str, Any] = _copied(
+    return _copied(
         {"format": FORMAT, "kind": checkpoint.kind, "autoreset_mode": checkpoint.autoreset_mode, "envs": rows}
     )
-    return stored
 
 
 # Reading
