@@ -50,15 +50,15 @@ class Builder:
         self._identities: dict[int, int] = {}
         self._judge = packing.Judge()
         self._factories: list[Callable[[], Any]] = []
-        self._before_first: Baseline | None = None
-        self._after_first: Baseline | None = None
+        # What the builds are compared with: the shared state before env 0, or with several envs, after the first.
+        self._baseline: Baseline | None = None
 
     def build(self, index: int, make: Callable[[], Any], captured: list[tuple[int, Any]]) -> EnvDescription:
         """`captured` are the envs inside the factory, with their ids in the caller."""
         if len(self.envs) == 1:
-            self._after_first = self._baseline_of_first()
+            self._baseline = self._baseline_of_first()
         elif index == 0:
-            self._before_first = Baseline(SharedState().add_factory(make))
+            self._baseline = Baseline(SharedState().add_factory(make))
         self._factories.append(make)
         self.isolation.begin()
         self._seeds.apply(1, index)  # so that a successor builds the same world
@@ -115,10 +115,9 @@ class Builder:
             state.calls_setters = True
             state.only_generators = False
         watch = Watch(Baseline(reached, [handed_in]), reached.doubts(), warns=packed)
-        if (building := self._after_first if packed else self._before_first) is not None:
-            watch.note(building.changed())
-        self._before_first = None
-        self._after_first = None
+        if self._baseline is not None:
+            watch.note(self._baseline.changed())
+        self._baseline = None
         return watch
 
     def isolated(self, always: bool = False) -> dict[int, Isolated]:
@@ -128,4 +127,4 @@ class Builder:
         states = list(self._states.values())
         if self.isolation.are_alike(states) and all(packing.is_stock(state.env) for state in states):
             return {}  # to swap the generators would cost CartPole a tenth of its speed
-        return {index: Isolated(env, self.isolation, self._states[index]) for index, env in self.envs.items()}
+        return {index: Isolated(self.isolation, state) for index, state in self._states.items()}

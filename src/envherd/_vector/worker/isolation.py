@@ -135,8 +135,8 @@ def gl_renderer(env: Any) -> Any:
 class Isolated:
     """Steps and resets an env in its own state."""
 
-    def __init__(self, env: Any, isolation: Isolation, state: ProcessState) -> None:
-        self._env = env
+    def __init__(self, isolation: Isolation, state: ProcessState) -> None:
+        self._env = state.env
         self._isolation = isolation
         self._state = state
 

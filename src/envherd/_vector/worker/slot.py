@@ -29,16 +29,6 @@ class ResetObserver(Protocol):
     def after_reset(self) -> None: ...
 
 
-class Front(Protocol):
-    """Stands in front of an env, and chooses what goes on of its infos."""
-
-    step: Callable[[Any], Any]
-
-    def reset(self, **arguments: Any) -> Any: ...
-
-    def selected(self, info: Any) -> dict[str, Any]: ...
-
-
 def _options(own: Any, lasting: dict[str, Any] | None) -> Any:
     """A reset whose options held only a `reset_mask` is left with an empty dict, and so has none of its own."""
     has_none = own is None or (isinstance(own, dict) and not own)
@@ -92,7 +82,7 @@ class EnvSlot:
         self.reset_options: dict[str, Any] | None = None
         self._after_call = after_call
         self._isolated = isolated
-        self._front: Callable[[Any], Front] | None = None
+        self._front: Callable[[Any], Any] | None = None
         self._autoreset = autoreset
         self._status = status
         self._words = status.words
@@ -108,8 +98,12 @@ class EnvSlot:
         """Whether it has taken the place of a lost env, and has yet to begin an episode."""
         return self._interrupted is not None
 
-    def put_in_front(self, front: Callable[[Any], Front]) -> None:
-        """Step and reset through what `front` makes of the env, in place of any earlier one."""
+    def put_in_front(self, front: Callable[[Any], Any]) -> None:
+        """Step and reset through `front(env)`, in place of any earlier front.
+
+        That object chooses which parts of the infos are sent on. Besides `step` and `reset` it has `selected(info)`,
+        for the info of a restored episode. `Collector`'s `InfoSelection` is one.
+        """
         self._front = front
         self._choose_driver()
 
