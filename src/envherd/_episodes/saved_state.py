@@ -33,7 +33,7 @@ from envherd._program.modules import is_users, is_users_class, is_users_function
 from envherd._program.walk import MISSING
 from envherd._runtime.serialization import pickling, sharing
 from envherd._runtime.worker.randomness import generators
-from envherd._runtime.worker.randomness.seeding import derive_seed, seed_sequence
+from envherd._runtime.worker.randomness.seeding import derive_seed, is_seeded
 from envherd._vector.worker.layers import attribute_values
 
 _WITHOUT_STATE = (
@@ -45,8 +45,6 @@ _WITHOUT_STATE = (
 _CONTAINERS = (dict, *walk.SEQUENCES, *walk.SETS)
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _CODE = (type, types.FunctionType, staticmethod, classmethod, property, functools.partial, *_METHODS)
-# NumPy gives an unseeded generator 128 bits of entropy.
-_LARGEST_SEED = 2**64
 
 
 class _Variable(NamedTuple):
@@ -373,15 +371,17 @@ class SavedState:
         return False
 
     def _save_generator(self, generator: Any) -> None:
-        """One that was built from a seed gets that state back. Any other would differ between processes."""
+        """Before each episode, one that was built from a seed gets its first state back.
+
+        Any other is seeded from the episode's seed, for its first state differs between processes.
+        """
         if isinstance(generator, Space | random.Random):  # neither shows whether it was given a seed
             self._generators.append(generator.seed)
             return
         kind = generators.kind_of(generator)
         assert kind is not None
         bits = generator._bit_generator if kind == "RandomState" else generator.bit_generator
-        entropy = getattr(seed_sequence(bits), "entropy", None)
-        is_unseeded = isinstance(entropy, int) and entropy >= _LARGEST_SEED
+        is_unseeded = not is_seeded(bits)
         saved = generators.state_of(generator, kind)
 
         def seed(number: int) -> None:

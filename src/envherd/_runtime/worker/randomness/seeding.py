@@ -76,8 +76,9 @@ def seed_globals(seed: int) -> None:
 # Whether the program has seeded a generator. The system's entropy has more bits than the seeds that programs choose.
 
 
-def _numpy_is_seeded() -> bool:
-    entropy = getattr(seed_sequence(global_bit_generator()), "entropy", None)
+def is_seeded(bit_generator: object) -> bool:
+    """NumPy gives an unseeded one 128 bits of entropy."""
+    entropy = getattr(seed_sequence(bit_generator), "entropy", None)
     return not isinstance(entropy, int) or entropy < 2**64
 
 
@@ -162,7 +163,7 @@ def follow_program(follower: object, inherit: str, advice: str, by_state_alone: 
     """
     if inherit == "none":
         return ProgramSeeds.fresh()
-    if _numpy_is_seeded() and _is_one_of_several_ranks():
+    if is_seeded(global_bit_generator()) and _is_one_of_several_ranks():
         warnings.warn(
             f"envherd: this {type(follower).__name__} has no seed, so it follows the seed that your program gave "
             f"NumPy. If that is the same in every rank of this job, they all collect the same rollouts. {advice}",
