@@ -3,7 +3,7 @@
 The env inside the wrappers may be a simulator that takes long to build, and Gymnasium's contract is that `reset` with
 a seed starts it afresh. Wrappers promise no such thing: they keep running statistics, or a game's lives. So their
 state is saved as they are built, and put back before each episode. Where that cannot be done, the env is built anew.
-So it is where a reset is seen to break that contract.
+It is also built anew if a reset is seen to break that contract.
 """
 
 from __future__ import annotations

@@ -179,7 +179,7 @@ def _go_to(engine: Engine, states: list[EnvState]) -> Loaded:
     engine.on_attachment(RESTORE, outcomes.update)
     seeds = [_new_seed(env, state) for env, state in enumerate(states)]
     with uninterrupted():
-        # A call cannot be undone, so an env that has had one too many is built anew.
+        # A setting cannot be undone, so an env that has one which the state lacks is built anew.
         stale = [env for env in envs if _has_later_settings(engine, env, states[env])]
         for env in envs:  # a worker that is lost during the load needs nothing: its request is sent again
             history.replace(env, EnvState())

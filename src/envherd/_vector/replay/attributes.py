@@ -53,6 +53,7 @@ class Differences(NamedTuple):
 
 
 def _is_attribute(name: str) -> bool:
+    """True for "Label.attribute". Other places are named in words, as in "the global train.STEPS"."""
     return " " not in name
 
 
@@ -90,27 +91,29 @@ class Attributes:
         self._env = env
         self._saved = saved
         self._checksums = Checksums()
+        # By place, its checksum at the first look. A place whose checksum is no longer this one has changed.
         self._first: dict[str, int | None] = {}
-        # What the places were before the first reset, where that counts as their first look.
+        # The checksums from before the first reset that go into `_first`: see `before_reset`.
         self._before_reset: dict[str, int | None] = {}
         # The classes' attributes and globals that came into reach after that look. They may have changed before.
         self._late: set[str] = set()
         # Those that have passed the limit at a reset. They are not tried at each later one.
         self._too_large: set[str] = set()
         self._unknown: dict[str, None] = {}  # those among them that are not the simulator
-        # The floats and arrays of the user's layers. A world that was drawn at the build looks so, and a pid does not.
+        # The floats and arrays of the user's layers. If one differs between two envs it is lost, even if it never
+        # changed: it may be a world that was drawn at the build. An integer may just be a pid or a port.
         self._quantities: set[str] = set()
         self._has_been_reset = False
-        self._is_listed = False
+        self._is_listed = False  # whether all of the layers' attributes are read, or only those in `_given`
         self.find_layers(kept)
 
     def find_layers(self, kept: Collection[str]) -> None:
-        """Again when one has been replaced."""
+        """Call it again when a layer has been replaced."""
         self._layers = labelled_layers(self._env)
         self._ids = set(map(id, self._layers.values()))
         self._kept = kept
         self._is_known = all(package_of(layer) in having(Trait.REPLAYABLE) for layer in self._layers.values())
-        # A proxy has left its simulator out by itself.
+        # The labels of the layers whose unreadable attributes count as a simulator. A proxy reports none of those.
         self._libraries = {
             label
             for label, layer in self._layers.items()
@@ -136,7 +139,7 @@ class Attributes:
             self._given += ((f"{label}.{name}", layer, name) for name in sorted(names))
 
     def _values(self, with_kept: bool = False, limit: int = WHOLE) -> dict[str, Any]:
-        """A kept function may go by its name, and so leave its state behind."""
+        """By place. A kept function always counts: it may be pickled by name, which leaves its state behind."""
         values = {name: attribute(layer, key) for name, layer, key in self._given}
         for label, layer, skipped in self._listed:
             own = _far_values(layer, limit) if isinstance(layer, Proxy) else walk.attributes(layer)
@@ -170,7 +173,7 @@ class Attributes:
         }
 
     def _look(self) -> dict[str, int | None]:
-        """At all that must be watched so far."""
+        """The checksums of what is watched. It lists the layers if one is unknown, or given code can get at one."""
         if not (self._is_listed or self._is_known):
             return self._list()
         found = self._take(WHOLE) if self._is_listed or self._given else {}
@@ -183,12 +186,15 @@ class Attributes:
         return self._numbers(self._take(WHOLE))
 
     def look_first(self) -> None:
-        """For a call or a saved state."""
+        """List the layers, and take the first look at the places that this adds. A call or a save needs it."""
         if not self._is_listed:
             self._first = {**self._list(), **self._first}
 
     def before_reset(self) -> None:
-        """What a call has changed by now has changed. So has a class or a global that the first reset changes."""
+        """The first look comes after the first reset, and so would miss two kinds of change, which this notes.
+
+        One is an attribute that a call has changed by now. The other is a class or a global that this reset changes.
+        """
         if self._has_been_reset:
             return
         has_been_called = self._is_listed
@@ -233,7 +239,7 @@ class Attributes:
         return digests
 
     def import_modules(self, digests: Digests) -> None:
-        """Those that the other env had imported as it ran. Until then, their globals could not be compared."""
+        """Import the modules that the other env imported as it ran, so that their globals can be compared."""
         names = [*digests.changed, *digests.unchanged]
         missing = set(filter(None, map(module_of, names))) - sys.modules.keys()
         self._late.update(name for name in names if module_of(name) in missing)

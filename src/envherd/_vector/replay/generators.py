@@ -20,7 +20,7 @@ from envherd._runtime.worker.randomness import generators
 from envherd._runtime.worker.randomness.generators import kind_of, state_of
 from envherd._vector.worker.layers import attribute, attribute_values, existing_dict, layers
 
-# Among so many entries of what one attribute holds, the outermost first, generators are looked for.
+# The search for generators in one attribute looks at so many entries, the outermost first.
 _MAX_ENTRIES = 256
 # Gymnasium's interface is the property, and its own classes keep the generator and its seed behind it.
 _PROPERTY = "np_random"
@@ -83,7 +83,7 @@ def _has_own_property(holder: Any) -> bool:
 
 
 def _paths(holder: Any, others: set[int]) -> list[Path]:
-    """Of a holder's generators, and of Gymnasium's own, which may come to be. `others` are the ids of all holders."""
+    """Where a holder has generators, and where a space will make its own. `others` are the ids of all holders."""
     usual = attribute(holder, _USUAL)
     paths: list[Path] = [_USUAL] if usual is not None or isinstance(holder, gymnasium.Space) else []
     arguments = attribute(holder, _ARGUMENTS)
@@ -143,7 +143,11 @@ class Generators:
         self.find_holders()
 
     def find_holders(self) -> None:
-        """Again when a layer has been replaced. The spaces keep their places, whatever becomes of the layers."""
+        """Call it again when a layer has been replaced.
+
+        A state names each holder by its place in the list. So the two spaces keep theirs, however many layers there
+        come to be.
+        """
         self._base = self._env.unwrapped
         found = list(layers(self._env))
         found += [None] * (self._built_layers - len(found))

@@ -135,7 +135,7 @@ class KeptAttributes:
         self.find_layers()
 
     def find_layers(self) -> None:
-        """Again when one has been replaced."""
+        """Call it again when a layer has been replaced."""
         keep = self._keep
         earlier = self._lists
         self._layers = labelled_layers(self._env)
