@@ -21,7 +21,7 @@ Space = spaces.Space[Any]
 
 
 class NotABatch(TypeError, ValueError):
-    """Actions that cannot be iterated. Gymnasium raises a TypeError for them, and envherd always has a ValueError."""
+    """Actions that cannot be iterated. Gymnasium raises a TypeError for them, and earlier releases a ValueError."""
 
 
 def autoreset_mode(given: Any) -> AutoresetMode:
