@@ -14,11 +14,11 @@ import numpy as np
 from envherd._collector.plan import Group, GroupState, Plan
 from envherd._collector.policy import Policy, ReadWeights
 from envherd._collector.recording import Recording
-from envherd._collector.rollout import Rollout
+from envherd._collector.rollout import ALL_ROWS, Rollout
 from envherd._runtime.ipc.status import BEAT
 from envherd._runtime.worker.randomness.generators import GeneratorState
 from envherd._runtime.worker.serving import current_status
-from envherd._vector.buffers.step_buffer import StepBuffer
+from envherd._vector.buffers.step_buffer import Array, StepBuffer
 from envherd._vector.worker.sampling import Cost, timed
 from envherd._vector.worker.shared_state import SharedState
 from envherd._vector.worker.watch import Baseline
@@ -30,9 +30,6 @@ _STEPS = 5
 class _StillEnvs:
     """A rollout's `Envs` that always show the same."""
 
-    rows = slice(None)
-    recording: Recording
-
     def __init__(self, plan: Plan, group: Group, shown: StepBuffer) -> None:
         self._group = group
         self._buffer = StepBuffer(plan.observed, len(group.envs))
@@ -41,15 +38,13 @@ class _StillEnvs:
         self._buffer.pickles = shown.pickles * len(group.envs)
 
     def send(self, actions: Any) -> None:
+        pass
+
+    def receive(self, recording: Recording) -> Array | None:
         info = {key: values[0] for key, values in self._group.state.infos.items()}
         for env in self._group.envs:
-            self.recording.infos.note(env, info)
-
-    def receive(self) -> StepBuffer:
-        return self._buffer
-
-    def resume(self) -> None:
-        pass
+            recording.infos.note(env, info)
+        return recording.take(self._buffer, ALL_ROWS)
 
 
 class PolicyProbe:
@@ -88,7 +83,6 @@ class PolicyProbe:
         envs = _StillEnvs(self._plan, group, shown)
         policy = Policy(pickle.loads(self._policy_fn), group, self._plan)
         rollout = Rollout(self._plan, group, policy, envs, 0, read_weights)
-        envs.recording = rollout.recording
         costs = [self._turn(rollout) for _ in range(self._plan.steps)]
         return sorted(costs[_WARM_UP:], key=sum)[_STEPS // 2]
 

@@ -13,28 +13,20 @@ from envherd._collector.plan import Group, Plan
 from envherd._collector.policy import Policy, ReadWeights
 from envherd._collector.recording import Recording
 from envherd._runtime.worker.randomness.generators import global_states, set_global_states
-from envherd._vector.buffers.step_buffer import Array, StepBuffer
+from envherd._vector.buffers.step_buffer import Array
 
-_ALL = slice(None)
+# As the rows of a buffer or of a choice, when these hold just one group.
+ALL_ROWS = slice(None)
 
 
 class Envs(Protocol):
-    """A group's envs, as its rollout steps them. Between the two calls, other groups may have their turns.
-
-    Attributes:
-        rows: the group's, in the buffer that `receive` returns.
-    """
-
-    rows: slice
+    """A group's envs, as its rollout steps them. Between the two calls, other groups may have their turns."""
 
     def send(self, actions: Any) -> None:
         """Begin a step."""
 
-    def receive(self) -> StepBuffer:
-        """Finish it, tell the recording of its infos and ends, and give the process the group's generators again."""
-
-    def resume(self) -> None:
-        """After Ctrl-C, give the process the generators that it had at the last `send`."""
+    def receive(self, recording: Recording) -> Array | None:
+        """Finish it, and give the process the group's generators again. Returns what `recording.take` does."""
 
 
 def play(turns: deque[Rollout]) -> None:
@@ -85,7 +77,7 @@ class Rollout:
         recording = self.recording
         policy = self.policy
         if self._sent:
-            self._done = recording.take(self.envs.receive(), self.envs.rows)
+            self._done = self.envs.receive(recording)
             self._sent = False
         elif not recording.step:
             set_global_states(self._group.state.generators)
@@ -100,5 +92,5 @@ class Rollout:
         else:
             choice = policy.choose([recording])
             self.envs.send(policy.for_envs(choice))
-            recording.note_choice(choice, _ALL)
+            recording.note_choice(choice, ALL_ROWS)
             self._sent = True

@@ -15,10 +15,11 @@ from envherd._collector.infos import InfoSelection
 from envherd._collector.plan import Group, Plan
 from envherd._collector.policy import Policy, ReadWeights
 from envherd._collector.probe import PolicyProbe
-from envherd._collector.rollout import Rollout, play
+from envherd._collector.recording import Recording
+from envherd._collector.rollout import ALL_ROWS, Rollout, play
 from envherd._runtime.ipc.status import NO_RESTART, PART
 from envherd._runtime.worker.serving import current_session
-from envherd._vector.buffers.step_buffer import Array, StepBuffer
+from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.local_envs import LocalEnvs
 from envherd._vector.replay.log import Progress
 from envherd._vector.service import EnvService
@@ -36,8 +37,6 @@ def _ignore(env: int, info: Any) -> None:
 
 class _LocalGroup:
     """A group in its worker, and its rollouts' `Envs`. `send` takes the whole step."""
-
-    rows = slice(None)
 
     def __init__(
         self, service: EnvService, plan: Plan, group: Group, policy_fn: bytes, memories: dict[int, Any]
@@ -60,18 +59,15 @@ class _LocalGroup:
         else:
             sampler.step(self._envs.step, actions)
 
-    def receive(self) -> StepBuffer:
-        """The status now says that the policy is at work on the next step."""
+    def receive(self, recording: Recording) -> Array | None:
+        """Also marks the step as done in the worker's status, so that a hang from here on is blamed on no env."""
         status = self._status
         now = perf_counter_ns()
         status.note_step(now - self._began, now)
         self._began = now
         status.item = None
         status.words[PART] += 1
-        return self._envs.buffer
-
-    def resume(self) -> None:
-        pass
+        return recording.take(self._envs.buffer, ALL_ROWS)
 
     def run(
         self, version: int, read_weights: ReadWeights, block: list[Array | None] | None

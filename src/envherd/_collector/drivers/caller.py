@@ -20,7 +20,7 @@ from envherd._collector.weights import Encoded
 from envherd._runtime.system.interrupts import HeldInterrupts
 from envherd._runtime.worker.randomness.generators import GeneratorState, ProgramGenerators
 from envherd._vector.buffers.infos import StepInfos, as_dicts
-from envherd._vector.buffers.step_buffer import StepBuffer
+from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.engine.engine import Engine
 from envherd._vector.service import Operation
 
@@ -37,12 +37,10 @@ def note_report(report: StepInfos, recording_of: Callable[[int], Recording]) -> 
 class _EngineEnvs:
     """A rollout's `Envs` in the caller. The other groups use the process's generators between its turns."""
 
-    recording: Recording
-
     def __init__(self, engine: Engine, envs: range, interrupts: HeldInterrupts) -> None:
         self._engine = engine
         self._envs = envs
-        self.rows = slice(envs.start, envs.stop)
+        self._rows = slice(envs.start, envs.stop)
         self._interrupts = interrupts
         self._generators = GeneratorState()
 
@@ -50,7 +48,7 @@ class _EngineEnvs:
         self._generators.save()
         self._engine.submit(self._envs, actions, lambda each: each)
 
-    def receive(self) -> StepBuffer:
+    def receive(self, recording: Recording) -> Array | None:
         engine = self._engine
         # This is the one place in a rollout where Ctrl-C gets through, for here nothing is half done.
         self._interrupts.release()
@@ -59,11 +57,12 @@ class _EngineEnvs:
         self._interrupts.hold()
         if not engine.num_workers:
             engine.await_envs(self._envs)
-        note_report(engine.collect_envs(self._envs), lambda env: self.recording)
+        note_report(engine.collect_envs(self._envs), lambda env: recording)
         self._generators.load()
-        return engine.results
+        return recording.take(engine.results, self._rows)
 
     def resume(self) -> None:
+        """After Ctrl-C, give the process the generators that it had at the last `send`."""
         self._generators.load()
 
 
@@ -117,9 +116,7 @@ class CallerDriver(Driver):
     def _rollout(self, group: Group, pending: Pending, into: Sequence[Any]) -> Rollout:
         envs = _EngineEnvs(self._engine, group.envs, self._interrupts)
         read_weights = functools.partial(self.read, pending.weights)
-        rollout = Rollout(self._plan, group, self._policies[group.index], envs, pending.version, read_weights, into)
-        envs.recording = rollout.recording
-        return rollout
+        return Rollout(self._plan, group, self._policies[group.index], envs, pending.version, read_weights, into)
 
     def finish(self, pending: Pending) -> Batch:
         if pending.batch is None:
