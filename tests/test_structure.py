@@ -103,10 +103,10 @@ LAYERS = {
     "_external": ["far boot events failures interpreter", "connection", "env"],
     "_collector": [
         "__init__ infos memory plan seeds weights",
-        "batch timing",
+        "batch",
         "recording states",
         "policy",
-        "rollout",
+        "rollout timing",
         "probe",
         "worker",
         "drivers",

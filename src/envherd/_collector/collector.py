@@ -100,9 +100,13 @@ class _Companion:
         return next(group for group in self._collector._groups if env in group.envs)
 
     def features(self, envs: range) -> list[Operation]:
-        if isinstance(self._collector._driver, WorkerDriver):
-            _report_unkept([group for group in self._collector._groups if group.envs.start in envs])
-        return self._collector._driver.features(envs)
+        """What a new worker needs to go on with these envs."""
+        driver = self._collector._driver
+        keys = self._collector._plan.info_keys
+        if not isinstance(driver, WorkerDriver):
+            return [(remote.select_infos, keys, True)]
+        _report_unkept([group for group in self._collector._groups if group.envs.start in envs])
+        return [(remote.select_infos, keys, False), driver.install(envs)]
 
     def obstacle(self, env: int) -> str | None:
         group = self._group_in_worker(env)

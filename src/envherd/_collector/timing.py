@@ -6,9 +6,10 @@ import contextlib
 import statistics
 from collections.abc import Iterator, Sequence
 from time import perf_counter
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from envherd._collector.plan import Times
+from envherd._collector.policy import Policy
 from envherd._runtime.supervision.group import log
 from envherd._runtime.supervision.stats import Stats
 from envherd._vector.engine.engine import Engine
@@ -18,11 +19,6 @@ _WORTH_SAYING = 1.9
 # The least that advice rests on. The first batch does not count, for it may compile and fill caches.
 _LEAST_SECONDS = 0.5
 _LEAST_BATCHES = 2
-
-
-class Timed(Protocol):
-    def take_times(self) -> Times:
-        """The policy's figures since the last call of this."""
 
 
 class CollectorStats(Stats):
@@ -70,7 +66,7 @@ class Clock:
         self.times = self.times.plus(times)
 
     @contextlib.contextmanager
-    def collecting(self, policies: Sequence[Timed]) -> Iterator[None]:
+    def collecting(self, policies: Sequence[Policy]) -> Iterator[None]:
         """Around the work on a batch in the caller."""
         began = perf_counter()
         try:

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from envherd._collector import worker as remote
 from envherd._collector.batch import Batch, assemble
 from envherd._collector.drivers.interface import Driver, Pending
 from envherd._collector.plan import Group
@@ -22,7 +21,6 @@ from envherd._runtime.worker.randomness.generators import GeneratorState, Progra
 from envherd._vector.buffers.infos import StepInfos, as_dicts
 from envherd._vector.buffers.step_buffer import Array
 from envherd._vector.engine.engine import Engine
-from envherd._vector.service import Operation
 
 
 def note_report(report: StepInfos, recording_of: Callable[[int], Recording]) -> None:
@@ -85,9 +83,6 @@ class CallerDriver(Driver):
 
     def read(self, weights: Encoded) -> Any:
         return weights.decode(shared=len(self._groups) > 1)
-
-    def features(self, envs: range) -> list[Operation]:
-        return [(remote.select_infos, self._plan.info_keys, True)]
 
     def begin(self, recordings: Sequence[Recording] = ()) -> None:
         memories: dict[int, Any] = {}

@@ -50,18 +50,24 @@ class _EnvRows:
     """
 
     def __init__(
-        self, engine: Engine, plan: Plan, policy: Policy, state: GroupState, interrupts: HeldInterrupts
+        self,
+        engine: Engine,
+        plan: Plan,
+        policy: Policy,
+        state: GroupState,
+        interrupts: HeldInterrupts,
+        thread: CollectingThread | None,
     ) -> None:
         self._engine = engine
         self._plan = plan
         self._policy = policy
         self._interrupts = interrupts
+        self._thread = thread
         self.open: dict[int, Recording] = {}
         self.full: list[Recording] = []
         self.positions = [state.of_row(env) for env in range(plan.num_envs)]
         self.wanted: int | None = None
         self.block: list[Array | None] | None = None
-        self.is_stopping: Callable[[], bool] = lambda: False
         self._full_counts: collections.Counter[int] = collections.Counter()
         # The envs that wait for an action, longest first.
         self._idle = dict.fromkeys(range(plan.num_envs))
@@ -126,7 +132,7 @@ class _EnvRows:
             self._receive()
 
     def look(self) -> Iterable[_pacing.Candidates[int]] | None:
-        if self.is_stopping():
+        if self._thread is not None and self._thread.stopping:
             raise Stopped
         self._interrupts.release()  # a policy that is the limit leaves no wait in which Ctrl-C could get through
         self._interrupts.hold()
@@ -208,11 +214,9 @@ class FirstReadyDriver(CallerDriver):
     def begin(self, recordings: Sequence[Recording] = ()) -> None:
         super().begin()
         state = self._groups[0].state
-        rows = self._rows = _EnvRows(self._engine, self._plan, self._policies[0], state, self._interrupts)
-        if (thread := self._thread) is not None:
-            rows.is_stopping = lambda: thread.stopping
+        self._rows = _EnvRows(self._engine, self._plan, self._policies[0], state, self._interrupts, self._thread)
         for recording in recordings:
-            rows.add(recording)
+            self._rows.add(recording)
 
     def start(self, pending: Pending, queue: list[Pending]) -> None:
         pending.work = _Work()

@@ -14,7 +14,6 @@ from envherd._collector.recording import Recording
 from envherd._collector.timing import Clock
 from envherd._collector.weights import Encoded
 from envherd._vector.engine.engine import Engine
-from envherd._vector.service import Operation
 
 
 @dataclasses.dataclass(eq=False)
@@ -54,10 +53,6 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def read(self, weights: Any) -> Any:
         """The weights for which `store` returned this."""
-
-    @abc.abstractmethod
-    def features(self, envs: range) -> list[Operation]:
-        """What a new worker needs to go on with these envs."""
 
     @abc.abstractmethod
     def begin(self, recordings: Sequence[Recording] = ()) -> None:

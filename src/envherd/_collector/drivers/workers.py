@@ -44,15 +44,13 @@ class WorkerDriver(Driver):
     def read(self, weights: int) -> Any:
         return decode(self._engine.read_published(weights))[0]
 
-    def _install(self, envs: range) -> Operation:
+    def install(self, envs: range) -> Operation:
+        """What gives the worker of these envs its groups and their policies."""
         groups = [group for group in self._groups if group.envs.start in envs]
         return remote.install, self._plan, groups, [self._code.for_worker() for _ in groups]
 
-    def features(self, envs: range) -> list[Operation]:
-        return [(remote.select_infos, self._plan.info_keys, False), self._install(envs)]
-
     def begin(self, recordings: Sequence[Recording] = ()) -> None:
-        self._engine.extend(self._install)
+        self._engine.extend(self.install)
 
     def has_reset(self, weights: int) -> bool:
         return any(self._engine.extend(lambda envs: (remote.has_reset, weights)))
