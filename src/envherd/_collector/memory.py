@@ -13,15 +13,12 @@ from envherd._program import reach, walk
 from envherd._program.checksums import Checksum, Checksums
 from envherd._program.description import is_global_generator
 from envherd._runtime.serialization import pickling
+from envherd._runtime.serialization.arrays import is_instance
 
 
 @functools.cache
 def _torch_bookkeeping() -> set[str]:
     return set(vars(sys.modules["torch"].nn.Module()))
-
-
-def _is_torch_module(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
 def _is_closure(value: Any) -> bool:
@@ -31,7 +28,7 @@ def _is_closure(value: Any) -> bool:
 def _members(holder: Any) -> dict[str, Any]:
     """A torch module's parameters are left out, for they come from the weights."""
     members = {str(part.key): part.value for part in walk.parts(holder)}
-    if _is_torch_module(holder):
+    if is_instance(holder, "torch.nn", "Module"):
         members = {name: value for name, value in members.items() if name not in _torch_bookkeeping()}
         members.update(holder.named_buffers(recurse=False))
         members.update(holder.named_children())
@@ -62,7 +59,8 @@ def unkept_values(holder: Any, keep: Collection[str], weights: Any) -> dict[str,
             path = prefix + name
             if path in keep or id(value) in seen or (value is weights and value is not None):
                 continue
-            if _is_torch_module(value) or _is_closure(value) or any(each.startswith(f"{path}.") for each in keep):
+            is_partly_kept = any(each.startswith(f"{path}.") for each in keep)
+            if is_instance(value, "torch.nn", "Module") or _is_closure(value) or is_partly_kept:
                 seen.add(id(value))
                 yield from below(value, f"{path}.")
             elif not (inspect.isroutine(value) or isinstance(value, type | ModuleType)):

@@ -20,7 +20,7 @@ from envherd._collector.batch import Choice, map_extras
 from envherd._collector.infos import for_policy
 from envherd._collector.plan import Group, Plan, PolicyState, Times
 from envherd._collector.recording import Recording
-from envherd._runtime.diagnostics.messages import spans
+from envherd._runtime.diagnostics.messages import add_note, spans
 from envherd._runtime.serialization.arrays import as_numpy, is_on_device
 from envherd._runtime.worker.randomness.generators import (
     GeneratorState,
@@ -89,7 +89,7 @@ class Policy:
     def name_in(self, error: Exception) -> None:
         """Say in an exception from a rollout whose policy raised it, if this one did."""
         if self.failed:
-            vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"This came from {self._name}."]
+            add_note(error, f"This came from {self._name}.")
 
     # Making `act`
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set, Sized
 from typing import TYPE_CHECKING, Any
@@ -22,7 +21,7 @@ from envherd._runtime.diagnostics import records
 from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.options import MAX_EPISODES, MAX_WORKERS, EvaluatorArgs, Options, at_most, check_count
 from envherd._runtime.serialization import pickling
-from envherd._runtime.serialization.arrays import with_numpy
+from envherd._runtime.serialization.arrays import is_instance, with_numpy
 from envherd._runtime.supervision import inheritance
 from envherd._runtime.supervision.front_end import FrontEnd
 from envherd._runtime.supervision.group import WorkerGroup, service_spec
@@ -71,7 +70,7 @@ def _pack_population(population: Iterable[Any]) -> NDArray[Any] | list[bytes]:
     if isinstance(population, np.ndarray) and type(population) is np.ndarray and not population.dtype.hasobject:
         packed = population
     else:
-        if isinstance(population, getattr(sys.modules.get("torch"), "Tensor", ())):
+        if is_instance(population, "torch", "Tensor"):
             population = [row.detach().clone() for row in population]  # a view would pickle the whole tensor
         packed = [pickling.dumps(each, f"candidate {index}") for index, each in enumerate(population)]
     if not len(packed):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING
 from envherd._pacing import PolicyTimes, serve
 from envherd._runtime.options import MAX_WORKERS, Options, PoolArgs, check_count
 from envherd._runtime.supervision import inheritance
-from envherd._runtime.supervision.group import WorkerGroup, service_spec
+from envherd._runtime.supervision.group import WorkerGroup, log, service_spec
 from envherd._suite.backlog import Backlog
 from envherd._suite.folder import Folder
 from envherd._suite.plan import Source, Success, SuiteSpec
@@ -25,8 +24,6 @@ from envherd._suite.video import require_encoder
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-log = logging.getLogger("envherd")
 
 
 def evaluate_policy(
@@ -134,14 +131,11 @@ def _play_missing(
     factories = {name: inheritance.pack(task.make, f"tasks[{name!r}]", options) for name, task in plan.tasks.items()}
     scratch = folder.videos if folder is not None and options.backend == "local" else None
     rules = Rules(plan.max_steps, plan.success_key, scratch)
-    group = WorkerGroup(options, factories.values(), service=SlotService)
-    try:
+    with contextlib.closing(WorkerGroup(options, factories.values(), service=SlotService)) as group:
         count = min(num_envs or group.cores(), len(backlog))
         group.start([service_spec(SlotService, slot, rules) for slot in range(count)])
         scheduler = EpisodeScheduler(group, factories, plan.filmed, backlog, results)
         with progress_bar(progress, results.total, results.done, results.summary()) as show:
             serve(SlotRows(act, plan, scheduler, lambda: show(results.done, results.summary())), PolicyTimes())
-    finally:
-        group.close()
     if scheduler.build_error is not None and not results.played and not options.max_restarts:
         raise scheduler.build_error  # there is nothing to report, and nobody asked to carry on after errors

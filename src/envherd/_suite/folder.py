@@ -197,7 +197,7 @@ def _describe(plan: SuiteSpec, policy_id: str | None) -> dict[str, Any]:
     return {
         "format": _FORMAT,
         "policy_id": policy_id,
-        "tasks": {task.name: task.id for task in plan.tasks.values()},
+        "tasks": {name: task.id for name, task in plan.tasks.items()},
         "seeds": plan.seeds,
         "max_steps": plan.max_steps,
         "chunk": plan.chunk,

@@ -32,7 +32,6 @@ class SuiteTask:
         number: its place in the suite, from 0.
     """
 
-    name: str
     make: Callable[[], Any]
     id: str | None
     number: int
@@ -91,9 +90,9 @@ def _tasks(given: Any, filming: bool) -> dict[str, SuiteTask]:
             raise TypeError(f"the name of a task must be text, got {name!r}")
         if isinstance(source, str | EnvSpec):
             make = functools.partial(_make_to_film if filming else gymnasium.make, source)
-            tasks[name] = SuiteTask(name, make, _own_name(source), number)
+            tasks[name] = SuiteTask(make, _own_name(source), number)
         elif callable(source) and not isinstance(source, gymnasium.Env):
-            tasks[name] = SuiteTask(name, source, None, number)
+            tasks[name] = SuiteTask(source, None, number)
         else:
             raise TypeError(
                 f"tasks[{name!r}] must be a Gymnasium id or a function that makes an env, such as "

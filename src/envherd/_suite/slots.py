@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import logging
 from collections.abc import Mapping
 from time import monotonic
 from typing import Any
@@ -21,14 +20,12 @@ from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.serialization.probing import load_spaces
-from envherd._runtime.supervision.group import WorkerGroup
+from envherd._runtime.supervision.group import WorkerGroup, log
 from envherd._runtime.supervision.requests import Request
 from envherd._suite.backlog import Backlog, PlannedEpisode
 from envherd._suite.results import Results
 from envherd._suite.service import Spaces, Turn, step_request
 from envherd._suite.video import FILMING
-
-log = logging.getLogger("envherd")
 
 # A factory that raises this often in a row, each time in a new process, is not tried again whatever `max_restarts` is.
 _MAX_BUILD_ERRORS = 3
