@@ -10,7 +10,7 @@ import warnings
 import zlib
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,14 +55,6 @@ class GenerationSpec:
         """A copy of its own for each episode, so that a policy which changes it affects no other."""
         packed = self.population[candidate]
         return pickle.loads(packed) if isinstance(self.population, list) else packed.copy()  # type: ignore[union-attr]
-
-
-class EpisodeResult(NamedTuple):
-    """One episode. `info` is the pickle of its last info, or empty if that was."""
-
-    total: float | NDArray[np.float64]
-    length: int
-    info: bytes
 
 
 class _Abandoned(Exception):
@@ -173,7 +165,8 @@ class EpisodeService:
         roots = [self._policy_fn, *self._env.wrapper_classes()] if watched else []
         self._callers_state = SavedState(roots, self._env.inner_parts if roots else {})
 
-    def _play(self, candidate: int, episode: int) -> EpisodeResult:
+    def _play(self, candidate: int, episode: int) -> tuple[float | NDArray[np.float64], int, bytes]:
+        """The episode's return, its length, and the pickle of its last info, which is empty for an empty info."""
         status = self._status
         plan = self._plan
         broadcast = self._session.broadcast
@@ -225,7 +218,7 @@ class EpisodeService:
             raise
         status.words[STEPS] += 1
         total = loop.total if vector is None or vector.total is None else vector.total
-        return EpisodeResult(total, loop.steps, pickled_info(loop.info) if loop.info else b"")
+        return total, loop.steps, pickled_info(loop.info) if loop.info else b""
 
     def closers(self) -> list[Callable[[], object]]:
         self._status.item = None

@@ -86,24 +86,6 @@ def _as_python(seed: Any) -> Any:
     return seed[()] if isinstance(seed, np.ndarray) else seed
 
 
-def _record(
-    folder: Any, settings: bytes | None, functions: dict[str, Any], plan: GenerationSpec, failure: Failure
-) -> Failure:
-    def describe() -> tuple[str, dict[str, Any]]:
-        candidate = failure.place.item
-        if candidate is None:
-            raise ValueError("it was in no episode")
-        seed = int(plan.seeds[candidate, failure.place.part])
-        return "evaluator", {
-            **functions,
-            "parameters": plan.parameters(candidate),
-            "seed": seed,
-            "max_steps": plan.max_steps,
-        }
-
-    return records.annotate(failure, folder, settings, describe)
-
-
 class Evaluator(FrontEnd):
     """Plays episodes for a population of policies. The returns do not depend on the workers or on their fate.
 
@@ -152,11 +134,9 @@ class Evaluator(FrontEnd):
                 f"policy_fn must be a function that takes parameters and returns a policy, got {policy_fn!r}"
             )
         count = None if num_workers is None else check_count("num_workers", num_workers, least=0, most=MAX_WORKERS)
-        checked = (
-            Options.parse(options, EvaluatorArgs).without_processes()
-            if count == 0
-            else Options.parse(options, EvaluatorArgs)
-        )
+        checked = Options.parse(options, EvaluatorArgs)
+        if count == 0:
+            checked = checked.without_processes()
         self._functions = {"env_fn": env_fn, "policy_fn": policy_fn}
         self._env_code = inheritance.pack(env_fn, "env_fn", checked)
         self._policy_code = PolicyCode(policy_fn, checked)
@@ -240,9 +220,24 @@ class Evaluator(FrontEnd):
         )
 
     def _annotate(self, failure: Failure) -> Failure:
-        if self._plan is None:
+        """Record the episode that failed, so that `envherd replay` can play it again."""
+        plan = self._plan
+        if plan is None:
             return failure
-        return _record(self._group.options.record, self._group.settings, self._functions, self._plan, failure)
+
+        def describe() -> tuple[str, dict[str, Any]]:
+            candidate = failure.place.item
+            if candidate is None:
+                raise ValueError("it was in no episode")
+            seed = int(plan.seeds[candidate, failure.place.part])
+            return "evaluator", {
+                **self._functions,
+                "parameters": plan.parameters(candidate),
+                "seed": seed,
+                "max_steps": plan.max_steps,
+            }
+
+        return records.annotate(failure, self._group.options.record, self._group.settings, describe)
 
     def _play(self, plan: bytes, count: int, bar: ProgressBar | None) -> Generation:
         group = self._group

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import pickle
 import threading
 from collections import deque
@@ -30,15 +31,21 @@ class BrokenPool(WorkerError, BrokenExecutor):
     """The pool has no worker left."""
 
 
+@dataclasses.dataclass(eq=False, slots=True)
 class Task:
-    __slots__ = ("arguments", "false_starts", "function", "future", "losses", "number")
+    """One call of `submit`.
 
-    def __init__(self, number: int, future: Future[Any], function: PickledCode, arguments: bytes | PickledCode) -> None:
-        self.number = number
-        self.future = future
-        self.function = function
-        self.arguments = arguments
-        self.losses = self.false_starts = 0
+    Attributes:
+        losses: how many lost workers have been blamed on it. They count against `retries`.
+        false_starts: how many workers in a row were lost before they began it.
+    """
+
+    number: int
+    future: Future[Any]
+    function: PickledCode
+    arguments: bytes | PickledCode
+    losses: int = 0
+    false_starts: int = 0
 
 
 def _fail(future: Future[Any], error: BaseException) -> None:
