@@ -10,11 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from envherd._async import pieces
 from envherd._async.loops import settle
 from envherd._async.orders import EnvCall
-from envherd._runtime.diagnostics import messages
-from envherd._runtime.diagnostics.failure import Failure
 from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.serialization import pickling
-from envherd.errors import RemoteError
 
 # It follows the pickle of a short result that holds only data. `pickle.loads` stops before it.
 PLAIN = b"!"
@@ -23,16 +20,6 @@ PLAIN = b"!"
 def name_prefix(call: EnvCall) -> bytes:
     """What a request begins with."""
     return f"{call.name}\0".encode()
-
-
-def _error_for_a_task(failure: Failure) -> BaseException:
-    """An env's exception, unless asyncio would take it for its own: as the end of the program, or a cancellation."""
-    error = messages.as_error(failure)
-    if isinstance(error, Exception) and not isinstance(error, SystemExit | StopIteration):
-        return error
-    plain = RemoteError(messages.headline(failure))
-    plain.__cause__ = error.__cause__
-    return plain
 
 
 def _dumps_at_once(value: object, what: str, prefix: bytes) -> bytes:
@@ -89,9 +76,6 @@ class CallCodec:
             settle(call.future, error=problem)
         else:
             settle(call.future, result)
-
-    def fail(self, call: EnvCall, failure: Failure) -> None:
-        settle(call.future, error=_error_for_a_task(failure))
 
     def close(self) -> None:
         """Returns once every call that it was given has been settled or posted."""

@@ -14,7 +14,7 @@ from collections import OrderedDict, deque
 from time import monotonic
 
 from envherd._async.calls import CallCodec
-from envherd._async.loops import settle
+from envherd._async.loops import is_ordinary, settle
 from envherd._async.orders import EnvCall, Lease, MakeError
 from envherd._jobs.scheduler import Scheduler, Slot
 from envherd._runtime.diagnostics import messages
@@ -23,7 +23,7 @@ from envherd._runtime.ipc.channel import Payload
 from envherd._runtime.supervision.group import WorkerGroup
 from envherd._runtime.supervision.requests import Request
 from envherd._runtime.worker import output
-from envherd.errors import WorkerError
+from envherd.errors import RemoteError, WorkerError
 
 # With no `timeout`, the seconds that an env gets to finish a call which nobody wants, once it has been given back.
 PATIENCE = 5.0
@@ -48,6 +48,16 @@ def _no_env_left(failure: Failure, refusal: str) -> WorkerError:
     return error
 
 
+def _error_for_a_task(failure: Failure) -> BaseException:
+    """An env's exception, or a `RemoteError` in place of one that asyncio would act on."""
+    error = messages.as_error(failure)
+    if is_ordinary(error):
+        return error
+    plain = RemoteError(messages.headline(failure))
+    plain.__cause__ = error.__cause__
+    return plain
+
+
 def _given_back() -> BaseException:
     return RuntimeError("the env was given back before this call could begin. Await it inside the `async with` block.")
 
@@ -57,6 +67,7 @@ class Leases(Scheduler[Lease, LeaseSlot]):
 
     Attributes:
         held: the slot of each lease that has one and has not been released.
+        codec: pickles the calls, and unpickles their answers.
         exhausted: set once no env can be had any more.
     """
 
@@ -64,7 +75,7 @@ class Leases(Scheduler[Lease, LeaseSlot]):
         super().__init__(group, map(LeaseSlot, group.workers))
         self.held: dict[Lease, LeaseSlot] = {}
         self.exhausted: MakeError | None = None
-        self._codec = codec
+        self.codec = codec
         self._waiting: OrderedDict[Lease, None] = OrderedDict()  # a queue from whose middle one can leave
         # Those that were released in mid-call, with when that call was last seen to be wanted.
         self._released: dict[LeaseSlot, float] = {}
@@ -101,7 +112,7 @@ class Leases(Scheduler[Lease, LeaseSlot]):
         slot = self.held.get(call.lease)
         if slot is None:
             settle(call.future, error=(call.lease.loss or _given_back)())
-        elif self._codec.encode(call):
+        elif self.codec.encode(call):
             if slot.call is None:
                 self.send(slot, call)
             else:
@@ -146,7 +157,7 @@ class Leases(Scheduler[Lease, LeaseSlot]):
         pieces = deque(piece for _, piece in inbox.values())
         pieces.append(answer)
         inbox.clear()
-        self._codec.succeed(slot.call, pieces)
+        self.codec.succeed(slot.call, pieces)
         self._end_call(slot)
 
     def raised(self, slot: LeaseSlot, failure: Failure) -> None:
@@ -154,7 +165,7 @@ class Leases(Scheduler[Lease, LeaseSlot]):
             super().raised(slot, failure)
             return
         assert slot.call is not None
-        self._codec.fail(slot.call, failure)
+        settle(slot.call.future, error=_error_for_a_task(failure))
         self._end_call(slot)
 
     def _end_call(self, slot: LeaseSlot) -> None:

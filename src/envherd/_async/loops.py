@@ -14,8 +14,14 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-def _settle_now(future: asyncio.Future[Any], value: object, error: BaseException | None) -> None:
-    if future.done():  # its task has been cancelled
+def is_ordinary(error: BaseException | None) -> bool:
+    """Whether a task can be given it as it is. asyncio acts on the others, as on a cancellation or an exit."""
+    return isinstance(error, Exception) and not isinstance(error, SystemExit | StopIteration)
+
+
+def settle_now(future: asyncio.Future[Any], value: object = None, error: BaseException | None = None) -> None:
+    """As `settle`, in the loop's own thread."""
+    if future.done():  # such as one whose task has been cancelled
         return
     if error is None:
         future.set_result(value)
@@ -26,7 +32,7 @@ def _settle_now(future: asyncio.Future[Any], value: object, error: BaseException
 def settle(future: asyncio.Future[Any], value: object = None, error: BaseException | None = None) -> None:
     """From any thread: give a future its result, or its exception."""
     try:  # noqa: SIM105 - this is on the path of every call
-        future.get_loop().call_soon_threadsafe(_settle_now, future, value, error)
+        future.get_loop().call_soon_threadsafe(settle_now, future, value, error)
     except RuntimeError:  # the loop is closed, so nobody waits
         pass
 

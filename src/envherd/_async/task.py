@@ -16,6 +16,8 @@ from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from envherd._async.loops import settle_now
+
 
 class _AwaitedCall(NamedTuple):
     """`ended` gets the result and the exception as a pair, since a future takes some exceptions for its own."""
@@ -47,11 +49,6 @@ def _in_context(context: contextvars.Context, awaitable: Awaitable[Any]) -> Gene
             resume = coroutine.throw
 
 
-def _wake(future: asyncio.Future[None]) -> None:
-    if not future.done():
-        future.set_result(None)
-
-
 class EnvTask:
     """One env's loop and task.
 
@@ -78,7 +75,7 @@ class EnvTask:
         if self._task is None or self._task.done():
             self._task = self.loop.create_task(self._serve(), name="env")
         call = self._call = _AwaitedCall(awaitable, self.loop.create_future())
-        _wake(self._has_call)
+        settle_now(self._has_call)
         result, error = self._run_until(call.ended)
         if error is not None:
             raise error
@@ -91,10 +88,10 @@ class EnvTask:
             return
         pause = self._pause = self.loop.create_future()
         try:
-            self.loop.add_reader(wakeup, _wake, pause)
+            self.loop.add_reader(wakeup, settle_now, pause)
         except NotImplementedError:  # Windows' loop
             watching: asyncio.Future[Any] = self.loop.run_in_executor(self._watcher, select.select, [wakeup], [], [])
-            watching.add_done_callback(lambda _: _wake(pause))
+            watching.add_done_callback(lambda _: settle_now(pause))
             self._run_until(pause)
             return
         try:
@@ -128,7 +125,7 @@ class EnvTask:
                 if not self._in_own_run:  # `close`, or a plain method, is ending all the tasks of the loop
                     raise
                 self._cancelled = error
-                _wake(self._pause)
+                settle_now(self._pause)
         if self._cancelled and self._task is not None:
             self._task.cancel(*self._cancelled.args[:1])
             if sys.version_info >= (3, 11):

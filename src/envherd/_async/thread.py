@@ -11,14 +11,13 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from envherd._async.gil import GilPauses
-from envherd._async.loops import LoopThread, settle
+from envherd._async.loops import LoopThread, is_ordinary, settle
 from envherd._async.orders import EnvCall, Lease, MakeError, Order, Release, StartOrder
 from envherd._runtime.options import Options
 from envherd._runtime.supervision.thread import SupervisingThread
 from envherd.errors import WorkerError
 
 if TYPE_CHECKING:
-    from envherd._async.calls import CallCodec
     from envherd._async.leases import Leases
     from envherd._async.shortcut import Shortcut
     from envherd._runtime.supervision.handle import WorkerHandle
@@ -57,7 +56,6 @@ class EnvsThread(SupervisingThread):
         self._adopted = False
         self._leases: Leases | None = None
         self._shortcut: Shortcut | None = None
-        self._codec: CallCodec | None = None
         self._memory: dict[object, int | None] = {}
         self._measure_at = 0.0
         self._measured = threading.Event()
@@ -157,8 +155,7 @@ class EnvsThread(SupervisingThread):
             indices = range(self.num_envs)
             labels = [f"env {index}" for index in indices]
             group.start([spec(index) for index in indices], labels, given_up=lambda: self.stopping, paced=True)
-        self._codec = CallCodec(self._queue)
-        self._leases = Leases(group, self._codec)
+        self._leases = Leases(group, CallCodec(self._queue))
         self._shortcut = Shortcut(self._leases, self.nudge)
 
     def run(self) -> None:
@@ -230,14 +227,13 @@ class EnvsThread(SupervisingThread):
             if self._adopted:
                 self._close_group()
         finally:
-            if self._codec is not None:
-                self._codec.close()
+            if self._leases is not None:
+                self._leases.codec.close()
             self._leases = self._shortcut = None
             self._memory = {}
-            # As from a constructor: the error itself, and only once nothing is left.
-            own_type = isinstance(error, Exception) and not isinstance(error, SystemExit | StopIteration)
+            # `start` fails as a constructor would: with the original error, and only once no worker is left.
             for start in starts:
-                settle(start.future, error=error if own_type and refusal is not _closed else refusal())
+                settle(start.future, error=error if is_ordinary(error) and refusal is not _closed else refusal())
             with self._lock:
                 for ended in self._awaiting_end or ():
                     settle(ended)
