@@ -26,7 +26,7 @@ Row = TypeVar("Row")
 
 # A step that is quicker than this costs less than the messages of one more call, so there is nothing to overlap.
 _QUICK_STEP = 0.0003
-# The system times no shorter wait.
+# The operating system cannot time a shorter wait than this.
 _SHORTEST_WAIT = 0.001
 _REMEMBERED = 5
 _SMOOTHING = 16
@@ -46,9 +46,9 @@ class PolicyTimes:
         self._by_rows: dict[int, deque[float]] = {}
         self._latest: tuple[int, float] | None = None
         self._least = math.inf
-        # A running mean, which takes one value for each call.
+        # A running mean of the slowest step's seconds. It takes one value for each call of the policy.
         self._slowest_step = 0.0
-        self._is_news = False
+        self._is_news = False  # the policy has been called since that mean last took a value
 
     def note(self, rows: int, seconds: float) -> None:
         self._is_news = True

@@ -1,1 +1,1 @@
-"""Actors that inbox a learner."""
+"""Actors that send items to a learner, and read its weights: `envherd.Actors`."""

@@ -86,7 +86,8 @@ class ActorInbox:
     def advance(self, held: dict[int, Message] | None = None) -> None:
         """Move the item that is due into `held`, or drop it, and let the actor send one more.
 
-        Ctrl-C can strike only at calls. Each of those here can be made again, and what follows them is all or nothing.
+        Ctrl-C must neither lose nor repeat an item. Python raises it only at a call, so the calls come first, and each
+        is safe to make twice. The assignments after them then happen all together or not at all.
         """
         item_id = self.next_id
         message = None if held is None else self.peek()

@@ -171,7 +171,7 @@ class Actors(FrontEnd):
                     if self._inboxes:
                         self._inboxes[-1].advance(self._held)
                     break
-            with self._priority:
+            with self._priority:  # waits until the thread that wanted the lock has had its turn
                 pass
         # This takes the first message. `pop` would be a call, after which Ctrl-C could strike and lose the message.
         for actor, message in self._held.items():
@@ -204,13 +204,14 @@ class Actors(FrontEnd):
                         if inbox.worker.index not in self._held:
                             inbox.advance(self._held)
                     break
-            with self._priority:
+            with self._priority:  # as in `recv`
                 pass
         messages = [self._held[actor] for actor in sorted(self._held)]
         self._held = {}
         return messages
 
     def _late(self) -> list[ActorInbox]:
+        """The inboxes that `gather` still waits for. `_has_item` may drop one, if its actor has ended."""
         owing = [inbox for inbox in self._inboxes if inbox.worker.index not in self._held]
         return [inbox for inbox in owing if not self._has_item(inbox) and inbox in self._inboxes]
 

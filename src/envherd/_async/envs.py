@@ -106,7 +106,7 @@ class AsyncEnvs:
         await ended
 
     def _post(self, order: Order) -> None:
-        """Handles keep this method, and with it the envs."""
+        """Each `EnvHandle` holds this bound method, so the envs stay open for as long as a handle exists."""
         if self._on_restart is not None and hasattr(order, "future"):
             self._on_restart.loop = order.future.get_loop()
         self._thread.post(order)

@@ -88,7 +88,7 @@ class AsyncEnvService:
         return answer if len(answer) <= PIECE else self._push_all_but_the_end(answer)
 
     def _call_rare(self, name: str, member: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
-        """An attribute, a member of an inner layer, or nothing."""
+        """Handles a name that is no method of the env itself: an attribute, or something of an env inside a wrapper."""
         if member is _MISSING:
             is_gymnasiums = isinstance(self._env, gymnasium.Env)
             member = self._env.get_wrapper_attr(name) if is_gymnasiums else getattr(self._env, name)

@@ -57,13 +57,13 @@ from envherd._vector.service import Operation
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-# What a transition takes at the least, whatever its spaces: its reward, its flags, and a byte each of the rest.
+# The fewest bytes of a transition: 8 for its reward, 3 for its flags, and 1 each for its observation and its action.
 _LEAST_BYTES = 13
 _FORGETS = "its policy has a `reset`, and so a memory, of which nothing is kept. Name its attributes in keep="
 
 
 def _report_unkept(groups: Iterable[Group]) -> list[Group]:
-    """Of groups whose policies are made again: log, and return, those that go on without some of their state."""
+    """These groups' policies are being made again. Log, and return, those that lose some of their state by that."""
     found = {}
     for group in groups:
         if (policy := group.state.policy) is not None and policy.unkept and not policy.forgets:
@@ -227,7 +227,7 @@ class Collector(EngineFrontEnd):
         self._encoder = WeightsEncoder(for_caller=policy_in == "caller")
         self._structure = structure(weights)
         self._clock = Clock()
-        self._most_rollouts = 0  # for which there is known to be room
+        self._most_rollouts = 0  # the largest `rollouts=` whose batches are known to fit in memory
         self.weights_version = 0
         self._pending: list[Pending] = []
         self._error = ""
@@ -354,7 +354,10 @@ class Collector(EngineFrontEnd):
         self._weights = self._driver.store(weights, [])
 
     def _begin(self, report: StepInfos | None, recordings: Sequence[Recording] = (), going_on: Any = ()) -> None:
-        """After the envs have been reset or restored. A load gives its `recordings`, and whose episodes go on."""
+        """Start the groups from where the envs stand, after those have been reset or restored.
+
+        A load also gives its `recordings`, and in `going_on` a mask of the envs whose episodes it has brought back.
+        """
         infos = dict(as_dicts(report.infos)) if report else {}
         for group in self._groups:
             views = observations_of(self._engine.results, slice(group.envs.start, group.envs.stop), self._plan.observed)
@@ -556,7 +559,7 @@ class Collector(EngineFrontEnd):
             )
 
     def _drop_episodes_of_forgetful_policies(self, loaded: stored.CollectorState) -> None:
-        """A new memory is right only for a new episode."""
+        """A policy whose memory was not kept starts with a blank one, so its envs must begin new episodes."""
         # Format 1 does not say whether the policy had a memory, so the present one is asked.
         has_reset = loaded.lacks_policies and self._driver.has_reset(self._weights)
         for group in loaded.groups:
@@ -573,7 +576,7 @@ class Collector(EngineFrontEnd):
             self._engine.close()
             self._open(shares, weights)
             return
-        # Until the load is done, a new worker is given these.
+        # A worker that is restarted during the load needs some groups. The loaded ones replace these afterwards.
         self._groups[:] = self._new_groups(shares)
         self._choose_driver(weights)
         self._select_infos(shares)

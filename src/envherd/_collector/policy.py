@@ -45,22 +45,27 @@ def _as_array(value: Any) -> Array:
 
 
 def _is_nested(extra: tuple[Any, ...]) -> bool:
-    """A tuple may also be one extra, with a number or a text for each env."""
+    """Whether a tuple holds several extras, as `(h, c)` does. One such as `(0.1, 0.7)` is a single extra."""
     return all(isinstance(part, Mapping | tuple | list) or getattr(part, "ndim", 0) for part in extra)
 
 
 def _shape(array: Any) -> list[int]:
-    """A list, so that it is not taken for a tuple of extras."""
+    """As a list, because `map_extras` would go into a tuple."""
     return list(array.shape)
 
 
 class Policy:
-    """`failed` says that the last exception came from here, and not from an env."""
+    """Makes a group's `act` from each version of the weights, and calls it.
+
+    Attributes:
+        failed: the last exception came from here, and not from an env. Each method that runs the user's code sets it
+            first, and clears it on success.
+    """
 
     def __init__(
         self, policy_fn: Callable[[Any], Any], group: Group, plan: Plan, memories: dict[int, Any] | None = None
     ) -> None:
-        """The policies of one process share `memories`. By group, it has the object whose `reset` is called."""
+        """`memories` is shared by the policies of one process. It maps each group to the owner of its `act.reset`."""
         self._index = group.index
         self._memories = {} if memories is None else memories
         self._policy_fn = policy_fn
@@ -108,7 +113,8 @@ class Policy:
                 self._remake(read)
             self._version = version
         self._seconds += perf_counter() - began
-        # Unless it may have to be restored, all that matters is where its memory is, and one batch shows that.
+        # A policy that may have to be restored is watched in every batch. Any other is watched only in its first, which
+        # is enough to find the attributes for `_check_nothing_is_lost`.
         if self._plan.restorable or (self._reset is not None and not self._has_acted):
             self._before = memory.fingerprints(self._holder, self._plan.keep, self._weights)
         self.failed = False
@@ -184,7 +190,7 @@ class Policy:
         self._made_with = state.generators
 
     def has_reset(self, read: ReadWeights) -> bool:
-        """Finds out by a call of `policy_fn` that leaves the generators as they are."""
+        """Whether `act` has a `reset`. It calls `policy_fn` to see, and leaves the generators as they were."""
         generators = ProgramGenerators()
         try:
             return hasattr(self._policy_fn(read()), "reset")
@@ -206,7 +212,7 @@ class Policy:
         return values
 
     def _note_changes(self) -> None:
-        """At the end of a batch."""
+        """At the end of a watched batch, add what `act` has changed outside `keep` to `_unkept`."""
         if (before := self._before) is not None:
             now = memory.fingerprints(self._holder, self._plan.keep, self._weights)
             self._unkept.update({path: None for path in {**before, **now} if before.get(path) != now.get(path)})
@@ -301,7 +307,7 @@ class Policy:
         return _as_array(value)
 
     def _has_extras(self, output: tuple[Any, ...]) -> bool:
-        """A pair that ends in a dict may also be an action of such a Tuple space."""
+        """Whether `output` is `(actions, extras)`. The actions of a `Tuple(x, Dict(...))` look like that too."""
         if len(output) != 2 or not isinstance(output[1], Mapping):
             return False
         space = self._plan.acted

@@ -28,7 +28,7 @@ _STEPS = 5
 
 
 class _StillEnvs:
-    """A rollout's `Envs` that always show the same."""
+    """Stands in for a rollout's envs. Every step gives each row the observation of the one env in `shown`."""
 
     def __init__(self, plan: Plan, group: Group, shown: StepBuffer) -> None:
         self._group = group
@@ -59,7 +59,10 @@ class PolicyProbe:
         self._baseline = None if reached.doubts() else Baseline(reached)
 
     def costs(self, rows: int, shown: StepBuffer, read_weights: ReadWeights) -> dict[int, Cost] | None:
-        """None if more calls of the policy might leave a trace, or if it fails on so many rows."""
+        """What a step costs the policy, for 1 row and for `rows`.
+
+        None if more calls of the policy might change what the real one does, or if it fails on so many rows.
+        """
         if self._baseline is None or self._baseline.changed():
             return None
         generators = GeneratorState()

@@ -124,8 +124,8 @@ class Recording:
             array[self.step + 1] = rows
 
     def _take_rewards(self, rewards: Array) -> None:
-        """Of envs with a `reward_space`. Only their rewards show whether those are vectors."""
-        if not self._valid[self.step].any():  # all were made up, so they show nothing
+        """For envs with a `reward_space`. A wrapper may make their rewards numbers, so real rewards set the shape."""
+        if not self._valid[self.step].any():  # all were made up, so their shape means nothing
             if self.step:
                 return
             rewards = np.zeros(self._returns.shape, rewards.dtype)

@@ -83,7 +83,7 @@ class Clock:
         self._add(mean._replace(collecting=max(times.collecting for times in workers)))
 
     def stats(self, workers: Stats, is_idle: bool) -> CollectorStats:
-        """Unless the collector `is_idle`, the time since the last finished batch is nobody's yet."""
+        """The time since the last finished batch counts, as the learner's, only if the collector `is_idle`."""
         stats = CollectorStats(workers)
         times = self.times
         if self._began is not None and times.calls:

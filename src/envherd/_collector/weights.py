@@ -26,7 +26,7 @@ def structure(weights: Any) -> Any:
 
 
 def check_structure(before: Any, now: Any, path: str = "weights") -> None:
-    """Of two results of `structure`. A list may have changed its length."""
+    """Raise if two results of `structure` differ, other than in the length of a list."""
     if isinstance(before, tuple | None) or isinstance(now, tuple | None):
         if before != now:
             raise ValueError(
@@ -46,7 +46,7 @@ def _described(part: Any) -> str:
 
 
 def _clone(array: Any) -> Any:
-    """On its own device, and part of no graph. As in torch's own pickles, a leaf goes on needing grad."""
+    """A copy on the same device, which is part of no graph. As in torch's own pickles, a leaf goes on needing grad."""
     if not is_instance(array, "torch", "Tensor"):
         return array.copy()  # JAX's cannot be changed, but a learner may donate its memory
     clone = array.detach().clone()
@@ -80,7 +80,10 @@ class Encoded:
         return Encoded([b"".join(self.parts)], {key: _clone(array) for key, array in self.on_device.items()}, set())
 
     def decode(self, shared: bool) -> Any:
-        """After `copy`. A device has little memory, so its arrays are copied again only if they are `shared`."""
+        """New weights, from what `copy` returned.
+
+        A device has little memory, so its arrays are copied again only if they are `shared` by several groups.
+        """
         arrays = {key: _clone(array) for key, array in self.on_device.items()} if shared else self.on_device
 
         def loads(data: Any, buffers: Any = None) -> Any:

@@ -145,7 +145,7 @@ class Evaluator(FrontEnd):
         code = self._env_code, self._policy_code.first
         self._group = WorkerGroup(checked, code, service=EpisodeService, successor=self._spec, annotate=self._annotate)
         self._lock = threading.RLock()
-        self._cut_short = False
+        self._cut_short = False  # the last `evaluate` raised, and may have left workers dead or stuck
         self.num_workers = self._group.cores() if count is None else count
         self._group.start([self._spec() for _ in range(self.num_workers or 1)])
 

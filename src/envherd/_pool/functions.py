@@ -131,7 +131,7 @@ class FunctionLoader:
         return function
 
     def _keep(self, data: bytes, loaded: _Loaded) -> None:
-        """In the place of any other pickle of the same code, whose values the program has changed since."""
+        """It replaces any entry with the same code. That one is stale: the program has changed what it refers to."""
         code = getattr(loaded.function, "__code__", loaded.function)
         others = [pair for pair in self._loaded.items() if getattr(pair[1].function, "__code__", None) != code]
         self._loaded = dict([*others[-_MAX_LOADED:], (data, loaded)])

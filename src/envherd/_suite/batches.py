@@ -51,7 +51,7 @@ def stack(observations: Sequence[Any], space: spaces.Space[Any], task: str) -> A
 
 
 class _Misfit(Exception):
-    """Its text is worded to follow "act returned"."""
+    """Actions that do not fit their space. Its text is worded to follow "act returned"."""
 
 
 def split(actions: Any, space: spaces.Space[Any], rows: int, chunk: int | None, task: str) -> list[list[Any]]:

@@ -108,7 +108,11 @@ class _EnvRows:
     # Steps
 
     def _receive(self) -> None:
-        """Not even a second Ctrl-C may come between an answer and its record, unless the envs step in here."""
+        """Record the steps that have ended.
+
+        Even a second Ctrl-C is held back, for it could lose an answer. With `num_workers=0` it is not, because the envs
+        then step in here, and may hang.
+        """
         engine = self._engine
         with uninterrupted() if engine.num_workers else contextlib.nullcontext():
             envs, report = engine.collect_first_ready(0, None)
@@ -126,7 +130,7 @@ class _EnvRows:
             self.add(self.open.pop(env))
 
     def finish_steps(self) -> None:
-        """Those that are under way."""
+        """Wait for the steps that are under way, and record them."""
         self._receive()
         while self._stepping:
             self.wait(None)
@@ -192,13 +196,16 @@ class _Work:
 
 
 def _stop(thread: CollectingThread, engine: Engine) -> None:
-    """An unfinished job and its batch refer to each other, so a dropped collector's engine would not be freed."""
+    """Also closes the engine, for a collector that was dropped without `close`.
+
+    An unfinished job and its batch refer to each other, and that cycle would keep the engine and its workers alive.
+    """
     if thread.stop():
         engine.close()
 
 
 class FirstReadyDriver(CallerDriver):
-    """It has one group."""
+    """Calls one policy on whichever envs are ready, so all envs are one group. A batch's `work` is a `_Work`."""
 
     def __init__(self, *given: Any, policy_fn: Callable[[Any], Any], lag: int) -> None:
         # With no workers there is nothing to overlap, and the envs would take the learner's generators from it.

@@ -26,7 +26,7 @@ def _take_parts(groups: list[Group], pending_parts: dict[int, BatchPart], parts:
 
 
 class WorkerDriver(Driver):
-    """Sends each worker one request for each batch. A batch's `work` is its block of shared memory, and those."""
+    """Sends each worker one request for each batch. A batch's `work` is the number of its block, and its requests."""
 
     def __init__(self, *given: Any, code: PickledCode, lag: int) -> None:
         super().__init__(*given)

@@ -57,7 +57,7 @@ class WrittenTensors:
         return act
 
     def _changed(self) -> list[Any]:
-        """Since the last look."""
+        """The watched tensors that have been written to since the last call of this."""
         before, self._left = self._left, _versions([tensor for tensor, _ in self._left])
         return [tensor for (tensor, old), (_, new) in zip(before, self._left, strict=True) if old != new]
 
