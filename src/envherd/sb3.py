@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import abc
+import functools
 import numbers
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -36,10 +39,13 @@ if TYPE_CHECKING:
 
 __all__ = ["AgentVecEnv", "VecEnv"]
 
+# Takes some envs and a value for each, and returns a result for each.
+_EngineCall = Callable[[list[int], list[Any]], list[Any]]
+
 
 @single_threaded
 class _EngineVecEnv(EngineFrontEnd, _base.VecEnv):
-    """What does not depend on whether a row is an env or an agent."""
+    """What does not depend on whether a row, which SB3 takes for an env, is an env or an agent."""
 
     waiting = False
 
@@ -52,16 +58,21 @@ class _EngineVecEnv(EngineFrontEnd, _base.VecEnv):
     def closed(self) -> bool:
         return self._engine.closed
 
-    def _reset_envs(self, seeds: Sequence[int | None], options: Sequence[dict[str, Any]]) -> StepInfos | None:
-        """`seeds` and `options` have an entry for each env."""
+    def reset(self) -> Any:
+        self._envs_may_change()
         count = self._engine.num_envs
+        width = self.num_envs // count  # an env's rows all have the same seed and options
         arguments = [
             {"seed": seed, "options": own} if own else {"seed": seed}
-            for seed, own in zip(checks.seeds(seeds, count), options, strict=True)
+            for seed, own in zip(checks.seeds(self._seeds[::width], count), self._options[::width], strict=True)
         ]
         self.waiting = False
         self._engine.submit_reset(range(count), arguments)
-        return self._engine.collect()
+        return self._after_reset(self._engine.collect())
+
+    @abc.abstractmethod
+    def _after_reset(self, report: StepInfos | None) -> Any:
+        """Set `reset_infos`, forget the seeds and options that were used, and return the observations."""
 
     def step(self, actions: Any) -> _base.VecEnvStepReturn:
         return super().step(actions)  # here, so that no other thread comes between its halves
@@ -73,26 +84,70 @@ class _EngineVecEnv(EngineFrontEnd, _base.VecEnv):
         self.waiting = False
         return self._engine.collect()
 
-    def _rows(self, indices: _base.VecEnvIndices) -> list[int]:
-        """The rows that `indices` names, ready for a call."""
+    def _check_no_step_is_pending(self) -> None:
         if self.waiting:
             raise RuntimeError("a step is pending: call `step_wait` first")
+
+    def _rows(self, indices: _base.VecEnvIndices) -> list[int]:
+        """The rows that `indices` names, ready for a call."""
+        self._check_no_step_is_pending()
         chosen: Any = range(self.num_envs) if indices is None else indices
         chosen = [chosen] if isinstance(chosen, numbers.Integral) else list(chosen)
         if not all(-self.num_envs <= row < self.num_envs for row in chosen):
             raise IndexError(f"indices must be from {-self.num_envs} to {self.num_envs - 1}, got {chosen}")
         return [range(self.num_envs)[row] for row in chosen]
 
+    def _by_row(self, indices: _base.VecEnvIndices, call: _EngineCall, value: Any) -> list[Any]:
+        """Make `call` with `value` for the envs of some rows. Returns a result for each row."""
+        envs = self._rows(indices)
+        return call(envs, [value] * len(envs))
+
+    def _apply(self, stage: str, indices: _base.VecEnvIndices, *operation: Any) -> list[Any]:
+        """`operation` is a function that is given the env, and its further arguments."""
+        return self._by_row(indices, functools.partial(self._engine.apply, stage), operation)
+
+    def _set(self, kind: str, name: str, indices: _base.VecEnvIndices, value: Any) -> list[Any]:
+        self._envs_may_change()
+        return self._by_row(indices, functools.partial(self._engine.set, kind, name), value)
+
+    def _envs_may_change(self) -> None:
+        """A subclass that remembers something about the envs forgets it here."""
+
     def _before_call(self, method: str, envs: Sequence[int]) -> None:
-        self._rows(None)
+        self._check_no_step_is_pending()
+        self._envs_may_change()
 
     def _results_of_calls(self, results: list[Any]) -> Sequence[Any]:
         return results
 
+    def get_attr(self, attr_name: str, indices: _base.VecEnvIndices = None) -> list[Any]:
+        return self._apply(f"get_attr({attr_name!r})", indices, operator.methodcaller("get_wrapper_attr", attr_name))
+
+    def has_attr(self, attr_name: str) -> bool:
+        has = operator.methodcaller("has_wrapper_attr", attr_name)
+        return all(self._apply(f"has_attr({attr_name!r})", None, has))
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: _base.VecEnvIndices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        self._envs_may_change()
+        call = functools.partial(self._engine.call_method, method_name)
+        return self._by_row(indices, call, (method_args, method_kwargs))
+
+    def configure(self, name: str, /, *args: Any, indices: _base.VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        """As `env_method`, and done again after a restart, unless a later call replaces it."""
+        return self._set("configure", name, indices, (args, kwargs))
+
     def state_dict(self) -> dict[str, Any]:
         """Where each env is in its episode, as plain data and arrays. It needs `recover="replay"`."""
-        self._rows(None)
+        self._check_no_step_is_pending()
         return states.state_dict(self._engine)
+
+    def load_state_dict(self, state: dict[str, Any]) -> tuple[Any, list[dict[str, Any]]]:
+        """Go back to a `state_dict`, in place of a reset. Each info says whether its env was `"restored"`."""
+        self._check_no_step_is_pending()
+        self._envs_may_change()
+        return self._after_reset(states.load_state_dict(self._engine, state)), list(self.reset_infos)
 
     def get_images(self) -> Sequence[Any]:
         """A frame for each env."""
@@ -136,10 +191,6 @@ class VecEnv(_EngineVecEnv):
             super().__init__(engine.num_envs, first.observation_space, first.action_space)
         self.metadata = {**first.metadata, **self.metadata}
 
-    def reset(self) -> Any:
-        self._masks.drop()
-        return self._after_reset(self._reset_envs(self._seeds, self._options))
-
     def _after_reset(self, report: StepInfos | None) -> Any:
         found = dict(infos.as_dicts(report.infos)) if report else {}
         self.reset_infos = [found.get(env, {}) for env in range(self.num_envs)]
@@ -173,24 +224,11 @@ class VecEnv(_EngineVecEnv):
         dones = buffer.terminations | buffer.truncations
         return buffer.observations(), buffer.rewards.astype(np.float32), dones, step_infos
 
-    def _before_call(self, method: str, envs: Sequence[int]) -> None:
-        self._rows(None)
+    def _envs_may_change(self) -> None:
         self._masks.drop()
-
-    def _apply(self, stage: str, indices: _base.VecEnvIndices, operation: tuple[Any, ...]) -> list[Any]:
-        envs = self._rows(indices)
-        return self._engine.apply(stage, envs, [operation] * len(envs))
-
-    def get_attr(self, attr_name: str, indices: _base.VecEnvIndices = None) -> list[Any]:
-        return self._apply(f"get_attr({attr_name!r})", indices, (operations.get, attr_name))
-
-    def has_attr(self, attr_name: str) -> bool:
-        return all(self._apply(f"has_attr({attr_name!r})", None, (operations.has, attr_name)))
 
     def set_attr(self, attr_name: str, value: Any, indices: _base.VecEnvIndices = None) -> None:
-        envs = self._rows(indices)
-        self._masks.drop()
-        hides = any(self._engine.set("set_attr", attr_name, envs, [value] * len(envs)))
+        hides = any(self._set("set_attr", attr_name, indices, value))
         if hides and attr_name not in self._hidden:
             self._hidden.add(attr_name)
             warnings.warn(
@@ -207,27 +245,13 @@ class VecEnv(_EngineVecEnv):
         for_masks = method_name == METHOD and indices is None and not (method_args or method_kwargs or self.waiting)
         if for_masks and (masks := self._masks.take()) is not None:
             return masks
-        self._masks.drop()
-        envs = self._rows(indices)
-        results = self._engine.call_method(method_name, envs, [(method_args, method_kwargs)] * len(envs))
+        results = super().env_method(method_name, *method_args, indices=indices, **method_kwargs)
         if for_masks:
             self._masks.start()
         return results
 
-    def configure(self, name: str, /, *args: Any, indices: _base.VecEnvIndices = None, **kwargs: Any) -> list[Any]:
-        """As `env_method`, and done again after a restart, unless a later call replaces it."""
-        envs = self._rows(indices)
-        self._masks.drop()
-        return self._engine.set("configure", name, envs, [(args, kwargs)] * len(envs))
-
-    def load_state_dict(self, state: dict[str, Any]) -> tuple[Any, list[dict[str, Any]]]:
-        """Go back to a `state_dict`, in place of a reset. Each env's info says whether it was `"restored"`."""
-        self._rows(None)
-        self._masks.drop()
-        return self._after_reset(states.load_state_dict(self._engine, state)), list(self.reset_infos)
-
     def env_is_wrapped(self, wrapper_class: type[Any], indices: _base.VecEnvIndices = None) -> list[bool]:
-        return self._apply("env_is_wrapped", indices, (operations.is_wrapped, wrapper_class))
+        return self._apply("env_is_wrapped", indices, operations.is_wrapped, wrapper_class)
 
 
 @single_threaded
@@ -285,10 +309,6 @@ class AgentVecEnv(_EngineVecEnv):
             self._agent_rows.check_options(options)
         super().set_options(options)
 
-    def reset(self) -> Any:
-        width = len(self.possible_agents)
-        return self._after_reset(self._reset_envs(self._seeds[::width], self._options[::width]))
-
     def _after_reset(self, report: StepInfos | None) -> Any:
         self.reset_infos = self._agent_rows.infos(report.infos if report else {})
         self._reset_seeds()
@@ -303,42 +323,20 @@ class AgentVecEnv(_EngineVecEnv):
         report = self._collect_step() or StepInfos()
         return self._agent_rows.step(self._engine.results, report, self.reset_infos)
 
-    def _by_row(self, indices: _base.VecEnvIndices, call: Callable[[list[int]], list[Any]]) -> list[Any]:
-        """`call` is given each env once, and returns a result for each."""
+    def _by_row(self, indices: _base.VecEnvIndices, call: _EngineCall, value: Any) -> list[Any]:
+        """An env is called once, however many of its rows are named."""
         env_of_row = list(map(self._agent_rows.env_of, self._rows(indices)))
         envs = list(dict.fromkeys(env_of_row))
-        results = dict(zip(envs, call(envs), strict=True))
+        results = dict(zip(envs, call(envs, [value] * len(envs)), strict=True))
         return [results[env] for env in env_of_row]
-
-    def _apply(self, stage: str, indices: _base.VecEnvIndices, operation: tuple[Any, ...]) -> list[Any]:
-        return self._by_row(indices, lambda envs: self._engine.apply(stage, envs, [operation] * len(envs)))
 
     def get_attr(self, attr_name: str, indices: _base.VecEnvIndices = None) -> list[Any]:
         if attr_name == "render_mode":  # SB3 asks every env for it, and PettingZoo's need not have one
-            return self._by_row(indices, lambda envs: [self._engine.descriptions[env].render_mode for env in envs])
-        return self._apply(f"get_attr({attr_name!r})", indices, (joint_env.get, attr_name))
-
-    def has_attr(self, attr_name: str) -> bool:
-        return all(self._apply(f"has_attr({attr_name!r})", None, (joint_env.has, attr_name)))
+            return [self._engine.descriptions[self._agent_rows.env_of(row)].render_mode for row in self._rows(indices)]
+        return super().get_attr(attr_name, indices)
 
     def set_attr(self, attr_name: str, value: Any, indices: _base.VecEnvIndices = None) -> None:
-        self._by_row(indices, lambda envs: self._engine.set("set_attr", attr_name, envs, [value] * len(envs)))
-
-    def env_method(
-        self, method_name: str, *method_args: Any, indices: _base.VecEnvIndices = None, **method_kwargs: Any
-    ) -> list[Any]:
-        arguments = method_args, method_kwargs
-        return self._by_row(indices, lambda envs: self._engine.call_method(method_name, envs, [arguments] * len(envs)))
-
-    def configure(self, name: str, /, *args: Any, indices: _base.VecEnvIndices = None, **kwargs: Any) -> list[Any]:
-        """As `env_method`, and done again after a restart, unless a later call replaces it."""
-        arguments = args, kwargs
-        return self._by_row(indices, lambda envs: self._engine.set("configure", name, envs, [arguments] * len(envs)))
-
-    def load_state_dict(self, state: dict[str, Any]) -> tuple[Any, list[dict[str, Any]]]:
-        """Go back to a `state_dict`, in place of a reset. Each row's info says whether its env was `"restored"`."""
-        self._rows(None)
-        return self._after_reset(states.load_state_dict(self._engine, state)), list(self.reset_infos)
+        self._set("set_attr", attr_name, indices, value)
 
     def env_is_wrapped(self, wrapper_class: type[Any], indices: _base.VecEnvIndices = None) -> list[bool]:
-        return self._apply("env_is_wrapped", indices, (joint_env.is_wrapped, wrapper_class))
+        return self._apply("env_is_wrapped", indices, joint_env.is_wrapped, wrapper_class)

@@ -14,8 +14,8 @@ from gymnasium.error import ResetNeeded
 from envherd._pettingzoo.agents import AgentsEnv
 from envherd._pettingzoo.codec import FINAL_STATE, REWARD, TABLE, ActionCodec, Agent, flatten_infos
 from envherd._pettingzoo.layer import owner_of
+from envherd._vector import flavours
 from envherd._vector.buffers.layout import EnvDescription
-from envherd._vector.flavours import Flavour
 from envherd._vector.worker.layers import layers
 
 AGENT_SPACES = "envherd_roster"
@@ -79,6 +79,10 @@ class JointEnv(AgentsEnv):
     def unwrapped(self) -> Any:
         return self.env.unwrapped
 
+    def _owner(self, name: str) -> Any:
+        """Never this layer, which the user does not know of."""
+        return owner_of(self.env, name)
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         self._full_table[REWARD] = 0  # or a replay, which lacks the last episode's, would not count as restored
         observation, table, infos = self._reset_agents(seed, options)
@@ -113,26 +117,11 @@ class JointEnv(AgentsEnv):
             warnings.warn(text, RuntimeWarning, stacklevel=1)
 
 
-def call(joint: JointEnv, name: str, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
-    found = get(joint, name)
-    return found(*arguments[0], **arguments[1]) if callable(found) else found
-
-
-def get(joint: JointEnv, name: str) -> Any:
-    return getattr(owner_of(joint.env, name), name)
-
-
-def has(joint: JointEnv, name: str) -> bool:
-    return hasattr(owner_of(joint.env, name), name)
-
-
 def is_wrapped(joint: JointEnv, wrapper: type) -> bool:
     *wrappers, _ = layers(joint.env)
     return any(isinstance(layer, wrapper) for layer in wrappers)
 
 
-def assign(joint: JointEnv, name: str, value: Any) -> None:
-    setattr(owner_of(joint.env, name), name, value)
-
-
-PETTINGZOO = Flavour("pettingzoo", JointEnv, {"set_attr": assign, "configure": call}, call)
+PETTINGZOO = flavours.Flavour(
+    "pettingzoo", JointEnv, {"set_attr": flavours.set_attr, "configure": flavours.call}, flavours.call
+)

@@ -29,14 +29,6 @@ def adapt(env: Any) -> Any:
     return require_gymnasium(env)
 
 
-def get(env: gymnasium.Env[Any, Any], name: str) -> Any:
-    return env.get_wrapper_attr(name)
-
-
-def has(env: gymnasium.Env[Any, Any], name: str) -> bool:
-    return env.has_wrapper_attr(name)
-
-
 def is_wrapped(env: gymnasium.Env[Any, Any], wrapper: type) -> bool:
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, wrapper):
