@@ -9,20 +9,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from envherd._env.kinds import refusal
 from envherd._pettingzoo.codec import ACTS_NEXT, REWARD, TERMINATED, TRUNCATED, Agent
-from envherd._pettingzoo.layer import GymnasiumLayer
+from envherd._pettingzoo.layer import GymnasiumLayer, require_kind
 from envherd._vector.buffers.leaves import is_array, leaves, nest
 from envherd._vector.buffers.step_buffer import Array
-
-
-def _require_parallel(env: Any, wanted: str) -> None:
-    import pettingzoo
-
-    if not isinstance(env, pettingzoo.ParallelEnv):
-        raise refusal(f"{wanted} a pettingzoo.ParallelEnv", env)
-    if not len(getattr(env, "possible_agents", ())):
-        raise TypeError(f"{env} has no `possible_agents`. Batches need every agent that can join to be listed there.")
 
 
 def _fixed_sample(space: spaces.Space[Any]) -> Any:
@@ -54,7 +44,7 @@ class AgentsEnv(GymnasiumLayer):
 
     def __init__(self, env: Any, wanted: str) -> None:
         """`wanted` begins the error for another kind of env."""
-        _require_parallel(env, wanted)
+        require_kind(env, "ParallelEnv", wanted, "Batches need every agent that can join")
         super().__init__(env)
         self._agents = list(env.possible_agents)
         self._places = {agent: place for place, agent in enumerate(self._agents)}

@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium
 
+from envherd._env.kinds import refusal
 from envherd._vector.worker.layers import Adapter
 
 
@@ -21,6 +22,19 @@ def one_space(user: str, kind: str, by_agent: Mapping[Any, gymnasium.Space[Any]]
                 f"Wrap the env so that they are equal, as SuperSuit's {padding} does."
             )
     return space
+
+
+def require_kind(env: Any, kind: str, wanted: str, needs: str) -> None:
+    """Refuse an env that is not of PettingZoo's class `kind`, or that does not list its agents.
+
+    `wanted` begins the first error, as in "TurnBased takes". `needs` says in the second why the list is needed.
+    """
+    import pettingzoo
+
+    if not isinstance(env, getattr(pettingzoo, kind)):
+        raise refusal(f"{wanted} a pettingzoo.{kind}", env)
+    if not len(getattr(env, "possible_agents", ())):
+        raise TypeError(f"{env} has no `possible_agents`. {needs} to be listed there.")
 
 
 def owner_of(env: Any, name: str) -> Any:

@@ -10,8 +10,7 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from numpy.typing import NDArray
 
-from envherd._env.kinds import refusal
-from envherd._pettingzoo.layer import GymnasiumLayer, one_space
+from envherd._pettingzoo.layer import GymnasiumLayer, one_space, require_kind
 
 _BOARD = "observation"
 _MASK = "action_mask"
@@ -41,7 +40,7 @@ class TurnBased(GymnasiumLayer):
     """
 
     def __init__(self, aec_env: Any) -> None:
-        _require_turn_based(aec_env)
+        require_kind(aec_env, "AECEnv", "TurnBased takes", "The reward needs every player")
         super().__init__(aec_env)
         self.possible_agents: list[Any] = list(aec_env.possible_agents)
         self._places = {agent: place for place, agent in enumerate(self.possible_agents)}
@@ -94,18 +93,16 @@ class TurnBased(GymnasiumLayer):
         for agent, reward in game.rewards.items():  # before a finished player's last turn clears them
             rewards[self._places[agent]] = reward
         self._pass_over_finished_players()
-        if not self._all_are_done():
-            observation, info = self._observe()
-            return observation, rewards, False, False, info
-        # The end is observed first, for the players' last turns leave no one to observe it.
-        observation, info = self._observe()
-        observation = copy.deepcopy(observation)
-        terminated = all(game.terminations[agent] for agent in game.agents)
-        self._take_last_turns()
         if self._all_are_done():
-            self._playing = False
-            return observation, rewards, terminated, not terminated, info
-        self._pass_over_finished_players()
+            # The end is observed first, for the players' last turns leave no one to observe it.
+            observation, info = self._observe()
+            observation = copy.deepcopy(observation)
+            terminated = all(game.terminations[agent] for agent in game.agents)
+            self._take_last_turns()
+            if self._all_are_done():
+                self._playing = False
+                return observation, rewards, terminated, not terminated, info
+            self._pass_over_finished_players()  # the match goes on, with its next game
         observation, info = self._observe()
         return observation, rewards, False, False, info
 
@@ -138,15 +135,6 @@ class TurnBased(GymnasiumLayer):
             mask = np.ones(self._mask_space.shape or (), np.int8)
         observation = {_BOARD: self._without_mask(observed, dict), _MASK: mask, "player": np.int64(self._places[agent])}
         return observation, info
-
-
-def _require_turn_based(env: Any) -> None:
-    import pettingzoo
-
-    if not isinstance(env, pettingzoo.AECEnv):
-        raise refusal("TurnBased takes a pettingzoo.AECEnv", env)
-    if not len(getattr(env, "possible_agents", ())):
-        raise TypeError(f"{env} has no `possible_agents`. The reward needs every player to be listed there.")
 
 
 def _mask_space(action_space: spaces.Space[Any]) -> spaces.Space[Any]:
