@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any
-
 from envherd._vector.worker.wrappers import VIDEO, Support
 
 SUPPORT = {
@@ -15,11 +12,3 @@ SUPPORT = {
     "pettingzoo.utils.wrappers.record_video.RecordVideo": VIDEO,
     "pettingzoo.utils.wrappers.record_video_parallel.RecordVideoParallel": VIDEO,
 }
-
-
-def support_of_copy(layer: Any) -> Support | None:
-    return None
-
-
-def rebuilding() -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext()

@@ -2,18 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any
-
 from envherd._vector.worker.wrappers import Support
 
 # No reset clears `rewards`, and a step writes only the entries of the agents that are still in the game.
 SUPPORT = {"tianshou.env.pettingzoo_env.PettingZooEnv": Support(lasting=("rewards",))}
-
-
-def support_of_copy(layer: Any) -> Support | None:
-    return None
-
-
-def rebuilding() -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext()

@@ -14,8 +14,10 @@ from typing import Any
 
 from envherd._vector.worker.layers import layers
 
-# Each has `SUPPORT`, like `_GYMNASIUM` below, `support_of_copy` and `rebuilding`. None imports its library.
-_ADAPTERS = ("envherd._sb3.wrappers", "envherd._tianshou.wrappers", "envherd._pettingzoo.wrappers")
+# Each has `SUPPORT`, like `_GYMNASIUM` below, and SB3's has `support_of_copy` and `rebuilding`.
+# None imports its library.
+_SB3 = "envherd._sb3.wrappers"
+_ADAPTERS = (_SB3, "envherd._tianshou.wrappers", "envherd._pettingzoo.wrappers")
 
 # Gives the return and the length of an episode so far.
 Counter = Callable[[], tuple[Any, int]]
@@ -112,22 +114,20 @@ _PLAIN = Support()
 
 
 @functools.cache
-def adapters() -> list[Any]:
-    return [importlib.import_module(name) for name in _ADAPTERS]
+def adapters() -> dict[str, Any]:
+    return {name: importlib.import_module(name) for name in _ADAPTERS}
 
 
 @functools.cache
 def _support_of_class(kind: type) -> Support | None:
-    tables = [_GYMNASIUM, *(adapter.SUPPORT for adapter in adapters())]
+    tables = [_GYMNASIUM, *(adapter.SUPPORT for adapter in adapters().values())]
     names = [f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__]
     return next((table[name] for name in names for table in tables if name in table), None)
 
 
 def support_of(layer: Any) -> Support:
     found = _support_of_class(type(layer))  # type: ignore[arg-type]
-    for adapter in adapters() if found is None else ():
-        found = found or adapter.support_of_copy(layer)
-    return found or _PLAIN
+    return found or adapters()[_SB3].support_of_copy(layer) or _PLAIN
 
 
 def supported(env: Any) -> list[tuple[Any, Support]]:
@@ -161,7 +161,5 @@ def report_cut(env: Any, total: float, length: int) -> dict[Any, Any]:
 @contextlib.contextmanager
 def rebuilding() -> Iterator[None]:
     """Around the building of envs that take the place of others."""
-    with contextlib.ExitStack() as stack:
-        for adapter in adapters():
-            stack.enter_context(adapter.rebuilding())
+    with adapters()[_SB3].rebuilding():
         yield
