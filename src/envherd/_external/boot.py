@@ -9,8 +9,8 @@ import json
 import zlib
 from typing import Any
 
-# `ssh` hands its arguments to a shell, and other commands do not. This is `exec(input())` and a comment to a Python
-# behind a shell, and a string and then `exec(input())` to any other.
+# `ssh` hands its arguments to a shell, and other commands do not. This program works both ways. After a shell has
+# removed its quotes, it is `exec(input())` and a comment. As it stands, it is a string and then `exec(input())`.
 ARGUMENTS = ["-c", r"""'exec(input())#\'';exec(input())#'"""]
 
 _MONITOR = "envherd._runtime.system.monitor"

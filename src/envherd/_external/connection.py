@@ -31,8 +31,9 @@ from envherd._runtime.system.interface import STDOUT
 from envherd._runtime.system.interrupts import uninterrupted
 from envherd.errors import WorkerCrashed, WorkerTimeout
 
-# The seconds after which a call counts as slow, and the far stack is fetched; and the range of those between fetches.
+# After so many seconds a call counts as slow, and the far stack is fetched.
 _SLOW = 0.1
+# The least and the most seconds between two such fetches.
 _FIRST_PAUSE = 0.025
 _LAST_PAUSE = 0.5
 # The seconds that the env's `close` may take, and then its exit handlers.
@@ -65,8 +66,9 @@ class Connection:
         # The class and the text of the error that each call raises, once the far process is of no more use.
         self._refusal: tuple[type[Exception], str] | None = None
         self._is_direct = False
-        # The bytes of shared memory that a message may want before a larger block is offered, and an open offer's.
+        # A message that wants more bytes of shared memory than this leads to the offer of a larger block.
         self._room: float = 0
+        # The bytes that were wanted, while the far side has yet to answer such an offer. Otherwise 0.
         self._offered = 0
         arguments = [*interpreter.arguments, *boot.ARGUMENTS]
         self._command = Command(arguments, interpreter.variables(variables), interpreter.is_local)

@@ -88,6 +88,7 @@ def _contender(name: str, target: Target, num_envs: int, processes: int, cores: 
 
 
 def _plain_loop(*arguments: Any) -> Any:
+    """Makes a `PlainLoop` in a sandbox, so that the command itself does not import torch."""
     from envherd._cli.policy import PlainLoop
 
     return PlainLoop(*arguments)
@@ -108,8 +109,8 @@ class Contest:
     def _enter(self, row: Row, num_envs: int, stack: contextlib.ExitStack) -> Callable[[], float]:
         timeout = round(self.timeout + self.seconds + 3 * num_envs * max(self.costs.build, 2 * self.costs.step), 1)
         if row.name == LIMIT:
-            held = num_envs if self.costs.packable else 1
-            held, loop = (num_envs, _plain_loop) if self.policy else (held, BareLoop)
+            held = num_envs if self.policy or self.costs.packable else 1
+            loop = _plain_loop if self.policy else BareLoop
             limit = stack.enter_context(
                 contextlib.closing(MachineLimit(self.target, row.processes, timeout, held, loop))
             )

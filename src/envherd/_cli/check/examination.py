@@ -24,10 +24,6 @@ _FIXES = {
 }
 
 
-def _fault(topic: str, failed: SandboxError) -> Finding:
-    return Finding(topic, "fault", f"It {failed.what}", _FIXES[failed.kind], failed.evidence)
-
-
 @dataclasses.dataclass
 class Examination:
     """One env's check.
@@ -66,7 +62,7 @@ class Examination:
             try:
                 probe()
             except SandboxError as failed:
-                finding = _fault(topic, failed)
+                finding = Finding(topic, "fault", f"It {failed.what}", _FIXES[failed.kind], failed.evidence)
                 self.findings.append(self._recorded(finding, failed) if topic == "run" else finding)
                 if vital:
                     self.findings.append(Finding("the rest", "skipped", "The other checks need an env that runs."))
@@ -129,7 +125,7 @@ class Examination:
         self.findings += findings
 
     def _checker(self) -> None:
-        # The checker resets and steps about 20 times, with no word between.
+        # The checker resets and steps about 20 times, and the time limit does not start again between them.
         self.findings.append(isolated(5 * self.timeout, contract.gymnasium_checker, self.target))
 
     def _seed(self) -> None:

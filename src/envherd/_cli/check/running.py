@@ -22,9 +22,10 @@ _MB = 1 << 20
 SEED = 0
 # Memory leaks if it grows by this much in each of the two spans that follow the warm-up.
 _LEAK_BYTES = _MB
+# The processor time that was measured may be short by so many ticks of its clock.
 _DOUBTFUL_TICKS = 4
 _TRIAL_SECONDS = 0.3
-# Where the system counts no pauses, a step of more seconds than this stands for one.
+# A pause is a voluntary context switch. Where the system counts none, a step of more seconds than this counts as one.
 _SLOW_STEP = 0.0005
 
 
@@ -118,7 +119,11 @@ def _milliseconds(seconds: float) -> str:
 
 
 def _time(steps: int, seconds: float, computing: float, pauses: int, resets: list[float]) -> tuple[Finding, bool]:
-    """On a busy machine an env that computes is off the core too: but seldom of its own accord, and as any code is."""
+    """The finding, and whether the env waits more than it computes.
+
+    Little processor time does not show that, for a busy machine takes the core from any code. So the env must also
+    have paused by itself often, and have had less of a core than a plain loop gets just now.
+    """
     at_most = computing + _DOUBTFUL_TICKS * _clock_tick()
     may_wait = pauses >= max(5, steps / 50) and at_most < seconds / 2
     waits = may_wait and at_most < seconds * _share_of_a_core() / 2

@@ -142,7 +142,9 @@ class _FarChecksum:
             return [value.tell()] if not value.closed and value.readable() and value.seekable() else []
         if base in (list, tuple, set, frozenset, dict):
             return [base(value)]
-        if hasattr(base, "cache_info"):  # it gives what it would compute. Without arguments, it holds a singleton.
+        # A cached function returns what it would compute anyway, so its cache is no state. But one that takes no
+        # arguments is a way to hold a single shared object, which is.
+        if hasattr(base, "cache_info"):
             return [value()] if value.cache_info().currsize and not inspect.signature(value).parameters else []
         if base is types.MethodType:
             return [value.__func__, value.__self__]

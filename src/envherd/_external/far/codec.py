@@ -93,8 +93,7 @@ class Encoder:
         self.wanted = 0
         self._put((value,), parts.append, MAX_DEPTH)
         body = b"".join(parts)
-        if len(body) > MAX_BYTES:
-            raise Unsendable(f"has {len(body):,} bytes, where the limit is {MAX_BYTES:,}")
+        _check_size(len(body))
         return body
 
     def _put(self, values: Any, add: Callable[[bytes], None], depth: int) -> None:
