@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 
 from envherd._env.kinds import refusal
-from envherd._vector.worker.layers import Adapter
+from envherd._vector.worker.layers import Adapter, layers
 
 
 def one_space(user: str, kind: str, by_agent: Mapping[Any, gymnasium.Space[Any]]) -> gymnasium.Space[Any]:
@@ -39,11 +39,9 @@ def require_kind(env: Any, kind: str, wanted: str, needs: str) -> None:
 
 def owner_of(env: Any, name: str) -> Any:
     """The outermost wrapper, or the env itself, that has an attribute."""
-    layer = env
-    while layer is not None:
+    for layer in layers(env):
         if name in vars(layer) or hasattr(type(layer), name):
             return layer
-        layer = vars(layer).get("env", vars(layer).get("aec_env"))
     return env.unwrapped if hasattr(env.unwrapped, name) else env
 
 
