@@ -80,7 +80,7 @@ class Engine:
 
     Attributes:
         descriptions: one for each env.
-        shards: for each worker, the envs that it holds.
+        shards: for each of `workers`, the envs that it holds. They are in the order of the envs.
         out: the envs that were submitted by their indices, and have not been collected.
         group, placement, transport, listeners, history, recovery: for this folder alone.
     """
@@ -122,9 +122,8 @@ class Engine:
         self.descriptions = self.placement.descriptions
         if own_cores.may_pin(self.descriptions):
             self.group.pin()
-        self.workers = self.group.workers
+        self.workers = self.placement.workers
         self.shards = [worker.envs for worker in self.workers]
-        self._worker_of = [worker for worker in self.workers for _ in worker.envs]
         self.num_workers = 0 if count == 0 else len(self.workers)
         self.out: set[int] = set()
         self.closed = False
@@ -221,7 +220,7 @@ class Engine:
 
     def busy_seconds(self, env: int) -> float:
         """How long an env's worker has been at work so far. Any thread may ask."""
-        return self._worker_of[env].busy_seconds
+        return self.placement.worker_of[env].busy_seconds
 
     def seconds_per_core(self) -> float:
         """The processor time so far of this process, and of local workers and their simulators, for each core."""
@@ -539,4 +538,4 @@ class Engine:
         self.listeners = Listeners()
         for name in ("transport", "history", "recovery"):
             vars(self).pop(name, None)
-        self._round = None
+        self._round = self._failed_round = None

@@ -61,7 +61,8 @@ class Placement:
     """Builds every env once, but see `_take_out_unpackable`.
 
     Attributes:
-        workers: by index. Each one's `envs` is the run that it holds.
+        workers: in the order of their `envs`. Their indices may differ, for an env that does not pack starts last.
+        worker_of: one for each env.
         descriptions: one for each env.
     """
 
@@ -81,13 +82,12 @@ class Placement:
         self.beside_policy = beside_policy
         self._units = groups or split(len(pickles), len(pickles))
         self._described: dict[int, EnvDescription] = {}
-        self.workers = group.workers
         if num_workers is None:
             self._place_by_kind()
         else:
             self._start(self._shares(num_workers), cautious=False)
-        in_order = sorted(self.workers, key=lambda worker: worker.envs.start)
-        self._worker_of = [worker for worker in in_order for _ in worker.envs]
+        self.workers = sorted(group.workers, key=lambda worker: worker.envs.start)
+        self.worker_of = [worker for worker in self.workers for _ in worker.envs]
         self.descriptions = [self._described[env] for env in range(len(pickles))]
         originals: dict[int, int] = {}
         for env, description in enumerate(self.descriptions):
@@ -106,7 +106,7 @@ class Placement:
         """For each worker that holds some of `envs`, their places in it."""
         places: dict[WorkerHandle, list[int]] = {}
         for place, env in enumerate(envs):
-            places.setdefault(self._worker_of[env], []).append(place)
+            places.setdefault(self.worker_of[env], []).append(place)
         return places
 
     def factory(self, env: int) -> Any:
@@ -151,7 +151,7 @@ class Placement:
                 for _, members in itertools.groupby(share, lambda env: kind_of[id(self._pickles[env])]):
                     envs = list(members)
                     runs.append(range(envs[0], envs[-1] + 1))
-            first = self.workers[0]
+            first = self._group.workers[0]
             first.label = label_of(runs[0])
             building = self._group.submit_calls([first], "build", [(1, self.factories(runs[0][1:]), True)])
             first.start_request = building[0].id
@@ -166,7 +166,7 @@ class Placement:
 
         To build it may have changed the process, so the others are built again in a new one.
         """
-        while mixed := [worker for worker in self.workers if self._is_mixed(worker.envs)]:
+        while mixed := [worker for worker in self._group.workers if self._is_mixed(worker.envs)]:
             for worker in mixed:
                 for env in worker.envs:
                     del self._described[env]

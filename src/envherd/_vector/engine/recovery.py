@@ -148,7 +148,7 @@ class Recovery:
 
     def annotate(self, failure: Failure) -> Failure:
         """Say which calls are undone, and how to see the failure again."""
-        envs = self._placement.workers[failure.worker].envs
+        envs = next(worker.envs for worker in self._placement.workers if worker.index == failure.worker)
         names = self._history.lost_calls(envs)
         if names and self._options.max_restarts and failure.place.restart_helps:
             note = f"A new worker does not get your calls of {', '.join(names)}. Use configure() for those."
