@@ -126,6 +126,19 @@ class Nested(BaseParallelWrapper):
         return self.calls
 
 
+def test_an_attribute_that_is_called_env_need_not_be_one():
+    def make():
+        env = Shifts()
+        env.env = "maze"
+        return env
+
+    with AgentVecEnv([make], num_workers=0) as envs:
+        assert not envs.has_attr("level") and not envs.has_attr("upper")
+        envs.set_attr("level", 2)
+        assert envs.get_attr("level", 0) == [2] and envs.get_attr("env", 0) == ["maze"]
+        assert envs.env_is_wrapped(Shifts, 0) == [False]
+
+
 def test_indices_count_rows_and_each_env_is_called_once():
     with AgentVecEnv([lambda: Nested(Shifts())] * 2, num_workers=0, recover="replay") as envs:
         assert envs.env_method("count", indices=[4, 3]) == [1, 1]

@@ -1,5 +1,6 @@
 """An env that is called restored goes on as it would have, wherever its state lies."""
 
+import collections
 import functools
 import pickle
 import random
@@ -284,6 +285,37 @@ def wrapped(wrap):
         return wrap(gym.make("CartPole-v1", max_episode_steps=5))
 
     return functools.partial(envherd.VectorEnv, [make], num_workers=0, recover="replay")
+
+
+class Gridworld(gym.Env):
+    """It counts its episodes in an attribute that has the name by which a wrapper holds its env."""
+
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, make):
+        self.env = make(self)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return 0, {}
+
+    def step(self, action):
+        self.time += 1
+        if self.time == 3 and self.env is not self:
+            self.env[0] += 1
+        return 0, float(self.env is not self and self.env[0] // 9), self.time == 3, False, {}
+
+
+@pytest.mark.parametrize("make", [lambda _: [0], lambda _: np.zeros(2), lambda _: collections.Counter()])
+def test_an_attribute_named_env_is_compared_and_kept_like_any_other(make, caplog):
+    opener = functools.partial(envherd.VectorEnv, [lambda: Gridworld(make)], num_workers=0, recover="replay")
+    assert resumed(opener) == (False, False) and "keep=['env']" in caplog.text
+    assert resumed(opener, keep=["env"]) == (True, True)
+
+
+def test_an_env_may_hold_itself_under_that_name():
+    env_fns = [lambda: Gridworld(lambda env: env)]
+    assert resumed(functools.partial(envherd.VectorEnv, env_fns, num_workers=0, recover="replay")) == (True, True)
 
 
 class Noise:

@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium
 
 from envherd._env.kinds import refusal
+from envherd._program import walk
 from envherd._vector.worker.layers import Adapter, layers
 
 
@@ -40,7 +41,7 @@ def require_kind(env: Any, kind: str, wanted: str, needs: str) -> None:
 def owner_of(env: Any, name: str) -> Any:
     """The outermost wrapper, or the env itself, that has an attribute."""
     for layer in layers(env):
-        if name in vars(layer) or hasattr(type(layer), name):
+        if name in walk.namespace(layer) or hasattr(type(layer), name):
             return layer
     return env.unwrapped if hasattr(env.unwrapped, name) else env
 

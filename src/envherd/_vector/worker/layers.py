@@ -41,10 +41,18 @@ def attribute_values(holder: Any) -> list[Any]:
 
 def layers(env: Any) -> Iterator[Any]:
     """An env's wrappers, outermost first, and then the env."""
-    while env is not None:
+    seen = set()
+    while env is not None and id(env) not in seen:
+        seen.add(id(env))
         yield env
         inner = attribute(env, "env")
-        env = attribute(env, "aec_env") if inner is None else inner
+        inner = attribute(env, "aec_env") if inner is None else inner
+        env = inner if _is_a_layer(type(inner)) else None
+
+
+def _is_a_layer(kind: type) -> bool:
+    """A layer's state is taken to be its attributes. So a grid or a name in `self.env` is only a value of its env."""
+    return callable(getattr(kind, "step", None)) or walk.is_written_in_python(kind)
 
 
 class Adapter:
