@@ -4,8 +4,10 @@ import _ctypes
 import _decimal
 import _socket
 import json
+import shutil
 import sys
 import types
+from pathlib import Path
 
 import numpy as np
 
@@ -25,6 +27,17 @@ def test_python_its_packages_and_envherd_are_installed():
     assert is_installed("<frozen os>")
     assert not is_installed(__file__)
     assert not is_installed("<string>")
+
+
+def test_what_lies_beside_envherds_folder_is_the_users(run, tmp_path):
+    shutil.copytree(Path(envherd.__file__).parent, tmp_path / "envherd")
+    done = run("""
+        import envherd
+        from envherd._program.installed import is_installed
+
+        print(envherd.__file__.startswith(__file__.removesuffix("program.py")), is_installed(__file__))
+    """)
+    assert done.stdout.split() == ["True", "False"]
 
 
 def test_pythons_own_extension_modules_are_not_the_users():

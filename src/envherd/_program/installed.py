@@ -33,7 +33,7 @@ def launchers(stack: list[CodeType]) -> set[CodeType]:
 @functools.cache
 def homes() -> tuple[str, ...]:
     """The folders that hold nothing but installed code. Knowing them saves reading their packages' lists."""
-    ours = str(Path(__file__).absolute().parents[2])
+    ours = str(Path(__file__).absolute().parents[1])
     # On Windows `getsitepackages` also gives the prefix itself, which may be a project's folder.
     sites = [folder for folder in site.getsitepackages() if folder not in site.PREFIXES]
     # Windows keeps the standard library's extension modules here, outside its folder.
