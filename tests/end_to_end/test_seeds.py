@@ -58,6 +58,31 @@ def collector(**options):
     return envherd.Collector([World] * 2, policy_fn, steps=1, **{"groups": 2, "num_workers": 0, **options})
 
 
+def reset_with(seed):
+    with envherd.VectorEnv([World] * 2, num_workers=0) as envs:
+        envs.reset(seed=seed)
+
+
+def evaluate_with(seed):
+    with envherd.Evaluator(World, lambda _: lambda seen: 0, num_workers=0) as evaluator:
+        evaluator.evaluate([0], seed=seed, max_steps=1)
+
+
+def evaluate_policy_with(seed):
+    envherd.evaluate_policy(lambda seen, _: np.zeros(len(seen), int), World, seed=seed, max_steps=1, num_envs=1)
+
+
+def collect_with(seed):
+    collector(seed=seed).close()
+
+
+@pytest.mark.parametrize("use", [reset_with, evaluate_with, evaluate_policy_with, collect_with])
+@pytest.mark.parametrize("seed", ["42", b"42", bytearray(b"42")], ids=repr)
+def test_text_is_no_list_of_seeds(use, seed):
+    with pytest.raises((TypeError, ValueError), match=r"seed must be .*42"):
+        use(seed)
+
+
 def seen_by(opened):
     """By what it came from, a number of each group or actor."""
     with opened:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from envherd._runtime.options import MAX_EPISODES, at_most, check_count
+from envherd._runtime.options import MAX_EPISODES, at_most, check_count, has_entries
 from envherd._runtime.worker.randomness.seeding import derive_seed
 
 Seeding = Literal["common", "independent", "antithetic"]
@@ -39,9 +39,9 @@ def episode_seeds(seed: int, seeding: Seeding, size: int, episodes: int) -> NDAr
     return (_split_mix(rows[:, None], np.arange(episodes, dtype=np.uint64)) >> np.uint64(33)).astype(np.int64)
 
 
-def listed_seeds(seed: object, episodes: int, seeding: Seeding) -> NDArray[np.int64] | None:
+def listed_seeds(seed: Any, episodes: int, seeding: Seeding) -> NDArray[np.int64] | None:
     """The seeds, if `seed` is a list of them."""
-    if isinstance(seed, str) or not np.iterable(seed):
+    if not has_entries(seed):
         return None
     given = [check_count("each seed", each, least=0, most=2**63 - 1) for each in at_most("seed", seed, MAX_EPISODES)]
     if not given:

@@ -188,6 +188,15 @@ def check_wait(timeout: float | None) -> float | None:
     return 0.0 if isinstance(timeout, numbers.Real) and timeout <= 0 else check_seconds("timeout", timeout)
 
 
+def has_entries(value: Any) -> bool:
+    """Whether an argument is a list of values, in any form. Text and bytes can be iterated too, but are one value."""
+    try:
+        iter(value)
+    except TypeError:  # also for an array or a tensor of no dimensions
+        return False
+    return not isinstance(value, str | bytes | bytearray)
+
+
 def at_most(name: str, items: Iterable[Any], most: int) -> list[Any]:
     """`list(items)`, which also ends for an endless iterator."""
     found = list(itertools.islice(items, most + 1))

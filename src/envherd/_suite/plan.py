@@ -10,10 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from envherd._runtime.options import MAX_EPISODES, MAX_STEPS, at_most, check_count
+from envherd._runtime.options import MAX_EPISODES, MAX_STEPS, at_most, check_count, has_entries
 
 log = logging.getLogger("envherd")
 
@@ -121,7 +120,7 @@ def _own_name(source: Source) -> str:
 
 def _seeds(seed: Any, episodes: object) -> list[int]:
     episodes = check_count("episodes", episodes, most=MAX_EPISODES)
-    if isinstance(seed, str | bytes) or not np.iterable(seed):
+    if not has_entries(seed):
         first = check_count("seed", seed, least=0, most=_MAX_SEED - episodes + 1)
         return list(range(first, first + episodes))
     seeds = [check_count("each seed", each, least=0, most=_MAX_SEED) for each in at_most("seed", seed, MAX_EPISODES)]

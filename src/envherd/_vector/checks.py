@@ -12,7 +12,7 @@ from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces, batch_space, iterate
 
-from envherd._runtime.options import check_count
+from envherd._runtime.options import check_count, has_entries
 from envherd._runtime.serialization.arrays import as_numpy
 from envherd._vector.buffers.layout import EnvDescription
 from envherd._vector.buffers.leaves import is_array, leaves
@@ -37,7 +37,7 @@ def seeds(seed: Any, num_envs: int) -> list[int | None]:
     if seed is None:
         return [None] * num_envs
     given = [int(seed) + env for env in range(num_envs)] if isinstance(seed, numbers.Integral) else as_numpy(seed)
-    if not isinstance(given, Sequence | np.ndarray) or getattr(given, "ndim", 1) == 0:
+    if not isinstance(given, Sequence | np.ndarray) or not has_entries(given):
         raise TypeError(f"seed must be an integer, a list of them or None, got {seed!r}")
     if len(given) != num_envs:
         raise ValueError(
@@ -117,7 +117,7 @@ def attribute_values(values: Any, num_envs: int) -> Sequence[Any]:
 def one_for_each(what: str, values: Any, count: int) -> list[Any]:
     """One value for each of `count` envs, from a sequence or an array of them."""
     values = as_numpy(values)
-    if isinstance(values, str | bytes) or not (isinstance(values, Sequence) or getattr(values, "ndim", 0) > 0):
+    if not has_entries(values) or not (isinstance(values, Sequence) or hasattr(values, "ndim")):
         raise TypeError(f"{what} needs a list with a value for each of {count} envs, got {repr(values)[:200]}")
     if len(values) != count:
         raise ValueError(f"{what} needs one value for each of {count} envs, got a list of length {len(values)}")

@@ -12,7 +12,7 @@ import numpy as np
 from envherd._program.reach import Reach
 from envherd._runtime.diagnostics import messages
 from envherd._runtime.diagnostics.failure import Failure
-from envherd._runtime.options import at_most
+from envherd._runtime.options import at_most, has_entries
 from envherd._runtime.serialization import pickling, preload
 from envherd._runtime.serialization.arrays import as_numpy
 from envherd._runtime.supervision.group import WorkerGroup
@@ -36,7 +36,7 @@ def _listed_seeds(seeds: Any, count: int) -> list[int | None]:
     if isinstance(seeds, str) and seeds == "keep":
         return [None] * count
     seeds = as_numpy(seeds)
-    if isinstance(seeds, str | bytes) or not isinstance(seeds, Sequence | np.ndarray) or not np.iterable(seeds):
+    if not has_entries(seeds) or not isinstance(seeds, Sequence | np.ndarray):
         raise TypeError(f"seeds must be None, 'keep', or a list with a seed for each plan, got {seeds!r:.200}")
     if len(seeds) != count:
         raise ValueError(f"seeds must have one seed for each of {count} plans, got {len(seeds)}")
