@@ -192,7 +192,7 @@ def _verdict(workers: list[WorkerView], share: float) -> str:
             worker.flags.append("large")
             findings.append((2, f"{_name(worker)} holds {extra / _MB:,.0f} MB more than the rest"))
     if findings:
-        firsts = dict(sorted(findings, reverse=True, key=lambda each: each[0]))
+        firsts = dict(reversed(findings))
         more = len(findings) - len(firsts)
         return "; ".join(firsts[kind] for kind in sorted(firsts)) + (f"; and {more} more" if more else "")
     if share < 0.5:
