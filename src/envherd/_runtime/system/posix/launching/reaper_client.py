@@ -20,7 +20,7 @@ assert sys.platform != "win32"
 from envherd._program import program_thread
 from envherd._runtime.system import streams
 from envherd._runtime.system.interface import Ended, OutputSink, StackDump, Started, Startup
-from envherd._runtime.system.posix import linux
+from envherd._runtime.system.posix import descendants, linux
 from envherd._runtime.system.posix.launching.link import Link
 from envherd._runtime.system.posix.launching.snapshot import ForkedReaper, ReaperPlan, start_reaper
 from envherd._runtime.system.posix.machine import describe_exit
@@ -162,8 +162,6 @@ class ReaperClient:
 
     def _take_over(self) -> None:
         """The reaper is gone, or stuck: end its workers ourselves."""
-        from envherd._runtime.system.posix import descendants  # here, to spare each worker the import of psutil
-
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(0.2)
         self._process.kill()
