@@ -6,14 +6,18 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 # More than the cores, because many tests mostly wait.
 JOBS ?= 3
+RUN_TESTS = $(BIN)/python tests/run.py --jobs $(JOBS)
 
-.PHONY: demo test lint bench soak bytecode
+.PHONY: demo test test-slow lint bench soak bytecode
 
 demo: $(VENV)/.core bytecode
 	$(BIN)/envherd bench CartPole-v1
 
 test: $(VENV)/.dev bytecode
-	$(BIN)/pytest -n $(JOBS)
+	$(RUN_TESTS) --marks "not slow" tests
+
+test-slow: $(VENV)/.dev bytecode
+	$(RUN_TESTS) --marks slow $$(grep -rl --include='test_*.py' 'mark\.slow' tests)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -26,9 +30,10 @@ bench: $(VENV)/.bench bytecode
 soak: $(VENV)/.dev bytecode
 	ENVHERD_SOAK=1 $(BIN)/pytest -s -m soak
 
-# An editable install is not compiled. Under PYTHONDONTWRITEBYTECODE, every new process would then compile envherd anew.
+# An editable install is not compiled. Under PYTHONDONTWRITEBYTECODE, every new process would then compile envherd anew,
+# and each worker of a test the envs that tests share.
 bytecode: $(VENV)/.core
-	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m compileall -q src tests/*.py
 
 $(VENV)/.core: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

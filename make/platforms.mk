@@ -8,8 +8,8 @@ DEPENDENCIES = sed -n '/^dependencies = \[/,/^]/s/^ *"\(.*\)",$$/\1/p' pyproject
 # What depends on how workers start, share memory, fail and end.
 PORTABLE_TESTS = $(foreach name,starting running ending restarts vector_contract vector_shortcuts,$(wildcard tests/*/test_$(name).py))
 
-test-portable: $(VENV)/.dev
-	ENVHERD_PORTABLE=1 $(BIN)/pytest -n $(JOBS) $(or $(TESTS),$(PORTABLE_TESTS))
+test-portable: $(VENV)/.dev bytecode
+	ENVHERD_PORTABLE=1 $(if $(TESTS),$(BIN)/pytest -n $(JOBS) $(TESTS),$(RUN_TESTS) $(PORTABLE_TESTS))
 
 # A real CPython for Windows, under Wine. Wine fails on a stdin or stdout that is a plain file, hence the pipes.
 WINDOWS := .venv-windows

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 
+import cloudpickle
 import psutil
 import pytest
 from support import wait_until_gone
@@ -16,19 +17,24 @@ _test_modules = {}
 
 
 def pytest_collection_finish(session):
-    """Pytest has now imported every test file, and every library that any of them uses."""
+    """Pytest has now imported every test file of this run, and every library that any of them uses."""
     _test_modules.update((name, sys.modules.pop(name)) for name in list(sys.modules) if name.startswith("test_"))
     gc.freeze()  # or each collection of garbage would go through millions of objects
 
 
 @pytest.fixture(autouse=True, scope="module")
 def one_test_file_is_the_program(request):
-    """Each group of workers is given the settings of all the user's modules, which takes a second for 200 files."""
+    """Each group of workers is given the settings of all the user's modules, which is slow in a run of many files."""
     own = request.module.__name__
     imported = {getattr(each, "__module__", None) for each in vars(request.module).values() if callable(each)}
     shown = {name: module for name, module in _test_modules.items() if name == own or name in imported}
     sys.modules.update(shown)
+    is_by_value = request.node.get_closest_marker("by_value") is not None
+    if is_by_value:
+        cloudpickle.register_pickle_by_value(request.module)
     yield
+    if is_by_value:
+        cloudpickle.unregister_pickle_by_value(request.module)
     for name in shown:
         del sys.modules[name]
 

@@ -58,4 +58,5 @@ jobs:
           python-version: "3.11"
       - run: make lint
       - run: make test
+      - run: make test-slow
       - run: make test-portable

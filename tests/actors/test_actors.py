@@ -20,6 +20,8 @@ from envherd import Actors
 from envherd._runtime.ipc.channel import READER_ASLEEP
 from envherd._runtime.ipc.status import BEAT
 
+pytestmark = pytest.mark.by_value
+
 
 def count_up(actor):
     for number in itertools.count():

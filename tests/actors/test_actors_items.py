@@ -11,6 +11,8 @@ from support import assert_same
 
 from envherd import Actors
 
+pytestmark = pytest.mark.by_value
+
 
 def arrays():
     grid = np.arange(60_000, dtype=np.float32).reshape(200, 300)

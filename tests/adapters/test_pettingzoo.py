@@ -18,6 +18,8 @@ from multi_agent_envs import Relay, world_comm, zombies
 
 from envherd.pettingzoo import ParallelVectorEnv
 
+pytestmark = pytest.mark.by_value
+
 
 def sample(envs):
     return {agent: envs.action_space(agent).sample() for agent in envs.possible_agents}
@@ -92,6 +94,7 @@ def test_mpe2_equals_a_serial_loop(mode):
     assert compare_with_serial(world_comm, 28, autoreset_mode=mode) == (6, 0)
 
 
+@pytest.mark.slow
 def test_an_env_whose_agents_die_equals_a_serial_loop():
     pytest.importorskip("pygame")
     episodes, gaps = compare_with_serial(zombies, 170)
@@ -132,6 +135,7 @@ def test_known_envs_are_packed_and_others_are_not():
         assert envs.num_workers == 3
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:Overriding environment")
 def test_workers_know_the_envs_that_the_caller_registered(monkeypatch):
     pytest.importorskip("mpe2")

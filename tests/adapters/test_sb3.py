@@ -21,6 +21,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 import envherd
 from envherd.sb3 import VecEnv
 
+pytestmark = pytest.mark.by_value
+
 BOX, IMAGE = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (8, 8, 3), np.uint8)
 SPACES = [BOX, IMAGE, spaces.Discrete(4), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(3)]
 
@@ -82,6 +84,7 @@ def test_a_restart_is_a_truncation():
     assert infos == [{"TimeLimit.truncated": False}, {"TimeLimit.truncated": True, "worker_restarted": True}]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_ppo_solves_cartpole():
     import torch
@@ -165,6 +168,7 @@ def test_a_set_attr_that_hides_an_inner_attribute_warns_once_with_a_call_that_wo
         assert [(env.length, env.gravity, env.force_mag) for env in envs.get_attr("unwrapped")] == [(0.5, 3, 2)] * 2
 
 
+@pytest.mark.slow
 def test_by_default_an_off_policy_learner_stores_nothing_of_a_restart():
     def stored(kill_at):
         with VecEnv([lambda: gym.make("CartPole-v1")] * 2, num_workers=1, max_restarts=1) as envs:

@@ -24,6 +24,8 @@ from multi_agent_envs import PlainLoop, Relay, Shifts, spread, world_comm, zombi
 from envherd._pettingzoo.joint_env import JointEnv
 from envherd.pettingzoo import Simultaneous, TurnBased
 
+pytestmark = pytest.mark.by_value
+
 soak = [pytest.mark.soak, pytest.mark.skipif("ENVHERD_SOAK" not in os.environ, reason="the others are its short form")]
 
 

@@ -15,6 +15,8 @@ from pettingzoo.classic import connect_four_v3, rps_v2, tictactoe_v3  # noqa: E4
 
 from envherd.pettingzoo import ParallelVectorEnv, TurnBased  # noqa: E402
 
+pytestmark = pytest.mark.by_value
+
 GAMES = pytest.mark.parametrize("make", [tictactoe_v3.env, connect_four_v3.env], ids=["tic-tac-toe", "connect four"])
 
 

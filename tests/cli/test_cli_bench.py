@@ -20,6 +20,7 @@ from envherd._runtime.system import machine
 QUICK = "--rounds", 2, "--seconds", 0.01
 
 
+@pytest.mark.slow
 def test_json_holds_every_round_of_every_contender_and_nothing_that_the_env_prints():
     count = machine.usable_cores() + 1
     result = envherd_json("bench", f"{FAULTY}:Noisy", "-n", count, *QUICK, "--verbose")
@@ -84,6 +85,7 @@ def test_a_bad_number_is_refused(option):
     assert option[0] in envherd("bench", "CartPole-v1", *option, code=2).stderr
 
 
+@pytest.mark.slow
 def test_with_a_policy_it_also_tries_no_workers():
     pytest.importorskip("torch")
     command = [

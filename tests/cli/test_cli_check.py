@@ -109,6 +109,7 @@ def test_rewards_are_inspected_too():
         assert words in inspector.findings()[1].text
 
 
+@pytest.mark.slow
 def test_packing_that_envherd_would_get_wrong_is_a_fault():
     result = envherd_json("check", f"{FAULTY}:WronglyDeclared", "--steps", 120, "-n", 5, code=1)
     assert complaints(result["findings"]) == {"packing": "fault"}
@@ -116,6 +117,7 @@ def test_packing_that_envherd_would_get_wrong_is_a_fault():
     assert result["code"].endswith("make_vec(WronglyDeclared, num_envs=5, num_workers=5)")
 
 
+@pytest.mark.slow
 def test_a_sound_env_is_told_to_pack_and_the_report_ends_with_the_code():
     done = envherd("check", "faulty_envs:Noisy", "--steps", 120, "-n", 500, cwd=FAULTY.parent)
     assert " safe to pack" in done.stdout and "not safe" not in done.stdout
@@ -130,6 +132,7 @@ def test_the_users_text_stays_text_on_an_ascii_console():
     assert r"no level [bold]nine[/bold] in caf\xe9 \u4e16\u754c" in unwrapped(done.stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "package"),
     [
@@ -163,6 +166,7 @@ class Brittle(CartPoleEnv):
     assert "It came back" in envherd("replay", record.name, code=1, cwd=tmp_path).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "replays"), [("Sound", True), ("CountsEpisodes", False)])
 def test_it_says_whether_an_env_replays(name, replays):
     result = envherd_json("check", f"{FAULTY}:{name}", "--minutes", 0.02)

@@ -17,6 +17,8 @@ from marks import posix_only
 
 import envherd
 
+pytestmark = pytest.mark.by_value
+
 ENVS, STEPS = 8, 12
 WEIGHTS = {"w": np.zeros(4)}
 
@@ -362,6 +364,7 @@ def test_loading_a_state_goes_back_to_the_weights_that_were_published_last():
         assert_same(train(collector, range(2, 4)), expected()[2:])
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_over_1000_batches():
     def sizes():
         gc.collect()

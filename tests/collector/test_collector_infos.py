@@ -14,6 +14,8 @@ from support import assert_same, kill
 
 import envherd
 
+pytestmark = pytest.mark.by_value
+
 KEYS = ["cost", "mask", "rare", "word", "success"]
 
 

@@ -16,6 +16,8 @@ from support import ROOT, assert_same, kill
 
 import envherd
 
+pytestmark = pytest.mark.by_value
+
 cartpole = functools.partial(gym.make, "CartPole-v1")
 
 
@@ -164,6 +166,7 @@ def test_stored_states_of_format_2_go_on_as_they_did(name):
         assert ours.collect().actions.tolist() == stored["next actions"]
 
 
+@pytest.mark.slow
 def test_atari_with_lives_resumes():
     pytest.importorskip("ale_py")
     wrappers = pytest.importorskip("stable_baselines3.common.atari_wrappers")

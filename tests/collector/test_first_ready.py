@@ -21,7 +21,7 @@ from test_collector import cartpole, exactly, pick, tree_map
 
 import envherd
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.timeout(120), pytest.mark.by_value]
 
 ENVS, STEPS = 3, 5
 KEYS = ["env_id", "elapsed_step"]

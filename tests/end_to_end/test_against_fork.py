@@ -42,7 +42,7 @@ def test_a_program_with_plugins_and_handles_sees_what_it_would_under_fork(seed, 
 
 # The later seeds are rare: an installed function that imports the module as it runs, an installed nested class, and a
 # large package that the script does not name.
-@pytest.mark.parametrize("portable", [False, True], ids=["native", "portable"])
+@pytest.mark.parametrize("portable", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["native", "portable"])
 @pytest.mark.parametrize("seed", sorted({*range(COUNT or len(generated_settings.HOLDERS)), 53, 62, 264, 406}))
 def test_a_setting_arrives_or_is_named_wherever_it_is_held(seed, portable, result_of):
     program, words = generated_settings.generate(seed)

@@ -351,6 +351,7 @@ def test_a_module_that_loads_on_first_use_is_no_setting(way, program, monkeypatc
     )
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_module_under_another_name_and_patches_to_the_standard_library_arrive(program):
     program(
@@ -513,6 +514,7 @@ def test_a_pool_refuses_only_the_task_that_needs_what_is_missing(program, portab
     """)
 
 
+@pytest.mark.slow
 @linux_only
 def test_each_front_end_falls_back(program):
     program("""
@@ -567,6 +569,7 @@ def test_a_threads_name_does_not_switch_off_the_warning(program):
     """)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_portable", [False, True])
 def test_a_usual_training_script_with_a_writer_starts_clean_and_in_silence(is_portable, program, monkeypatch):
     pytest.importorskip("tensorboard")

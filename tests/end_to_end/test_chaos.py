@@ -7,6 +7,8 @@ import pytest
 import support
 from marks import posix_only
 
+pytestmark = pytest.mark.slow
+
 SOAK = "ENVHERD_SOAK" in os.environ
 
 

@@ -28,6 +28,7 @@ SAMPLES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_sample_runs(sample, run):
     for package, pattern in OPTIONAL.items():

@@ -180,6 +180,7 @@ def test_a_look_at_the_stack_does_not_interrupt_a_native_wait():
         assert envs.call("run", wait_natively) == (0,)
 
 
+@pytest.mark.slow
 def test_seeding_leaves_the_cuda_driver_alone():
     torch = pytest.importorskip("torch")
 

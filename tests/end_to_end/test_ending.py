@@ -169,6 +169,7 @@ def test_a_forked_child_neither_closes_nor_disturbs_our_workers(run_file):
     assert done.stdout == "True\nTrue\n[1. 1.] (2, 2)\n"
 
 
+@pytest.mark.slow
 @pytest.mark.soak
 @pytest.mark.timeout(1200 if SOAK else 300)
 def test_cycles_of_create_and_close_leave_nothing():

@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 # Starting a program for each package would take many minutes.
 PROGRAMS = 6
 

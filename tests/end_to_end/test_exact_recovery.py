@@ -16,6 +16,8 @@ from support import kill
 
 import envherd
 
+pytestmark = pytest.mark.by_value
+
 SOAK = "ENVHERD_SOAK" in os.environ
 COUNT = 4
 KEEP = ["total_steps", "bonuses", "progress"]

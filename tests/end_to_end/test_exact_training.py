@@ -13,6 +13,8 @@ pytest.importorskip("torch")
 
 import training_runs
 
+pytestmark = pytest.mark.slow
+
 SOAK = "ENVHERD_SOAK" in os.environ
 UPDATES = 24 if SOAK else 4
 KILLS = 20 if SOAK else 3

@@ -6,6 +6,8 @@ import numpy as np
 import psutil
 import pytest
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("cma")
 pytest.importorskip("matplotlib")
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SOURCE = (Path(__file__).parents[2] / "examples" / "pong_a2c.py").read_text(encoding="utf-8")
 SOAK = bool(os.environ.get("ENVHERD_SOAK"))
 

@@ -13,6 +13,8 @@ import pytest
 from marks import posix_only
 from support import program_text
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch")
 pytest.importorskip("matplotlib")
 

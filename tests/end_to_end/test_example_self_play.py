@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from support import ROOT
 
+pytestmark = pytest.mark.slow
+
 torch = pytest.importorskip("torch")
 pytest.importorskip("pettingzoo")
 pytest.importorskip("pygame")

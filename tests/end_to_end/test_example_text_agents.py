@@ -6,6 +6,8 @@ import re
 import pytest
 from support import ROOT
 
+pytestmark = pytest.mark.slow
+
 SOURCE = (ROOT / "examples" / "text_agents.py").read_text("utf-8")
 
 

@@ -132,6 +132,7 @@ def test_deleted_attributes_attributes_of_functions_and_new_bases_are_carried(pr
     )
 
 
+@pytest.mark.slow
 def test_settings_behind_getters_and_contexts_and_the_order_of_a_dict_are_carried(program, monkeypatch):
     monkeypatch.setenv("ENVHERD_PORTABLE", "1")  # or a snapshot would bring what was not carried
     program(
@@ -528,6 +529,7 @@ def test_an_error_filter_raises_where_the_env_warns(program):
     """)
 
 
+@pytest.mark.slow
 def test_training_and_building_in_the_caller_give_no_warning(program):
     for package in ("stable_baselines3", "mujoco", "ale_py"):
         pytest.importorskip(package)
@@ -607,6 +609,7 @@ def test_a_failed_start_says_what_was_carried(program):
     assert 'inherit="none"' in done.stdout
 
 
+@pytest.mark.slow
 def test_a_worker_may_import_sb3_by_itself(program):
     pytest.importorskip("stable_baselines3")
     program(
@@ -620,6 +623,7 @@ def test_a_worker_may_import_sb3_by_itself(program):
     )
 
 
+@pytest.mark.slow
 def test_a_variable_outweighs_jaxs_setting(program):
     pytest.importorskip("jax")
     program(
@@ -840,6 +844,7 @@ def test_a_singleton_that_cannot_travel_is_named_only_if_workers_make_another(ca
     assert ("Single.made[the class Engine] was made on demand" in done.stderr) == is_named
 
 
+@pytest.mark.slow
 def test_torchs_switches_and_default_device_are_carried_in_any_combination(program):
     pytest.importorskip("torch")
     program(
@@ -861,6 +866,7 @@ def test_torchs_switches_and_default_device_are_carried_in_any_combination(progr
     )
 
 
+@pytest.mark.slow
 def test_any_option_of_jax_is_carried(program):
     pytest.importorskip("jax")
     program(

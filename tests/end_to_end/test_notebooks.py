@@ -10,7 +10,7 @@ from marks import posix_only
 from support import program_text, wait_until, wait_until_gone
 
 jupyter_client = pytest.importorskip("jupyter_client")
-pytestmark = [posix_only, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+pytestmark = [posix_only, pytest.mark.filterwarnings("ignore::DeprecationWarning"), pytest.mark.slow]
 
 
 class Kernel:

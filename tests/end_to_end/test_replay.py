@@ -20,6 +20,8 @@ from support import assert_same, kill, note, segfault
 
 import envherd
 
+pytestmark = pytest.mark.by_value
+
 STORED = pathlib.Path(__file__).parent / "stored"
 
 
@@ -330,6 +332,7 @@ def test_a_damaged_header_is_named(old, new, tmp_path):
     assert (done.returncode, "its header" in " ".join(done.stdout.split()), done.stderr) == (2, True, ""), done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "name"), [("PPO", "CartPole-v1"), ("SAC", "Hopper-v5")])
 def test_sb3_learns_the_same_weights_through_kills(algorithm, name):
     sb3 = pytest.importorskip("stable_baselines3")
@@ -354,6 +357,7 @@ def test_sb3_learns_the_same_weights_through_kills(algorithm, name):
     assert train(random.Random(0).sample(range(1, 250), 50)) == (50, train([])[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_pettingzoo_envs_replay(mode):
     pytest.importorskip("mpe2")
@@ -374,6 +378,7 @@ def test_pettingzoo_envs_replay(mode):
     assert_same(*results)
 
 
+@pytest.mark.slow
 def test_a_monitor_file_has_each_episode_once_through_replays(tmp_path):
     monitor = pytest.importorskip("stable_baselines3.common.monitor")
     from envherd.sb3 import VecEnv

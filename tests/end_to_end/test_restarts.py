@@ -13,6 +13,8 @@ from support import hang, is_alive, kill, note, report, segfault, start_simulato
 
 import envherd
 
+pytestmark = pytest.mark.by_value
+
 
 def divide():
     return 1 / 0

@@ -21,6 +21,8 @@ from support import hang, hang_holding_the_gil, kill, note, report, segfault, wa
 
 import envherd
 
+pytestmark = pytest.mark.by_value
+
 
 def raiser(error):
     def raise_it():

@@ -54,6 +54,7 @@ def test_the_users_own_hook_is_respected(run, monkeypatch):
     assert "rewards" in run(STOPPING, stdin=subprocess.DEVNULL).stdout
 
 
+@pytest.mark.slow
 @linux_only
 def test_top_points_to_the_slow_the_leaking_and_the_stuck(script, tmp_path):
     def look():

@@ -53,6 +53,7 @@ def test_a_named_segment_outlives_the_workers_that_attach_to_it():
         mp.resource_tracker._resource_tracker._stop()
 
 
+@pytest.mark.slow
 def test_a_shared_tensor_stays_shared_through_set_attr_and_tasks():
     torch = pytest.importorskip("torch")
     layer = torch.nn.Linear(1, 1).share_memory()

@@ -131,6 +131,7 @@ def test_under_a_debugger_a_snapshot_is_refused(run_file):
     assert "'lock'" in done.stdout and "debugger" in done.stdout and "num_workers=0" in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2, reason="needs two cores")
 def test_openmps_binding_of_the_program_reaches_no_worker_however_it_starts(run_file):
     pytest.importorskip("torch")

@@ -274,6 +274,7 @@ def threads_at_work():
     return psutil.Process().num_threads() - sum(each.read_text() == "envherd-stack\n" for each in tasks)
 
 
+@pytest.mark.slow
 def test_torch_and_blas_run_one_thread_and_have_fresh_generators(monkeypatch):
     torch = pytest.importorskip("torch")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)

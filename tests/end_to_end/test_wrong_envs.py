@@ -14,6 +14,8 @@ from envherd._cli.sandbox import SandboxError, isolated
 from envherd._cli.target import Target
 from envherd._env import kinds
 
+pytestmark = pytest.mark.by_value
+
 
 class Plain(gym.Env):
     observation_space = gym.spaces.Box(-1, 1, (2,))

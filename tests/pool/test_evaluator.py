@@ -15,6 +15,8 @@ from support import hang, report, segfault, wait_until
 
 import envherd
 
+pytestmark = pytest.mark.by_value
+
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
@@ -93,6 +95,7 @@ def test_seeding(capsys):
     assert "36/36 episodes" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_torch_that_is_imported_late_is_seeded(run):
     pytest.importorskip("torch")
     source = """
@@ -195,6 +198,7 @@ def test_ctrl_c_leaves_it_usable_even_with_a_stuck_episode():
         assert sum(row.restarts for row in evaluator.stats()) == 1
 
 
+@pytest.mark.slow
 @linux
 def test_64_workers_with_torch_have_one_thread_each(run_file):
     pytest.importorskip("torch")

@@ -99,6 +99,7 @@ def test_a_modules_variables_are_taken_anew_and_the_initializers_stay():
             assert fitness(evaluator) == 100 + 11 * value
 
 
+@pytest.mark.slow
 def test_a_captured_network_starts_each_episode_as_it_was_sent():
     torch = pytest.importorskip("torch")
     network = torch.nn.Linear(1, 1)

@@ -10,6 +10,8 @@ from support import assert_same, report
 
 import envherd
 
+pytestmark = pytest.mark.by_value
+
 
 class Listed(gym.Env):
     """Gives these rewards, and then ends. It takes only seeds of 31 bits."""

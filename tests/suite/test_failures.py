@@ -14,6 +14,8 @@ from suite_envs import Troubled, Walk, act, explode, outcomes, plain_loop, walks
 import envherd
 from envherd import evaluate_policy
 
+pytestmark = pytest.mark.by_value
+
 
 @pytest.mark.parametrize("trouble", [support.segfault, support.hang, explode])
 def test_a_lost_episode_is_played_again(trouble, tmp_path):

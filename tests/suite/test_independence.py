@@ -195,6 +195,7 @@ def test_a_wrapper_may_draw_from_the_envs_generator_before_it_passes_the_seed_on
     assert (tmp_path / "log").read_text().count("built") == 1
 
 
+@pytest.mark.slow
 def test_each_episode_is_a_games_first_life_and_monitor_keeps_its_file(tmp_path):
     pytest.importorskip("ale_py")
     atari = pytest.importorskip("stable_baselines3.common.atari_wrappers")

@@ -17,6 +17,8 @@ from suite_envs import Troubled, Walk, act, explode, outcomes, plain_loop, walks
 from envherd import evaluate_policy
 from envherd._suite.outcome import EpisodeOutcome
 
+pytestmark = pytest.mark.by_value
+
 HERE = Path(__file__).parent
 # The program of the tests that need one. Its arguments are `out`, and the seconds that a step takes.
 PROGRAM = f"""

@@ -14,6 +14,8 @@ from suite_envs import Walk, act, outcomes, plain_loop, walks
 
 from envherd import evaluate_policy
 
+pytestmark = pytest.mark.by_value
+
 
 @pytest.mark.parametrize("num_envs", [1, 3, 7])
 def test_the_report_is_a_plain_loops(num_envs):

@@ -10,7 +10,7 @@ from support import program_text
 
 ROOT = Path(__file__).parents[2]
 RECIPES = ROOT / "examples" / "trainers"
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.timeout(300), pytest.mark.slow]
 
 
 @pytest.fixture

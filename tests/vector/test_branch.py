@@ -25,7 +25,7 @@ from support import ctrl_c_soon, is_alive, kill, report, wait_until, wait_until_
 
 import envherd
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.by_value]
 SOAK = "ENVHERD_SOAK" in os.environ
 soak = [pytest.mark.soak, pytest.mark.skipif(not SOAK, reason="the others are its short form")]
 

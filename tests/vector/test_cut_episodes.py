@@ -9,6 +9,8 @@ from support import kill
 
 import envherd
 
+pytestmark = pytest.mark.by_value
+
 
 class Repeating(gym.Wrapper):
     """Repeats each action once more than the last, and pays in a coin of its own."""

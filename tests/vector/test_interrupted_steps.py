@@ -13,6 +13,8 @@ from support import hang, kill
 
 import envherd
 
+pytestmark = pytest.mark.by_value
+
 
 def run_profiled(call, profile):
     sys.setprofile(profile)

@@ -286,6 +286,7 @@ def test_a_wrapper_that_uses_it_is_packed_and_all_its_setters_are_listed(package
     assert setters - NOT_SETTERS <= packages.STATELESS_EXCEPT.get(package, set())
 
 
+@pytest.mark.slow
 def test_wrappers_that_use_them_give_the_same_packed():
     def rewards(workers):
         def make():

@@ -3,6 +3,7 @@
 import pytest
 
 
+@pytest.mark.slow
 def test_packed_envs_that_import_torch_as_they_are_built_keep_their_own_default_dtypes(run):
     pytest.importorskip("torch")
     run("""

@@ -98,6 +98,7 @@ def test_results_are_equal_for_any_worker_count(seed):
         assert play(seed, len(ROUTES), workers) == apart
 
 
+@pytest.mark.slow
 def test_torchs_draws_too_even_if_an_env_is_the_first_to_import_it(run):
     pytest.importorskip("torch")
     run(f"""

@@ -376,6 +376,7 @@ def test_stock_envs_are_switched_only_if_their_settings_differ(levels):
             assert np.geterr()["under"] == level
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="renders through Mesa's EGL")
 def test_packed_mujoco_envs_draw_in_their_own_contexts():
     pytest.importorskip("mujoco")

@@ -14,6 +14,8 @@ from support import assert_same
 
 import envherd
 
+pytestmark = pytest.mark.by_value
+
 COUNT = 4
 ENV_FNS = [functools.partial(Random, spaces.Box(-1, 1, (2,)), spaces.Discrete(3), "regular")] * COUNT
 MISTAKES = [

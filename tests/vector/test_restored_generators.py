@@ -51,6 +51,7 @@ def test_the_children_of_numpys_generators_go_on(kind):
         assert first + rewards(envs) == expected
 
 
+@pytest.mark.slow
 def test_torch_goes_on_in_a_process_that_has_yet_to_import_it(run):
     pytest.importorskip("torch")
     run(f"""

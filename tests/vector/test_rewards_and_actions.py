@@ -9,6 +9,8 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 import envherd
 
+pytestmark = pytest.mark.by_value
+
 
 class Objectives(gym.Env):
     """Its episodes last two steps. Action 1 gives a number, 2 the wrong shape, and 3 crashes once."""

@@ -19,6 +19,8 @@ from support import assert_same, note, report, wait_until
 import envherd
 from envherd._runtime.system import machine
 
+pytestmark = pytest.mark.by_value
+
 
 @pytest.fixture
 def envs():

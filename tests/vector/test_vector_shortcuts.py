@@ -16,6 +16,8 @@ from support import assert_same, segfault
 import envherd
 from envherd._vector.buffers.infos import Packer, as_columns, as_dicts
 
+pytestmark = pytest.mark.by_value
+
 SHARED = {}
 
 

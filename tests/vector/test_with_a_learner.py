@@ -76,6 +76,7 @@ def test_send_refuses_to_skip_a_vector_wrapper():
         assert wrapped.step(zeros(envs))[1].tolist() == [0.5, 0.5]
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("policy", [None, "ACTIVE"])
 def test_a_team_is_parked_only_while_workers_step_and_changes_no_number(policy, run, monkeypatch):
