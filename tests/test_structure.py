@@ -91,6 +91,7 @@ LAYERS = {
         "gym_env",
         "make",
     ],
+    "_vector/worker": ["layers", "wrappers packing", "slot building", "runner totals", "endpoint", "sampling"],
     "_vector/engine": [
         "listeners placement",
         "transports",
@@ -102,7 +103,7 @@ LAYERS = {
     ],
     "_external": ["far boot events failures interpreter", "connection", "env"],
     "_collector": [
-        "__init__ infos memory plan seeds weights",
+        "__init__ infos plan seeds",
         "batch",
         "recording states",
         "policy",

@@ -13,7 +13,7 @@ from gymnasium.utils.env_checker import check_env
 from support import kill
 
 import envherd
-from envherd._vector.worker.packing import is_packable
+from envherd._vector.worker.packing.rule import is_packable
 
 pytest.importorskip("pettingzoo", minversion="1.25")
 pytest.importorskip("mpe2")

@@ -1,4 +1,4 @@
-"""Each entry that `_vector/worker/packages.py` trusts is as harmless as its trait says."""
+"""Each entry that `_vector/worker/packing/packages.py` trusts is as harmless as its trait says."""
 
 import abc
 import argparse
@@ -34,8 +34,8 @@ from support import assert_same
 
 import envherd
 from envherd._pettingzoo.joint_env import JointEnv
-from envherd._vector.worker import packages
-from envherd._vector.worker.packing import Judge, is_known, is_stock
+from envherd._vector.worker.packing import packages
+from envherd._vector.worker.packing.rule import Judge, is_known, is_stock
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

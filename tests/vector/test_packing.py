@@ -17,7 +17,7 @@ import envherd
 from envherd._runtime.system import machine
 from envherd._runtime.worker.randomness.seeding import ProgramSeeds
 from envherd._vector.worker.building import Builder
-from envherd._vector.worker.packing import Judge, is_packable, is_stock
+from envherd._vector.worker.packing.rule import Judge, is_packable, is_stock
 
 SEEN = []
 

@@ -14,7 +14,6 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from envherd._collector import memory
 from envherd._collector import states as stored
 from envherd._collector import worker as remote
 from envherd._collector.batch import Batch
@@ -24,10 +23,11 @@ from envherd._collector.drivers.interface import Driver, Pending
 from envherd._collector.drivers.workers import WorkerDriver
 from envherd._collector.infos import ELAPSED_STEP, ENV_ID, InfoJoiner, blank_like, captured
 from envherd._collector.plan import Group, Plan
+from envherd._collector.policy import memory
+from envherd._collector.policy.weights import Encoded, WeightsEncoder, check_structure, structure
 from envherd._collector.recording import Recording, observations_of
 from envherd._collector.seeds import Seeds
 from envherd._collector.timing import Advice, Clock, CollectorStats
-from envherd._collector.weights import Encoded, WeightsEncoder, check_structure, structure
 from envherd._runtime.diagnostics.messages import spans
 from envherd._runtime.options import (
     MAX_ENVS,

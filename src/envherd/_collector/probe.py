@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from envherd._collector.plan import Group, GroupState, Plan
-from envherd._collector.policy import Policy, ReadWeights
+from envherd._collector.policy.acting import Policy, ReadWeights
 from envherd._collector.recording import Recording
 from envherd._collector.rollout import ALL_ROWS, Rollout
 from envherd._runtime.ipc.status import BEAT
 from envherd._runtime.worker.randomness.generators import GeneratorState
 from envherd._runtime.worker.serving import current_status
 from envherd._vector.buffers.step_buffer import Array, StepBuffer
+from envherd._vector.worker.packing.shared_state import SharedState
+from envherd._vector.worker.packing.watch import Baseline
 from envherd._vector.worker.sampling import Cost, timed
-from envherd._vector.worker.shared_state import SharedState
-from envherd._vector.worker.watch import Baseline
 
 _WARM_UP = 3
 _STEPS = 5

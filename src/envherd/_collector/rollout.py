@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from envherd._collector.batch import BatchPart
 from envherd._collector.plan import Group, Plan
-from envherd._collector.policy import Policy, ReadWeights
+from envherd._collector.policy.acting import Policy, ReadWeights
 from envherd._collector.recording import Recording
 from envherd._runtime.worker.randomness.generators import global_states, set_global_states
 from envherd._vector.buffers.step_buffer import Array

@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from envherd._collector.plan import Times
-from envherd._collector.policy import Policy
+from envherd._collector.policy.acting import Policy
 from envherd._runtime.supervision.group import log
 from envherd._runtime.supervision.stats import Stats
 from envherd._vector.engine.engine import Engine

@@ -13,7 +13,7 @@ from envherd._actors.codec import decode
 from envherd._collector.batch import BatchPart
 from envherd._collector.infos import InfoSelection
 from envherd._collector.plan import Group, Plan
-from envherd._collector.policy import Policy, ReadWeights
+from envherd._collector.policy.acting import Policy, ReadWeights
 from envherd._collector.probe import PolicyProbe
 from envherd._collector.recording import Recording
 from envherd._collector.rollout import ALL_ROWS, Rollout, play

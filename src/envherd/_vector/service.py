@@ -23,9 +23,10 @@ from envherd._vector.replay import attributes
 from envherd._vector.replay.episodes import START, EnvState, Snapshot
 from envherd._vector.replay.player import Player
 from envherd._vector.replay.recorder import Recorder
-from envherd._vector.worker import packing, wrappers
+from envherd._vector.worker import wrappers
 from envherd._vector.worker.building import Builder
 from envherd._vector.worker.endpoint import Endpoint
+from envherd._vector.worker.packing.rule import is_stock
 from envherd._vector.worker.runner import EnvRunner
 from envherd._vector.worker.sampling import Sampler
 from envherd._vector.worker.slot import EnvSlot
@@ -168,7 +169,7 @@ class EnvService:
                 recorder = Recorder(index, env, layout, functools.partial(self._enter, index), self)
                 if layout.logged or recorder.kept:
                     self.recorders[index] = recorder
-            after_call = functools.partial(self._after_call, index) if packing.is_stock(env) else None
+            after_call = functools.partial(self._after_call, index) if is_stock(env) else None
             self.slots[index] = EnvSlot(
                 index,
                 env,
@@ -202,7 +203,7 @@ class EnvService:
 
     def _after_call(self, index: int) -> None:
         """A call may have given a stock env a function that draws from the global generators."""
-        if packing.is_stock(self._envs[index]):
+        if is_stock(self._envs[index]):
             return
         if index in self.recorders:
             self.recorders[index].include_globals()

@@ -17,7 +17,7 @@ from envherd._cli.rates import BareLoop, MachineLimit, Meter
 from envherd._cli.sandbox import Sandbox, SandboxError, doing
 from envherd._cli.target import Target
 from envherd._vector.gym_env import VectorEnv
-from envherd._vector.worker.packing import is_packable
+from envherd._vector.worker.packing.rule import is_packable
 from envherd.errors import ResourceLimitError
 
 PACKED = "envherd, packed"

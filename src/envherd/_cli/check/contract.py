@@ -20,7 +20,7 @@ from envherd._cli.sandbox import SandboxError, doing
 from envherd._cli.target import Target
 from envherd._env.kinds import check_spaces
 from envherd._vector.gym_env import VectorEnv
-from envherd._vector.worker.packing import Judge
+from envherd._vector.worker.packing.rule import Judge
 
 # The checker's warnings that are about taste, or about how it was called.
 _NO_MATTER = r"different from the unwrapped|infinity|symmetric and normalized|out of date|latest versioned"

@@ -12,10 +12,10 @@ from typing import Any
 from envherd._collector.batch import Batch, assemble
 from envherd._collector.drivers.interface import Driver, Pending
 from envherd._collector.plan import Group
-from envherd._collector.policy import Policy
+from envherd._collector.policy.acting import Policy
+from envherd._collector.policy.weights import Encoded
 from envherd._collector.recording import Recording
 from envherd._collector.rollout import Rollout, play
-from envherd._collector.weights import Encoded
 from envherd._runtime.system.interrupts import HeldInterrupts
 from envherd._runtime.worker.randomness.generators import GeneratorState, ProgramGenerators
 from envherd._vector.buffers.infos import StepInfos, as_dicts

@@ -25,11 +25,11 @@ from envherd._collector.batch import Batch, Choice, assemble
 from envherd._collector.drivers.caller import CallerDriver, note_report
 from envherd._collector.drivers.interface import Pending
 from envherd._collector.drivers.thread import CollectingThread, Job, Stopped
-from envherd._collector.drivers.written_tensors import WrittenTensors
 from envherd._collector.plan import GroupState, Plan
-from envherd._collector.policy import Policy
+from envherd._collector.policy.acting import Policy
+from envherd._collector.policy.weights import Encoded
+from envherd._collector.policy.written_tensors import WrittenTensors
 from envherd._collector.recording import Recording
-from envherd._collector.weights import Encoded
 from envherd._runtime.system.interrupts import HeldInterrupts, uninterrupted
 from envherd._runtime.worker.randomness.generators import global_states, set_global_states
 from envherd._vector.buffers.step_buffer import Array

@@ -10,9 +10,9 @@ from typing import Any
 from envherd._collector.batch import Batch, BatchMemory, BatchPart
 from envherd._collector.infos import InfoJoiner
 from envherd._collector.plan import Group, Plan
+from envherd._collector.policy.weights import Encoded
 from envherd._collector.recording import Recording
 from envherd._collector.timing import Clock
-from envherd._collector.weights import Encoded
 from envherd._vector.engine.engine import Engine
 
 

@@ -12,8 +12,8 @@ from envherd._collector import worker as remote
 from envherd._collector.batch import Batch, BatchPart, assemble
 from envherd._collector.drivers.interface import Driver, Pending
 from envherd._collector.plan import Group, Times
+from envherd._collector.policy.weights import Encoded
 from envherd._collector.recording import Recording
-from envherd._collector.weights import Encoded
 from envherd._runtime.serialization.pickling import PickledCode
 from envherd._runtime.system.interrupts import uninterrupted
 from envherd._vector.service import Operation

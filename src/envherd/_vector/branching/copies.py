@@ -22,8 +22,9 @@ from envherd._runtime.worker import output, processes
 from envherd._runtime.worker.randomness import generators
 from envherd._runtime.worker.randomness.seeding import derive_seed, seed_globals
 from envherd._vector.replay.generators import Generators
-from envherd._vector.worker import packing, wrappers
+from envherd._vector.worker import wrappers
 from envherd._vector.worker.layers import layers
+from envherd._vector.worker.packing.rule import is_stock
 
 
 class Answer(NamedTuple):
@@ -36,7 +37,7 @@ class Answer(NamedTuple):
 def _random_parts(env: Any) -> list[Any]:
     """Its generators and spaces, each once. The user's code may also have some where a replay does not look."""
     found = Generators(env, with_globals=True).objects()
-    if not packing.is_stock(env):
+    if not is_stock(env):
         found += Reach([env]).objects.values()
     chosen = (each for each in found if generators.kind_of(each) or issubclass(type(each), gymnasium.Space))
     return list({id(each): each for each in chosen}.values())

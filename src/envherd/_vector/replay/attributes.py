@@ -25,9 +25,10 @@ from envherd._program.modules import is_users_class, is_users_function
 from envherd._program.traits import Trait, having
 from envherd._vector.replay import earlier_checksums, generators
 from envherd._vector.replay.episodes import Digests
-from envherd._vector.worker import packing, wrappers
+from envherd._vector.worker import wrappers
 from envherd._vector.worker.layers import attribute, attribute_values, labelled_layers
-from envherd._vector.worker.packages import package_of
+from envherd._vector.worker.packing.packages import package_of
+from envherd._vector.worker.packing.rule import is_stock_value
 
 # How many objects of one attribute are read at each episode's start. For a saved state the limit is `WHOLE`.
 _QUICK = 100
@@ -134,8 +135,8 @@ class Attributes:
                 self._listed.append((label, layer, skipped.union(_remade_iterators(layer, kept))))
                 continue
             names = [name for name in self._checksums.assigned - skipped if type(attribute(layer, name)) in _NUMBERS]
-            if not all(id(each) in self._ids or packing.is_stock_value(each) for each in attribute_values(layer)):
-                names += (name for name, value in walk.attributes(layer).items() if not packing.is_stock_value(value))
+            if not all(id(each) in self._ids or is_stock_value(each) for each in attribute_values(layer)):
+                names += (name for name, value in walk.attributes(layer).items() if not is_stock_value(value))
             self._given += ((f"{label}.{name}", layer, name) for name in sorted(names))
 
     def _values(self, with_kept: bool = False, limit: int = WHOLE) -> dict[str, Any]:

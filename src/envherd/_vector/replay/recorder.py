@@ -13,8 +13,9 @@ from envherd._vector.replay.attributes import Attributes, Differences
 from envherd._vector.replay.episodes import Digests, Snapshot, Start
 from envherd._vector.replay.generators import Generators
 from envherd._vector.replay.kept import KeptAttributes
-from envherd._vector.worker import packing, wrappers
+from envherd._vector.worker import wrappers
 from envherd._vector.worker.layers import layers
+from envherd._vector.worker.packing.rule import is_stock
 
 
 class Outbox(Protocol):
@@ -46,7 +47,7 @@ class Recorder:
         self.kept = KeptAttributes(env, layout.keep)
         self._generators = None
         if layout.logged:
-            self._generators = Generators(env, with_globals=not packing.is_stock(env))
+            self._generators = Generators(env, with_globals=not is_stock(env))
         self.attributes = Attributes(env, self.kept.names(), self._saved_generators)
         self.muted = False
         self._arguments = b""

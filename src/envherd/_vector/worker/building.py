@@ -12,11 +12,11 @@ from envherd._runtime.worker.identity import worker_info
 from envherd._runtime.worker.randomness.seeding import ProgramSeeds
 from envherd._vector.buffers.layout import Adapt, EnvDescription
 from envherd._vector.buffers.rewards import vector_space
-from envherd._vector.worker import packing
-from envherd._vector.worker.isolation import Isolated, Isolation, ProcessState
 from envherd._vector.worker.layers import base_env, layers
-from envherd._vector.worker.shared_state import SharedState
-from envherd._vector.worker.watch import Baseline, Watch
+from envherd._vector.worker.packing.isolation import Isolated, Isolation, ProcessState
+from envherd._vector.worker.packing.rule import Judge, is_stock
+from envherd._vector.worker.packing.shared_state import SharedState
+from envherd._vector.worker.packing.watch import Baseline, Watch
 from envherd._vector.worker.wrappers import statistics_key
 
 
@@ -48,7 +48,7 @@ class Builder:
         self.isolation = Isolation()
         self._states: dict[int, ProcessState] = {}
         self._identities: dict[int, int] = {}
-        self._judge = packing.Judge()
+        self._judge = Judge()
         self._factories: list[Callable[[], Any]] = []
         # What the builds are compared with: the shared state before env 0, or with several envs, after the first.
         self._baseline: Baseline | None = None
@@ -99,12 +99,12 @@ class Builder:
     def _baseline_of_first(self) -> Baseline | None:
         """The first build may fill caches. What a later one changes is state that the envs share."""
         (env,) = self.envs.values()
-        return None if packing.is_stock(env) else Baseline(SharedState().add_env(env).add_factory(self._factories[0]))
+        return None if is_stock(env) else Baseline(SharedState().add_env(env).add_factory(self._factories[0]))
 
     def watch(self) -> Watch:
         """Call once, after the last build. Of the envs that have a process each, only env 0 is watched, for advice."""
         packed = len(self.envs) > 1
-        if not (packed or 0 in self.envs) or all(map(packing.is_stock, self.envs.values())):
+        if not (packed or 0 in self.envs) or all(map(is_stock, self.envs.values())):
             return Watch(None, [], warns=False)
         reached = SharedState()
         handed_in = SharedState()
@@ -125,6 +125,6 @@ class Builder:
         if not (always or len(self.envs) > 1):
             return {}
         states = list(self._states.values())
-        if self.isolation.are_alike(states) and all(packing.is_stock(state.env) for state in states):
+        if self.isolation.are_alike(states) and all(is_stock(state.env) for state in states):
             return {}  # to swap the generators would cost CartPole a tenth of its speed
         return {index: Isolated(self.isolation, state) for index, state in self._states.items()}

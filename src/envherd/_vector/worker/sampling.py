@@ -10,7 +10,7 @@ from envherd._runtime import system
 from envherd._runtime.ipc.channel import Payload
 from envherd._vector.buffers.layout import RESET
 from envherd._vector.worker.endpoint import Endpoint
-from envherd._vector.worker.watch import Watch
+from envherd._vector.worker.packing.watch import Watch
 
 T = TypeVar("T")
 

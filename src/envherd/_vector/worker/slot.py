@@ -16,7 +16,7 @@ from envherd._runtime.worker.randomness.seeding import seed_globals
 from envherd._vector.buffers.layout import RESET_OPTIONS, RESTORE, InterruptedEpisode, Setters
 from envherd._vector.buffers.rewards import NO_REWARD
 from envherd._vector.worker import wrappers
-from envherd._vector.worker.isolation import Isolated
+from envherd._vector.worker.packing.isolation import Isolated
 
 RESTARTED = {"worker_restarted": True}
 

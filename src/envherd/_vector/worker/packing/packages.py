@@ -13,7 +13,7 @@ from typing import Any
 from envherd._program.modules import home_of
 from envherd._program.traits import Trait, having
 from envherd._program.walk import ATOMS
-from envherd._vector.worker.process_settings import SETTERS
+from envherd._vector.worker.packing.process_settings import SETTERS
 
 
 def _names(text: str) -> frozenset[str]:

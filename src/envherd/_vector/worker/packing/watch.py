@@ -17,7 +17,7 @@ from envherd._program.description import is_global_generator
 from envherd._runtime.worker.output import SharedStateWarning
 from envherd._runtime.worker.randomness.seeding import seed_sequence
 from envherd._vector.worker.layers import attribute
-from envherd._vector.worker.shared_state import SharedState, class_members
+from envherd._vector.worker.packing.shared_state import SharedState, class_members
 
 # One look at one name goes through so many objects at most. Of a larger array it takes so many values.
 _MAX_OBJECTS = 5000

@@ -15,10 +15,10 @@ import numpy as np
 from gymnasium import spaces
 from numpy import ndarray
 
-from envherd._collector import memory
 from envherd._collector.batch import Choice, map_extras
 from envherd._collector.infos import for_policy
 from envherd._collector.plan import Group, Plan, PolicyState, Times
+from envherd._collector.policy import memory
 from envherd._collector.recording import Recording
 from envherd._runtime.diagnostics.messages import add_note, spans
 from envherd._runtime.serialization.arrays import as_numpy, is_on_device

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from envherd._collector.weights import Encoded, address
+from envherd._collector.policy.weights import Encoded, address
 from envherd._program.reach import Reach
 from envherd._program.walk import is_a
 from envherd._runtime.serialization.arrays import is_instance

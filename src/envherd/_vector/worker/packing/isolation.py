@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from envherd._runtime.worker.randomness.generators import GeneratorState
-from envherd._vector.worker import process_settings
 from envherd._vector.worker.layers import attribute
+from envherd._vector.worker.packing import process_settings
 
 
 @dataclasses.dataclass(eq=False)

@@ -13,8 +13,8 @@ import numpy as np
 from envherd._program import walk
 from envherd._program.modules import is_users_class
 from envherd._vector.worker.layers import attribute_values, base_env, layers
-from envherd._vector.worker.packages import NEVER_DRAW, PACKABLE_ENVS, comes_from, package_of
-from envherd._vector.worker.shared_state import SharedState, class_members
+from envherd._vector.worker.packing.packages import NEVER_DRAW, PACKABLE_ENVS, comes_from, package_of
+from envherd._vector.worker.packing.shared_state import SharedState, class_members
 
 _BASES = NEVER_DRAW | {"builtins", "typing", "abc"}
 

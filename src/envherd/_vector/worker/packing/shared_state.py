@@ -28,8 +28,8 @@ from envherd._program.modules import home_of, is_users, is_users_class
 from envherd._runtime.serialization import kept_globals, sharing
 from envherd._runtime.serialization.pickling import ATOMS
 from envherd._vector.worker.layers import attribute, attribute_values, layers
-from envherd._vector.worker.packages import KNOWN, STATELESS, WRAPPERS, package_of, stateful_use
-from envherd._vector.worker.process_settings import SETTER_NAMES
+from envherd._vector.worker.packing.packages import KNOWN, STATELESS, WRAPPERS, package_of, stateful_use
+from envherd._vector.worker.packing.process_settings import SETTER_NAMES
 
 _MAX_OBJECTS = 20_000
 _STANDARD = sys.stdlib_module_names - {"ctypes", "_ctypes"}

@@ -1,0 +1,1 @@
+"""The user's policy: its weights, its calls, and what it remembers."""

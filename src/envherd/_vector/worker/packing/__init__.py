@@ -1,0 +1,1 @@
+"""Several envs in one process: which may share one, and what keeps them apart there."""
