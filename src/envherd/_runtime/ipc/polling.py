@@ -14,6 +14,7 @@ from envherd._runtime import system
 # Waking a blocked process costs tens of microseconds, which is worth saving only on short waits.
 _MAX_TURNS = 2048
 _FEWEST_TURNS = 16
+_TURNS_PER_LOOK = 128
 _SHORT_WAIT = 2.5e-3
 # To yield to a process that does not yield back costs a whole time slice, where a blocked process that is
 # woken goes first. A turn that lasts as long as a slice suspends polling, for longer each time it recurs.
@@ -47,11 +48,11 @@ class Poller:
     def turn_off(self) -> None:
         self.turns = self._all_turns = range(0)
 
-    def poll(self, arrived: Callable[[], bool]) -> bool:
-        """Poll until `arrived()`. On False the caller blocks."""
+    def poll(self, arrived: Callable[[], bool], has_news: Callable[[], bool] = lambda: False) -> bool:
+        """Poll until `arrived()`, or `has_news()`, which costs more and is asked seldom. On False the caller blocks."""
         if arrived():
             return True
-        for _ in self.turns:
+        for turn in self.turns:
             began = perf_counter()
             system.machine.yield_core()
             starved = perf_counter() - began > self.too_long
@@ -59,7 +60,7 @@ class Poller:
             if starved:
                 self.starved(began)
                 return found
-            if found:
+            if found or (turn and not turn % _TURNS_PER_LOOK and has_news()):
                 return True
         return False
 

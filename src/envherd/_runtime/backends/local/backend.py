@@ -170,7 +170,7 @@ class LocalBackend(Backend):
                     any_moved |= process.move()
             return any_moved
 
-        if not polled and self._poller.poll(moved):
+        if not polled and self._poller.poll(moved, self._has_news):
             return
         self._poller.blocking()
         channel.ask_all_for_wakeup(processes, True)
@@ -180,6 +180,12 @@ class LocalBackend(Backend):
             self._hear(readable)
         channel.ask_all_for_wakeup(processes, False)
         self._poller.woke()
+
+    def _has_news(self) -> bool:
+        """A worker's death comes by a socket, and polling its memory would go on for milliseconds after it."""
+        readable = self._selector.select(0)
+        self._hear(readable)
+        return bool(readable)
 
     def _select(self, timeout: float) -> None:
         self._hear(self._selector.select(timeout))
