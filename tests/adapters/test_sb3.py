@@ -49,6 +49,7 @@ def test_results_equal_dummy_vec_envs(seed):
         assert_same(one, other, f"result {number}")
 
 
+@pytest.mark.slow
 def test_attributes_methods_and_images():
     class Local(gym.Wrapper):
         pass

@@ -33,6 +33,7 @@ def test_json_holds_every_round_of_every_contender_and_nothing_that_the_env_prin
     assert f"envherd.make_vec(Noisy, num_envs={count}" in result["code"]
 
 
+@pytest.mark.slow
 def test_a_peer_that_fails_is_a_row_also_on_an_ascii_console():
     done = envherd("bench", f"{FAULTY}:Unforkable", "-n", 2, *QUICK, variables={"PYTHONIOENCODING": "ascii"})
     text = unwrapped(done.stdout)

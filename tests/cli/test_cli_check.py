@@ -127,6 +127,7 @@ def test_a_sound_env_is_told_to_pack_and_the_report_ends_with_the_code():
     assert "simulator 1.0" not in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_the_users_text_stays_text_on_an_ascii_console():
     done = envherd("check", f"{FAULTY}:Raises", code=1, variables={"PYTHONIOENCODING": "ascii"})
     assert r"no level [bold]nine[/bold] in caf\xe9 \u4e16\u754c" in unwrapped(done.stdout)
@@ -150,6 +151,7 @@ def test_well_known_envs_get_no_fault(env, package):
     assert result["code"].endswith(f'make_vec("{env}", num_envs=16)')
 
 
+@pytest.mark.slow
 def test_a_crash_leaves_a_file_that_replays_it(tmp_path):
     source = """
 import faulthandler

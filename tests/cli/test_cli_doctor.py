@@ -15,6 +15,7 @@ from envherd._cli.finding import Finding
 posix = pytest.mark.skipif(os.name != "posix", reason="needs rlimits and shell scripts")
 
 
+@pytest.mark.slow
 def test_the_report_covers_the_machine_and_holds_no_secret():
     variables = {"API_TOKEN": "hunter2", "OMP_NUM_THREADS": "8", "MKL_NUM_THREADS": "hunter3"}
     done = envherd("doctor", "--workers", 3, variables=variables)

@@ -118,6 +118,7 @@ def whole(batch):
     return {**vars(batch), "episode_infos": batch.episode_infos}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"lag": 1}, {"policy_in": "caller"}], ids=str)
 def test_they_are_the_same_in_workers_through_a_kill_and_a_resume(options):
     def begun(**more):

@@ -134,6 +134,7 @@ def test_workers_supply_the_ids_and_keep_nested_extras_too():
         assert list(map(plainly, train(collector, [None] * 5))) == list(map(plainly, lockstep(0)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lag", [0, 1])
 def test_no_step_is_lost_or_doubled_whatever_is_asked_for_and_through_saves(lag):
     draw = random.Random(lag)

@@ -28,6 +28,7 @@ def result_of(run, tmp_path):
 
 
 # The later seeds are rare: plugins that overwrite each other, and an import between two changes of what it reads.
+@pytest.mark.slow
 @pytest.mark.skipif(not system.machine.CAN_SNAPSHOT, reason="needs snapshots")
 @pytest.mark.parametrize("seed", sorted({*range(COUNT or 14), 31, 33, 56, 128, 417}))
 def test_a_program_with_plugins_and_handles_sees_what_it_would_under_fork(seed, result_of):

@@ -106,6 +106,7 @@ def test_a_snapshot_that_would_undo_a_variable_is_not_taken(program):
     """)
 
 
+@pytest.mark.slow
 def test_the_error_gives_two_ways_on_and_both_work(program, portable):
     program("""
         import sim
@@ -137,6 +138,7 @@ def test_without_a_snapshot_the_error_of_such_a_build_names_the_setting(program,
     assert "sim.JOINTS is 3 in your program, but not set in its workers" in done.stdout
 
 
+@pytest.mark.slow
 def test_an_order_that_came_from_a_set_is_no_setting_but_a_reversal_is(program, monkeypatch):
     monkeypatch.setenv("ENVHERD_PORTABLE", "1")
     program(
@@ -254,6 +256,7 @@ def test_a_change_in_what_was_made_on_demand_is_named_beside_round_numbers_or_a_
     assert "units._registry" in done.stderr
 
 
+@pytest.mark.slow
 @high_addresses
 def test_a_table_by_ids_is_no_setting_but_a_change_in_it_is(program, portable):
     program(
@@ -273,6 +276,7 @@ def test_a_table_by_ids_is_no_setting_but_a_change_in_it_is(program, portable):
     )
 
 
+@pytest.mark.slow
 def test_an_option_that_a_package_has_set_in_pandas_arrives(program, portable):
     pytest.importorskip("pandas")
     program(

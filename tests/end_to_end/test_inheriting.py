@@ -209,6 +209,7 @@ class Scaled(gym.RewardWrapper):
 """
 
 
+@pytest.mark.slow
 def test_configs_that_answer_for_every_attribute_are_carried_and_left_as_they_are(program):
     program(
         """
@@ -501,6 +502,7 @@ def test_main_resolves_the_scripts_names_and_a_class_keeps_its_state(program):
     """)
 
 
+@pytest.mark.slow
 def test_a_seeded_program_builds_the_same_worlds_and_no_two_alike(program):
     source = """
         import random

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(240)
 def test_the_wheel_works_in_caller_and_workers(tmp_path):
     hatchling = pytest.importorskip("hatchling.builders.wheel")

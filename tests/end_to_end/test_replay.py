@@ -128,6 +128,7 @@ def test_the_global_generators_are_replayed_too():
     assert_same(*run_twice(Windy, 60, {5, 30, 41}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("package", "name"), [("mujoco", "Hopper-v5"), ("ale_py", "ale_py:ALE/Pong-v5")])
 def test_simulators_replay(package, name):
     pytest.importorskip(package)
@@ -182,6 +183,7 @@ def test_configure_is_done_again_and_other_calls_are_named(caplog):
     assert isinstance(seen[0].error, envherd.WorkerCrashed)
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.soak
 @pytest.mark.timeout(600)
@@ -263,6 +265,7 @@ def replay(path):
     return subprocess.run([sys.executable, "-m", "envherd", "replay", path], capture_output=True, text=True, timeout=90)
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_recorded_crash_comes_back(tmp_path):
     with envherd.VectorEnv([CartPoleEnv, Fragile], record=tmp_path) as envs:
@@ -304,6 +307,7 @@ def needing(licence):
     return Fragile() if licence.read_text() else segfault()
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_failure_has_not_come_back_if_the_env_cannot_be_built(tmp_path):
     (licence := tmp_path / "licence").write_text("valid")

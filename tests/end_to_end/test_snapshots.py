@@ -118,6 +118,7 @@ def test_each_group_has_a_policy_of_its_own(lock, num_workers):
     assert policy.calls == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "module"), [("JAX", "jax"), ("gRPC", "grpc"), ("CUDA", "torch")])
 def test_a_started_runtime_is_refused_where_workers_use_it_and_otherwise_named(name, module, run_file):
     if importlib.util.find_spec(module) is None:

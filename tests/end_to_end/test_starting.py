@@ -203,6 +203,7 @@ def test_an_unpicklable_factory_names_the_variable():
         envherd.VectorEnv([Scripted, lambda: Scripted(fine, settings)], inherit="none")
 
 
+@pytest.mark.slow
 def test_64_workers_that_fail_alike_are_one_error(tmp_path):
     count = 64 if sys.platform == "linux" and "ENVHERD_PORTABLE" not in os.environ else 4
 

@@ -88,6 +88,7 @@ def test_a_far_reward_space_gives_vector_rewards():
         assert envs.step(np.array([0]))[1].tolist() == [[1, 2]]
 
 
+@pytest.mark.slow
 @pytest.mark.soak
 @pytest.mark.timeout(1200)
 def test_random_kills_of_any_process_leave_no_process_and_no_wrong_data():

@@ -111,6 +111,7 @@ def test_an_env_that_gives_tensors_gets_them():
         assert evaluator.evaluate(torch.tensor([1])).fitness.tolist() == [[1, -1]]
 
 
+@pytest.mark.slow
 def test_jaxs_arrays_give_numpys_results(run_file):
     if importlib.util.find_spec("jax") is None:
         pytest.skip("needs JAX")

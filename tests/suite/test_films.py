@@ -33,6 +33,7 @@ def film(draws, out, **options):
     return report.tasks
 
 
+@pytest.mark.slow
 def test_frames_keep_their_brightness(tmp_path):
     draws = {
         "batch of one": lambda frame: frame[None],

@@ -388,6 +388,7 @@ def test_an_env_in_flight_is_refused_and_its_neighbour_is_not():
         assert envs.recv()[0].tolist() == [1]
 
 
+@pytest.mark.slow
 def test_the_portable_path_says_why_it_has_no_copies(run):
     source = "import envherd\nenvherd.make_vec('CartPole-v1', 1).branch(print, [0])"
     assert "safe only on Linux" in run(source, code=1, env={**os.environ, "ENVHERD_PORTABLE": "1"}).stderr

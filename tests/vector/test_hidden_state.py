@@ -260,6 +260,7 @@ WAYS_TO_A_MODULE = {
 }
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize("way", WAYS_TO_A_MODULE)
 @pytest.mark.parametrize(("step", "steps"), [(1, 9), (1, 20), (0, 20)])

@@ -333,6 +333,7 @@ def test_a_memory_replacement_is_reported_and_changes_no_result(mode, caplog):
     assert "max_worker_memory" in caplog.text
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_memory_replacement_at_a_lost_life_goes_on_with_the_game():
     pytest.importorskip("ale_py")

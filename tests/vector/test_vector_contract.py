@@ -243,6 +243,7 @@ def test_max_concurrency_bounds_the_workers_at_work(tmp_path):
         assert envs.recv(min_envs=5)[0][:, 2].tolist() == [2] * 5
 
 
+@pytest.mark.slow
 def test_make_vec_takes_an_id_a_spec_or_a_factory():
     limit = functools.partial(gym.wrappers.TimeLimit, max_episode_steps=1)
     for env in ("Pendulum-v1", gym.spec("Pendulum-v1"), functools.partial(gym.make, "Pendulum-v1")):

@@ -5,6 +5,7 @@ import pytest
 from envherd._runtime import system
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("front_end", ["pool", "pool in a snapshot", "call", "actors"])
 def test_state_that_changes_at_random_arrives_as_cloudpickle_would_bring_it(front_end, run_file):
     if "snapshot" in front_end and not system.machine.CAN_SNAPSHOT:
