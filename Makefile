@@ -17,7 +17,7 @@ test: $(VENV)/.dev bytecode
 	$(RUN_TESTS) --marks "not slow" tests
 
 test-slow: $(VENV)/.dev bytecode
-	$(RUN_TESTS) --marks slow $$(grep -rl --include='test_*.py' 'mark\.slow' tests)
+	$(RUN_TESTS) --marks slow tests
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

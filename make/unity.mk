@@ -8,10 +8,12 @@ UNITY_PYTEST = -m pytest -p no:cacheprovider tests/unity
 
 # Everything, with the real trainer.
 test-unity: $(TRAINER_VENV)/.ready
+	$(TRAINER_VENV)/bin/python -m compileall -q src
 	$(TRAINER_VENV)/bin/python $(UNITY_PYTEST)
 
 # Everything but the trainer, and so without torch.
 test-unity-envs: $(UNITY_VENV)/.ready
+	$(UNITY_VENV)/bin/python -m compileall -q src
 	$(UNITY_VENV)/bin/python $(UNITY_PYTEST) --ignore tests/unity/test_trainer.py
 
 $(UNITY_VENV)/.ready: pyproject.toml

@@ -16,6 +16,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job wou
 _test_modules = {}
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # imports make many objects, and little garbage
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
 def pytest_collection_finish(session):
     """Pytest has now imported every test file of this run, and every library that any of them uses."""
     _test_modules.update((name, sys.modules.pop(name)) for name in list(sys.modules) if name.startswith("test_"))

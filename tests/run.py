@@ -21,10 +21,17 @@ PYTEST = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-p", "ti
 PASSING = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
-def files_in(paths):
-    """Largest first, so that no long file is left to run alone at the end."""
+def files_in(paths, marks):
+    """The longest first, by a guess, so that none is left to run alone at the end."""
     files = [file for path in paths for file in (path.rglob("test_*.py") if path.is_dir() else [path])]
-    return sorted(files, key=lambda file: -file.stat().st_size)
+    texts = {file: file.read_text("utf-8") for file in files}
+    wholly_slow = {file for file in files if re.search(r"^pytestmark = .*mark\.slow", texts[file], re.M)}
+    # To find that it has no test to run, pytest would import a file, and often torch with it.
+    if marks == "slow":
+        files = [file for file in files if "mark.slow" in texts[file]]
+    elif marks == "not slow":
+        files = [file for file in files if file not in wholly_slow]
+    return sorted(files, key=lambda file: (file in wholly_slow, len(texts[file])), reverse=True)
 
 
 def run(file, marks):
@@ -47,7 +54,9 @@ def main():
     failed = []
     threads = concurrent.futures.ThreadPoolExecutor(arguments.jobs)
     try:
-        files = {threads.submit(run, file, arguments.marks): file for file in files_in(arguments.paths)}
+        files = {
+            threads.submit(run, file, arguments.marks): file for file in files_in(arguments.paths, arguments.marks)
+        }
         for future in concurrent.futures.as_completed(files):
             done = future.result()
             *details, summary = done.stdout.splitlines() or [""]

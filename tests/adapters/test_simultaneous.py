@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from gymnasium.error import ResetNeeded
 from gymnasium.utils.env_checker import check_env
+from marks import only_in_soak
 from support import kill
 
 import envherd
@@ -25,8 +26,6 @@ from envherd._pettingzoo.joint_env import JointEnv
 from envherd.pettingzoo import Simultaneous, TurnBased
 
 pytestmark = pytest.mark.by_value
-
-soak = [pytest.mark.soak, pytest.mark.skipif("ENVHERD_SOAK" not in os.environ, reason="the others are its short form")]
 
 
 def joined(make, state=False):
@@ -103,7 +102,7 @@ def test_rollouts_of_agents_that_leave_and_come_back_equal_a_plain_loop(argument
     assert ends > 10 and returns > 10
 
 
-@pytest.mark.parametrize("workers", [1, *(pytest.param(count, marks=soak) for count in (0, 2))])
+@pytest.mark.parametrize("workers", [1, *(pytest.param(count, marks=only_in_soak) for count in (0, 2))])
 @pytest.mark.parametrize(("make", "steps"), [(world_comm, 9), (zombies, 60)])
 def test_rollouts_of_real_envs_equal_a_plain_loop_through_kills(make, steps, workers):
     ends, _ = compare_rollouts(make, steps, killing=workers > 0, num_workers=workers)
@@ -126,8 +125,8 @@ def die_once(make, marker):
     return Doomed(joined(make))
 
 
-@pytest.mark.parametrize("workers", [2, pytest.param(1, marks=soak)])
-@pytest.mark.parametrize("make", [Shifts, spread, pytest.param(zombies, marks=soak)])
+@pytest.mark.parametrize("workers", [2, pytest.param(1, marks=only_in_soak)])
+@pytest.mark.parametrize("make", [Shifts, spread, pytest.param(zombies, marks=only_in_soak)])
 def test_reports_equal_a_plain_loop_through_kills(make, workers, tmp_path):
     seeds = [4, 5, 6]
     returns, lengths = zip(*(episode(make, seed) for seed in seeds), strict=True)

@@ -11,7 +11,7 @@ import types
 import gymnasium as gym
 import numpy as np
 import pytest
-from marks import posix_only
+from marks import only_in_soak, posix_only
 from support import kill
 
 import envherd
@@ -192,7 +192,7 @@ def resumed(opener, steps=20, **options):
         return restored, rewards(envs, 60) == expected
 
 
-@pytest.mark.parametrize("seed", [*range(88), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(88, 400))])
+@pytest.mark.parametrize("seed", [*range(88), *(pytest.param(seed, marks=only_in_soak) for seed in range(88, 400))])
 def test_what_is_called_restored_goes_on_equal_and_what_is_not_is_named(seed, tmp_path, caplog):
     rng = random.Random(seed)
     home = rng.choice(list(HOMES))
