@@ -262,8 +262,8 @@ class Timed(gym.Env):
 
     observation_space = action_space = gym.spaces.Box(-9, 9, (2,))
 
-    def __init__(self, tidy):
-        self.tidy, self.is_set_up, self.timer = tidy, False, types.SimpleNamespace(ticks=0)
+    def __init__(self, tidy, timer):
+        self.tidy, self.is_set_up, self.timer = tidy, False, timer
 
     def reset(self, *, seed=None, options=None):
         self.is_set_up, self.luck = True, np.random.random()
@@ -276,13 +276,23 @@ class Timed(gym.Env):
         return np.zeros(2), self.timer.ticks + self.luck, True, False, {}
 
 
+class Config:
+    """Its code does not name `ticks`. Equal small numbers are one object, so `other` could pass for `ticks`."""
+
+    def __init__(self, **values):
+        self.other = 0
+        for name, value in values.items():
+            setattr(self, name, value)
+
+
+@pytest.mark.parametrize("holder", [types.SimpleNamespace, Config])
 @pytest.mark.parametrize("tidy", [False, True])
-def test_an_env_is_built_anew_only_if_its_reset_leaves_a_number_behind(tidy):
+def test_an_env_is_built_anew_only_if_its_reset_leaves_a_number_behind(tidy, holder):
     builds = []
 
     def make():
         builds.append(None)
-        return Timed(tidy)
+        return Timed(tidy, holder(ticks=0))
 
     with envherd.Evaluator(make, lambda _: lambda observation: observation, 0) as evaluator:
         assert len(set(evaluator.evaluate([0] * 3, seed=[5]).fitness)) == 1

@@ -16,7 +16,7 @@ import numpy as np
 
 from envherd._episodes.saved_state import is_generator, is_stateless
 from envherd._program import code, walk
-from envherd._vector.worker.layers import attribute, existing_dict
+from envherd._vector.worker.layers import attribute, attribute_values, existing_dict
 
 _NUMBERS = (int, float, np.number, np.bool_)
 # So many attributes are looked at, nearest first.
@@ -42,6 +42,19 @@ def _is_stored(kind: type, name: str) -> bool:
     return member is types.MemberDescriptorType or not hasattr(member, "__get__")
 
 
+def _stored_names(holder: Any) -> list[str]:
+    """Those in its class's code, if they account for all that it holds. If not, it is asked for its `__dict__`."""
+    kind: Any = type(holder)
+    names = _names_in(kind)
+    values = ((attribute(holder, name), walk.in_class(kind, name)) for name in names)
+    named = sum(value is not None and value is not default for value, default in values)
+    held = sum(value is not None and value is not kind for value in attribute_values(holder))
+    if named == held and existing_dict(holder) is None:
+        return names
+    own = (name for name in walk.attributes(holder) if type(name) is str and _is_stored(kind, name))
+    return list(dict.fromkeys([*names, *own]))
+
+
 def _has_attributes(value: Any) -> bool:
     if is_stateless(value) or is_generator(value):
         return False
@@ -53,9 +66,7 @@ def _attributes(env: Any, without: Iterable[Any]) -> Iterator[tuple[_Path, Any]]
     queue: deque[tuple[_Path, Any]] = deque([((), env)])
     while queue:
         path, holder = queue.popleft()
-        kind: Any = type(holder)
-        own = (name for name in existing_dict(holder) or () if type(name) is str and _is_stored(kind, name))
-        for name in dict.fromkeys([*_names_in(kind), *own]):
+        for name in _stored_names(holder):
             if (value := attribute(holder, name)) is None:
                 continue
             yield (*path, name), value
