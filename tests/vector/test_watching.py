@@ -158,6 +158,32 @@ def test_a_cache_that_only_grows_has_not_changed():
     assert said(lambda: World(fill_the_caches), 2) == []
 
 
+class CachingMethods(World):
+    """As PettingZoo's guide has an env keep its spaces."""
+
+    @functools.cache  # noqa: B019
+    def table(self, time):
+        return {"visits": 0}
+
+    @functools.lru_cache(4)  # noqa: B019
+    def recent_table(self, time):
+        return {"visits": 0}
+
+    def __init__(self, deed=None):
+        super().__init__(deed)
+        self.table(-1)
+
+    def step(self, action):
+        self.table(self.time), self.recent_table(self.time)
+        return super().step(action)
+
+
+def test_nor_has_that_of_a_method_unless_a_result_is_changed():
+    assert said(CachingMethods, 2) == []
+    (text,) = said(lambda: CachingMethods(lambda env: env.table(0).update(visits=1)), 2)
+    assert "a result of CachingMethods.table has changed" in text
+
+
 def handing_in():
     return World(lambda env: env.held.append(1), HANDED_IN)
 

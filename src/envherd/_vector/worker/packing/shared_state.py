@@ -67,8 +67,8 @@ def _can_change(value: Any) -> bool:
 
 
 def _parts(value: Any) -> list[Any]:
-    """A partial's keywords are in a dict of its own, which nothing changes."""
-    return walk.values(value) if type(value) is functools.partial else attribute_values(value)
+    """A partial's and a cache's own dicts do not count. Nor do a cache's keys, among which a method's has each env."""
+    return walk.values(value) if type(value) in (functools.partial, walk.CACHE) else attribute_values(value)
 
 
 class SharedState:
