@@ -331,8 +331,8 @@ class AgentVecEnv(_EngineVecEnv):
         return [results[env] for env in env_of_row]
 
     def get_attr(self, attr_name: str, indices: _base.VecEnvIndices = None) -> list[Any]:
-        if attr_name == "render_mode":  # SB3 asks every env for it, and PettingZoo's need not have one
-            return [self._engine.descriptions[self._agent_rows.env_of(row)].render_mode for row in self._rows(indices)]
+        if attr_name == "render_mode":
+            return self._apply("get_attr('render_mode')", indices, joint_env.render_mode)
         return super().get_attr(attr_name, indices)
 
     def set_attr(self, attr_name: str, value: Any, indices: _base.VecEnvIndices = None) -> None:

@@ -139,6 +139,13 @@ def test_an_attribute_that_is_called_env_need_not_be_one():
         assert envs.env_is_wrapped(Shifts, 0) == [False]
 
 
+def test_the_render_mode_is_the_envs_own_if_it_has_one():
+    with AgentVecEnv([Shifts], num_workers=0) as envs:
+        assert envs.get_attr("render_mode", 0) == [None]
+        envs.set_attr("render_mode", "ansi")
+        assert envs.get_attr("render_mode", 0) == ["ansi"]
+
+
 def test_indices_count_rows_and_each_env_is_called_once():
     with AgentVecEnv([lambda: Nested(Shifts())] * 2, num_workers=0, recover="replay") as envs:
         assert envs.env_method("count", indices=[4, 3]) == [1, 1]

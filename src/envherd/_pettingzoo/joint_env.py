@@ -117,6 +117,11 @@ class JointEnv(AgentsEnv):
             warnings.warn(text, RuntimeWarning, stacklevel=1)
 
 
+def render_mode(joint: JointEnv) -> Any:
+    """SB3 asks every env for it, and PettingZoo's need not have one."""
+    return getattr(owner_of(joint.env, "render_mode"), "render_mode", None)
+
+
 def is_wrapped(joint: JointEnv, wrapper: type) -> bool:
     *wrappers, _ = layers(joint.env)
     return any(isinstance(layer, wrapper) for layer in wrappers)
