@@ -170,7 +170,8 @@ class LocalBackend(Backend):
                     any_moved |= process.move()
             return any_moved
 
-        if not polled and self._poller.poll(moved, self._has_news):
+        # A worker's death comes by a socket, and polling its memory alone would go on for milliseconds after it.
+        if not polled and self._poller.poll(moved, self._select):
             return
         self._poller.blocking()
         channel.ask_all_for_wakeup(processes, True)
@@ -181,14 +182,11 @@ class LocalBackend(Backend):
         channel.ask_all_for_wakeup(processes, False)
         self._poller.woke()
 
-    def _has_news(self) -> bool:
-        """A worker's death comes by a socket, and polling its memory would go on for milliseconds after it."""
-        readable = self._selector.select(0)
+    def _select(self, timeout: float = 0) -> bool:
+        """Take what the sockets have, and return whether they had anything."""
+        readable = self._selector.select(timeout)
         self._hear(readable)
         return bool(readable)
-
-    def _select(self, timeout: float) -> None:
-        self._hear(self._selector.select(timeout))
 
     def _hear(self, readable: list[tuple[selectors.SelectorKey, int]]) -> None:
         for key, _ in readable:

@@ -17,7 +17,7 @@ _INTERRUPT_WAIT = 2.5
 
 
 def await_closing(
-    processes: Collection[Any], listen: Callable[[float], None], launcher: Launcher, sink: OutputSink, grace: float
+    processes: Collection[Any], listen: Callable[[float], object], launcher: Launcher, sink: OutputSink, grace: float
 ) -> float:
     """Returns the grace that is left. `listen(seconds)` takes the workers that end out of `processes`.
 
