@@ -41,15 +41,13 @@ from envherd._runtime.worker.inherit import inspection
 from envherd._runtime.worker.inherit.inspection import ProcessContents, Watched
 from envherd._runtime.worker.inherit.libraries import own_objects
 from envherd._runtime.worker.inherit.scope import Scope
-from envherd._runtime.worker.randomness.seeding import seed_sequence
+from envherd._runtime.worker.randomness.seeding import LARGEST_SEED, seed_sequence
 
 # Has a process import some modules and describe some globals. None if it has failed.
 Ask = Callable[[list[str], list[Global], Scope], ProcessContents | None]
 
 # What a place holds before it is filled on demand.
 _UNFILLED = ("None", "{}", "0", "-1", "''", "False")
-# NumPy gives an unseeded generator 128 bits of entropy.
-_LARGEST_SEED = 1 << 64
 _MAX_INDIRECT_PLACES = 2000
 
 
@@ -207,7 +205,7 @@ class Comparison:
             return True
         if not place.can_be_read or (self._initializer is not None and place.writers(among=self._initializer)):
             return True
-        if place.ours is not None and place.ours.kind == GENERATOR and _entropy(place.value) >= _LARGEST_SEED:
+        if place.ours is not None and place.ours.kind == GENERATOR and _entropy(place.value) >= LARGEST_SEED:
             self._findings.unseeded.append(place.value)
             return True
         if is_nothing(place.ours):  # the worker has made it on demand, unless the program has taken it away
@@ -232,7 +230,7 @@ class Comparison:
             if not place.is_in_a_handle and place.lies_in_something_writable:
                 self._note_on_demand(place, must_change=False)
         elif place.ours is not None and place.ours.kind == GENERATOR:
-            if _entropy(place.value) < _LARGEST_SEED:  # the program has seeded what each process has unseeded
+            if _entropy(place.value) < LARGEST_SEED:  # the program has seeded what each process has unseeded
                 self._note_on_demand(place, must_change=True)
             else:
                 findings.unseeded.append(place.value)
@@ -250,7 +248,7 @@ class Comparison:
 
     def _note_on_demand(self, place: DifferingPlace, must_change: bool) -> None:
         findings = self._findings
-        findings.unseeded += (each for each in place.generators if _entropy(each) >= _LARGEST_SEED)
+        findings.unseeded += (each for each in place.generators if _entropy(each) >= LARGEST_SEED)
         if place.holds_a_handle:
             findings.handle = findings.handle or place.label
         elif place.holds_data or must_change:

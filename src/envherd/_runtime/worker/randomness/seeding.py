@@ -32,6 +32,8 @@ global_bit_generator: Callable[[], Any] = getattr(
     "get_bit_generator",
     lambda: np.random.get_state.__self__._bit_generator,  # type: ignore[attr-defined]
 )
+# NumPy gives an unseeded generator 128 bits of entropy.
+LARGEST_SEED = 1 << 64
 
 
 def derive_seed(*entropy: int, spawn_key: tuple[int, ...] = (), bits: int = 32) -> int:
@@ -77,9 +79,8 @@ def seed_globals(seed: int) -> None:
 
 
 def is_seeded(bit_generator: object) -> bool:
-    """NumPy gives an unseeded one 128 bits of entropy."""
     entropy = getattr(seed_sequence(bit_generator), "entropy", None)
-    return not isinstance(entropy, int) or entropy < 2**64
+    return not isinstance(entropy, int) or entropy < LARGEST_SEED
 
 
 def _torch_is_seeded() -> bool:
